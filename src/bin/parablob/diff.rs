@@ -1,0 +1,110 @@
+use std::path::PathBuf;
+
+use parablob::{Change, Difference, Progress, Result, Value, escape};
+use serde_json::json;
+
+use crate::bar::with_bar;
+use crate::source::{Reading, total_bytes};
+use crate::{Outcome, text};
+
+/// Compare two checkpoints to the bit; exit with 1 if they differ
+///
+/// Plain values and versions are compared only if both formats can hold them. Metadata is not compared.
+#[derive(clap::Args)]
+pub struct Diff {
+    /// The first checkpoint
+    a: PathBuf,
+    /// The second checkpoint
+    b: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Diff {
+    pub fn run(self) -> Result<Outcome> {
+        let progress = Progress::new();
+        let (a, b) =
+            (self.reading.open(&self.a, &progress)?, self.reading.open(&self.b, &Progress::new())?);
+        let mut differences =
+            with_bar(&progress, total_bytes(&a, false), || parablob::diff(&a, &b))?;
+        if let Some(flat) = [a.format(), b.format()]
+            .into_iter()
+            .find(|format| a.format() != b.format() && !format.holds_plain_values())
+        {
+            let all = differences.len();
+            let is_blob = |side: &Option<Value>| matches!(side, Some(Value::Blob(_)));
+            differences.retain(|found| {
+                found.change != Change::Version && (is_blob(&found.a) || is_blob(&found.b))
+            });
+            if differences.len() < all {
+                text::note(format_args!(
+                    "warning: only blobs were compared, since {flat} cannot hold {}",
+                    text::counted(all - differences.len(), "other value")
+                ));
+            }
+        }
+        let text = if self.json {
+            text::json(
+                &json!({"identical": differences.is_empty(), "differences": differences.iter().map(as_json).collect::<Vec<_>>()}),
+            )
+        } else if differences.is_empty() {
+            format!("identical: {}\n", text::counted(a.blobs().len(), "blob"))
+        } else {
+            let rows = differences
+                .iter()
+                .map(|found| vec![escape(&found.name).to_string(), describe(found)]);
+            format!(
+                "{}\n{}\n",
+                text::table(&["NAME", "DIFFERENCE"], rows.collect()),
+                text::counted(differences.len(), "difference")
+            )
+        };
+        Ok(Outcome { text, is_negative: !differences.is_empty() })
+    }
+}
+
+fn describe(found: &Difference) -> String {
+    match (&found.change, &found.a, &found.b) {
+        (_, Some(only), None) => format!("only in A: {}", text::value(only)),
+        (_, None, Some(only)) => format!("only in B: {}", text::value(only)),
+        (Change::Elements { count, max, mean, .. }, Some(Value::Blob(blob)), _) => {
+            format!(
+                "{} of {}, by at most {} (mean {})",
+                text::grouped(*count),
+                text::counted(blob.count(), "element"),
+                text::number(*max),
+                text::number(*mean)
+            )
+        }
+        (Change::Version, Some(Value::Blob(a)), Some(Value::Blob(b))) => {
+            format!(
+                "version {} in A, {} in B",
+                text::value(&a.version().into()),
+                text::value(&b.version().into())
+            )
+        }
+        (_, Some(a), Some(b)) => format!("{} in A, {} in B", text::value(a), text::value(b)),
+        (_, None, None) => unreachable!("one side has the name"),
+    }
+}
+
+fn as_json(found: &Difference) -> serde_json::Value {
+    let change = match found.change {
+        Change::Presence if found.b.is_none() => "only_in_a",
+        Change::Presence => "only_in_b",
+        Change::Form => "form",
+        Change::Elements { .. } => "elements",
+        Change::Version => "version",
+        _ => "value",
+    };
+    let mut entry = json!({"name": found.name, "change": change, "a": found.a.as_ref().map(text::json_value), "b": found.b.as_ref().map(text::json_value)});
+    if let Change::Elements { count, max, mean, .. } = found.change {
+        entry["count"] = json!(count);
+        entry["max"] = text::json_number(max);
+        entry["mean"] = text::json_number(mean);
+    }
+    entry
+}

@@ -1,0 +1,70 @@
+//! The `parablob` command: arguments in, a library call, text out.
+
+mod bar;
+mod convert;
+mod diff;
+mod inspect;
+mod source;
+mod text;
+mod verify;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Convert, inspect, verify and compare model checkpoints.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 for success; 1 if diff finds a difference or verify finds damage; 2 for any other failure."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Convert(convert::Convert),
+    Inspect(inspect::Inspect),
+    Verify(verify::Verify),
+    Diff(diff::Diff),
+}
+
+/// A command's standard output and its answer. The answer is settled before anything is
+/// printed, so a closed pipe cannot turn "differs" into success.
+#[derive(Default)]
+struct Outcome {
+    text: String,
+    is_negative: bool,
+}
+
+impl From<String> for Outcome {
+    fn from(text: String) -> Self {
+        Self { text, is_negative: false }
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Convert(command) => command.run(),
+        Command::Inspect(command) => command.run(),
+        Command::Verify(command) => command.run(),
+        Command::Diff(command) => command.run(),
+    };
+    let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    let failure = match outcome {
+        Ok(Outcome { text, is_negative }) => match io::stdout()
+            .write_all(text.as_bytes())
+            .and_then(|()| io::stdout().flush())
+        {
+            Err(error) if !is_closed_pipe(&error) => format!("cannot write the output: {error}"),
+            _ => return ExitCode::from(u8::from(is_negative)),
+        },
+        Err(error) if error.io_error().is_some_and(is_closed_pipe) => return ExitCode::SUCCESS,
+        Err(error) => error.to_string(),
+    };
+    text::note(format_args!("error: {failure}"));
+    ExitCode::from(2)
+}

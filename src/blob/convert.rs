@@ -1,0 +1,119 @@
+//! Blobs to and from vectors, slices and each other.
+
+use super::{AnyBlob, Blob, RawBlob, expect_dtype};
+use crate::dtype::DType;
+use crate::element::{Element, bytes_of};
+use crate::error::{Error, Result, ensure, err};
+use crate::memory::{HostBuffer, Intent, SyncedMemory};
+use crate::parallel;
+use crate::shape::Form;
+
+fn expect_count(form: &Form, found: usize) -> Result<()> {
+    ensure!(form.count() == found, Mismatch, "{form} needs {} values, found {found}", form.count());
+    Ok(())
+}
+
+impl<T: Element> Blob<T> {
+    /// Adopts `values`, in row-major order, without copying them.
+    pub fn from_vec(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
+        let form = Form::new(T::DTYPE, shape.as_ref())?;
+        expect_count(&form, values.len())?;
+        Ok(Self::from_parts(form, None, SyncedMemory::from_host(HostBuffer::adopt(values))))
+    }
+
+    /// Copies `values`, which are in row-major order.
+    pub fn from_slice(shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
+        expect_count(&Form::new(T::DTYPE, shape.as_ref())?, values.len())?;
+        AnyBlob::from_bytes(T::DTYPE, shape, bytes_of(values))?.into_typed()
+    }
+
+    /// Replaces the values, for blobs that share them too, by adopting `values`.
+    ///
+    /// They are copied only if the blob has been shrunk below its capacity.
+    pub fn set_cpu_data(&mut self, values: Vec<T>) -> Result<()> {
+        expect_count(&self.raw.form, values.len())?;
+        if self.size() == self.raw.memory.size() {
+            return self.raw.memory.set_host(HostBuffer::adopt(values));
+        }
+        self.write_only_cpu_data()?.copy_from_slice(&values);
+        Ok(())
+    }
+
+    /// A copy of the values.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        values
+            .try_reserve_exact(self.count())
+            .map_err(|_| err!(OutOfMemory, "cannot allocate {} bytes", self.size()))?;
+        values.extend_from_slice(&self.cpu_data()?);
+        Ok(values)
+    }
+
+    /// The values. A vector that was adopted and is not shared comes back without a copy.
+    pub fn into_vec(self) -> Result<Vec<T>> {
+        let RawBlob { form, memory, .. } = self.raw;
+        // An untyped alias or a kernel may have left bytes that are no `T`.
+        drop(memory.read_host::<T>(memory.size())?);
+        // SAFETY: the view above checked every value, and no alias is left to change them.
+        let adopted = memory
+            .into_host()
+            .and_then(|buffer| unsafe { buffer.into_vec() }.map_err(SyncedMemory::from_host));
+        match adopted {
+            Ok(mut values) => {
+                values.truncate(form.count());
+                Ok(values)
+            }
+            Err(memory) => Self::from_parts(form, None, memory).to_vec(),
+        }
+    }
+
+    /// The same blob, with its type known only at run time.
+    pub fn into_any(self) -> AnyBlob {
+        AnyBlob::from_parts(self.raw.form, self.raw.version, self.raw.memory)
+    }
+}
+
+impl AnyBlob {
+    /// Copies little-endian values, which are in row-major order.
+    pub fn from_bytes(dtype: DType, shape: impl AsRef<[usize]>, bytes: &[u8]) -> Result<Self> {
+        let blob = Self::zeroed(dtype, shape)?;
+        ensure!(
+            blob.size() == bytes.len(),
+            Mismatch,
+            "{} needs {} bytes, found {}",
+            blob.raw.form,
+            blob.size(),
+            bytes.len()
+        );
+        dtype.check_values(bytes)?;
+        parallel::copy(&mut blob.raw.memory.write_host(bytes.len(), Intent::Overwrite)?, bytes);
+        Ok(blob)
+    }
+
+    /// The same blob, if its elements are `T`. Nothing is cast.
+    pub fn into_typed<T: Element>(self) -> Result<Blob<T>> {
+        expect_dtype(T::DTYPE, self.dtype())?;
+        Ok(Blob::from_parts(self.raw.form, self.raw.version, self.raw.memory))
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Blob<T> {
+    /// A blob with one axis, without a copy.
+    fn from(values: Vec<T>) -> Self {
+        Self::from_vec([values.len()], values).expect("a vector's length is a valid shape")
+    }
+}
+
+impl<T: Element> From<Blob<T>> for AnyBlob {
+    fn from(blob: Blob<T>) -> Self {
+        blob.into_any()
+    }
+}
+
+impl<T: Element> TryFrom<AnyBlob> for Blob<T> {
+    type Error = Error;
+
+    fn try_from(blob: AnyBlob) -> Result<Self> {
+        blob.into_typed()
+    }
+}

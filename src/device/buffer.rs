@@ -1,0 +1,87 @@
+//! Device memory that knows which work may still be using it.
+
+use super::{Event, Stream};
+use crate::error::Result;
+
+pub(crate) struct DeviceBuffer {
+    /// The stream that it was allocated for.
+    stream: Stream,
+    address: u64,
+    bytes: usize,
+    last_write: Option<Event>,
+    /// The latest read on each stream since then.
+    reads: Vec<Event>,
+}
+
+impl DeviceBuffer {
+    pub fn zeroed(stream: &Stream, bytes: usize) -> Result<Self> {
+        let address = if bytes == 0 { 0 } else { stream.device().allocate(bytes)? };
+        let mut buffer =
+            Self { stream: stream.clone(), address, bytes, last_write: None, reads: Vec::new() };
+        if bytes > 0 {
+            // SAFETY: the range is new, and is not freed before the event recorded below.
+            unsafe { stream.device().zero(address, bytes, stream.handle())? };
+            buffer.end_use(stream, true);
+        }
+        Ok(buffer)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Puts `stream` behind all the work that a read, or a write, would conflict with.
+    pub fn begin_use(&self, stream: &Stream, writes: bool) -> Result<()> {
+        let reads = if writes { &self.reads[..] } else { &[] };
+        self.last_write.iter().chain(reads).try_for_each(|event| stream.wait(event))
+    }
+
+    /// Notes that the work now on `stream` may use the buffer.
+    pub fn end_use(&mut self, stream: &Stream, wrote: bool) {
+        match stream.record() {
+            Ok(event) if wrote => {
+                // The write was put behind the reads, so waiting for it covers them.
+                self.reads.clear();
+                self.last_write = Some(event);
+            }
+            Ok(event) => {
+                self.reads.retain(|earlier| earlier.stream != *stream);
+                self.reads.push(event);
+            }
+            // With nothing to wait for later, wait now. If that fails too, the device has
+            // stopped, and its next use will say so.
+            Err(_) => drop(stream.synchronize()),
+        }
+    }
+
+    pub fn upload(&mut self, stream: &Stream, from: &[u8]) -> Result<()> {
+        assert!(from.len() <= self.bytes);
+        self.begin_use(stream, true)?;
+        // SAFETY: the range is inside the buffer, and the stream is behind all other use.
+        if from.is_empty() { Ok(()) } else { unsafe { stream.upload(self.address, from) } }
+    }
+
+    pub fn download(&self, stream: &Stream, to: &mut [u8]) -> Result<()> {
+        assert!(to.len() <= self.bytes);
+        self.begin_use(stream, false)?;
+        // SAFETY: the range is inside the buffer, and the stream is behind the last write.
+        if to.is_empty() { Ok(()) } else { unsafe { stream.download(to, self.address) } }
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        for event in self.last_write.iter().chain(&self.reads) {
+            // An error means that the work has ended too.
+            drop(event.synchronize());
+        }
+        if self.bytes > 0 {
+            // SAFETY: the address is our own allocation, and all work on it has ended.
+            unsafe { self.stream.device().free(self.address) };
+        }
+    }
+}

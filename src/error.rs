@@ -1,0 +1,213 @@
+//! The one error type.
+
+use std::fmt::{self, Write};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The cause of an [`Error`], for programs to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file or folder does not exist.
+    NotFound,
+    /// A state has no value of that name, or a store has no such step.
+    Missing,
+    /// A key or a step is already there.
+    AlreadyExists,
+    /// The system refused a read or a write.
+    Io,
+    /// A file breaks its format's rules or fails a checksum.
+    Damaged,
+    /// A file ends too early.
+    Truncated,
+    /// The bytes are in no format that we know, or not in the one that was asked for.
+    Foreign,
+    /// A file needs a later release.
+    TooNew,
+    /// The request is understood, but the format or this build cannot serve it.
+    Unsupported,
+    /// A size is past one of the [`Limits`](crate::Limits), or does not fit in 64 bits.
+    Limit,
+    /// Names, types or shapes disagree.
+    Mismatch,
+    /// An argument makes no sense.
+    InvalidInput,
+    /// A view or a resource that conflicts with this one is in use.
+    Busy,
+    /// Host or device memory could not be allocated.
+    OutOfMemory,
+    /// A GPU is absent, or failed.
+    Device,
+    /// The work was stopped through [`Progress::cancel`](crate::Progress::cancel).
+    Cancelled,
+}
+
+/// A failure, with the file and the blob that it concerns.
+///
+/// Its text is one line that is safe to print: control characters in names are escaped.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    file: Option<PathBuf>,
+    blob: Option<String>,
+    cause: Option<Arc<io::Error>>,
+}
+
+impl Error {
+    /// Makes an error, for your own operators and layouts to return.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            file: None,
+            blob: None,
+            cause: None,
+        }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The file concerned, if there is one.
+    pub fn file(&self) -> Option<&Path> {
+        self.0.file.as_deref()
+    }
+
+    /// The flat name of the blob or value concerned, if there is one.
+    pub fn blob(&self) -> Option<&str> {
+        self.0.blob.as_deref()
+    }
+
+    /// The system's error behind this one, if there is one.
+    pub fn io_error(&self) -> Option<&io::Error> {
+        self.0.cause.as_deref()
+    }
+
+    /// Whether the fault is in the stored bytes, so that trying again cannot help.
+    pub fn is_damage(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Damaged | ErrorKind::Truncated)
+    }
+
+    /// `action` completes "cannot ...".
+    #[cold]
+    pub(crate) fn io(action: &str, cause: io::Error) -> Self {
+        // Our own errors cross `Read` and `Write` wrapped in an `io::Error`.
+        let cause = match cause.downcast::<Self>() {
+            Ok(ours) => return ours,
+            Err(cause) => cause,
+        };
+        let kind = match cause.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                return Self::new(ErrorKind::Truncated, "the file is cut short");
+            }
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::OutOfMemory => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Io,
+        };
+        let mut error = Self::new(kind, format!("cannot {action}"));
+        error.0.cause = Some(Arc::new(cause));
+        error
+    }
+
+    /// Names the file, unless a deeper call has: that one knew better.
+    pub(crate) fn in_file(mut self, file: impl AsRef<Path>) -> Self {
+        self.0.file.get_or_insert_with(|| file.as_ref().to_owned());
+        self
+    }
+
+    /// Names the blob. The outermost call wins, since it has the name that the user gave.
+    pub(crate) fn in_blob(mut self, name: &str) -> Self {
+        if self.0.kind != ErrorKind::Cancelled {
+            self.0.blob = Some(name.to_owned());
+        }
+        self
+    }
+}
+
+/// Shows text with the characters that could drive a terminal escaped.
+///
+/// ```
+/// assert_eq!(parablob::escape("a\u{1b}[2Jé").to_string(), r"a\u{1b}[2Jé");
+/// ```
+pub fn escape(text: &str) -> impl fmt::Display {
+    struct Escaped<'a>(&'a str);
+    impl fmt::Display for Escaped<'_> {
+        fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            self.0.chars().try_for_each(|c| {
+                let reorders = matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+                if c.is_control() || reorders { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
+            })
+        }
+    }
+    Escaped(text)
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(file) = self.file() {
+            write!(f, "{}: ", escape(&file.to_string_lossy()))?;
+        }
+        if let Some(blob) = self.blob() {
+            write!(f, "\"{}\": ", escape(blob))?;
+        }
+        write!(f, "{}", escape(&self.0.message))?;
+        self.io_error().map_or(Ok(()), |cause| write!(f, ": {}", escape(&cause.to_string())))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.io_error().map(|cause| cause as _)
+    }
+}
+
+impl From<std::convert::Infallible> for Error {
+    fn from(never: std::convert::Infallible) -> Self {
+        match never {}
+    }
+}
+
+/// Adds to an I/O failure what was being done.
+pub(crate) trait IoContext<T> {
+    fn cannot(self, action: &str) -> Result<T>;
+}
+
+impl<T> IoContext<T> for io::Result<T> {
+    fn cannot(self, action: &str) -> Result<T> {
+        self.map_err(|cause| Error::io(action, cause))
+    }
+}
+
+macro_rules! err {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::err!($kind, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, err};

@@ -1,0 +1,296 @@
+//! An open `.pblob` file: its index, and the files that hold its chunks.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bytes::Bytes;
+
+use super::stored::StoredBlob;
+use super::{FORMAT_VERSION, footer, index, tree};
+use crate::blob::ProtoFields;
+use crate::error::{Error, ErrorKind, Result, ensure, err};
+use crate::hash::Hasher;
+use crate::parallel::lock;
+use crate::state::{LazyBlob, Origin, ReadSettings, Reader, Source, State, distinct};
+use crate::storage::{self, Input, Storage};
+use crate::wire::{self, Field, pb};
+
+/// A step of a thousand writers has more files than a process may hold open.
+const MOST_OPEN_FILES: usize = 128;
+
+pub(crate) struct PblobFile {
+    origin: Arc<Origin>,
+    own: Input,
+    /// Where other files are looked for.
+    storage: Option<Arc<dyn Storage>>,
+    index: Bytes,
+    index_offset: usize,
+    framing_hash: Bytes,
+    /// Where in the index each storage's `BlobProto` is. Pieces are decoded only when needed.
+    blobs: Vec<Range<usize>>,
+    files: Vec<String>,
+    open_files: Mutex<HashMap<String, Input>>,
+    names: OnceLock<Vec<String>>,
+}
+
+/// The fields of an index, sorted but not decoded.
+#[derive(Default)]
+struct Fields<'a> {
+    version: u64,
+    features: Vec<&'a [u8]>,
+    metadata: Vec<&'a [u8]>,
+    nodes: Vec<&'a [u8]>,
+    blobs: Vec<&'a [u8]>,
+    files: Vec<&'a [u8]>,
+    framing_hash: &'a [u8],
+}
+
+impl<'a> Fields<'a> {
+    fn scan(mut index: &'a [u8], settings: &ReadSettings) -> Result<Self> {
+        let mut fields = Self::default();
+        while let Some(field) = wire::take_field(&mut index)? {
+            let (list, bytes) = match field {
+                (index::FEATURE, Field::Delimited(bytes)) => (&mut fields.features, bytes),
+                (index::METADATA, Field::Delimited(bytes)) => (&mut fields.metadata, bytes),
+                (index::NODE, Field::Delimited(bytes)) => (&mut fields.nodes, bytes),
+                (index::BLOB, Field::Delimited(bytes)) => (&mut fields.blobs, bytes),
+                (index::FILE, Field::Delimited(bytes)) => (&mut fields.files, bytes),
+                (index::VERSION, Field::Varint(version)) => {
+                    ensure!(
+                        version <= FORMAT_VERSION.into(),
+                        TooNew,
+                        "the file has format version {version}, and this release reads up to {FORMAT_VERSION}"
+                    );
+                    fields.version = version;
+                    continue;
+                }
+                (index::FRAMING_HASH, Field::Delimited(hash)) => {
+                    fields.framing_hash = hash;
+                    continue;
+                }
+                _ => continue,
+            };
+            list.push(bytes);
+            settings.limits.check_entries(list.len())?;
+        }
+        ensure!(fields.version > 0, Damaged, "the index has no format version");
+        if let Some(feature) = fields.features.first() {
+            return Err(err!(
+                TooNew,
+                "the file needs the feature \"{}\", which this release lacks",
+                String::from_utf8_lossy(feature)
+            ));
+        }
+        Ok(fields)
+    }
+}
+
+impl PblobFile {
+    /// Reads and checks the index. No payload is read.
+    pub fn open(
+        own: Input,
+        storage: Option<Arc<dyn Storage>>,
+        settings: &ReadSettings,
+    ) -> Result<(Arc<Self>, State)> {
+        let open = || {
+            let (index, index_offset) = footer::read_index(&own, &settings.limits)?;
+            let fields = Fields::scan(&index, settings)?;
+            let mut files = Vec::with_capacity(fields.files.len().max(1));
+            for &name in &fields.files {
+                files.push(
+                    String::from_utf8(name.into())
+                        .map_err(|_| err!(Damaged, "a file's name is not UTF-8"))?,
+                );
+            }
+            files.resize(files.len().max(1), String::new());
+            let range_of = |part: &&[u8]| {
+                let start = part.as_ptr().addr() - index.as_ptr().addr();
+                start..start + part.len()
+            };
+            let file = Arc::new(Self {
+                origin: Origin::new(own.path(), settings),
+                own: own.clone(),
+                storage,
+                index: index.clone(),
+                index_offset,
+                framing_hash: index.slice_ref(fields.framing_hash),
+                blobs: fields.blobs.iter().map(range_of).collect(),
+                files,
+                open_files: Mutex::default(),
+                names: OnceLock::new(),
+            });
+            let state = file.state(&fields, file.clone())?;
+            Ok((file, state))
+        };
+        open().map_err(|error| own.locate(error))
+    }
+
+    fn state(&self, fields: &Fields<'_>, source: Arc<dyn Source>) -> Result<State> {
+        let limits = &self.settings().limits;
+        let storage = |slot: usize| {
+            Ok(LazyBlob::stored(
+                ProtoFields::parse(fields.blobs[slot], limits, |_| ())?.form,
+                None,
+                source.clone(),
+                slot,
+            ))
+        };
+        let mut state =
+            State::from_root(tree::read_tree(&fields.nodes, fields.blobs.len(), limits, storage)?);
+        for &entry in &fields.metadata {
+            let pb::MetadataEntry { key, value } = wire::decode(entry)?;
+            state.metadata_mut().insert(key, value);
+        }
+        Ok(state)
+    }
+
+    pub fn settings(&self) -> &ReadSettings {
+        &self.origin.settings
+    }
+
+    pub fn id(&self) -> usize {
+        self.own.id()
+    }
+
+    pub fn own(&self) -> &Input {
+        &self.own
+    }
+
+    pub fn encoded_blob(&self, slot: usize) -> &[u8] {
+        &self.index[self.blobs[slot].clone()]
+    }
+
+    /// A part of the index, without a copy.
+    pub fn share(&self, part: &[u8]) -> Bytes {
+        self.index.slice_ref(part)
+    }
+
+    /// The file at a position of the index's list.
+    pub fn input(&self, position: usize) -> Result<Cow<'_, Input>> {
+        let name = self.files.get(position).ok_or_else(|| {
+            err!(Damaged, "a chunk is in file {position}, and the index lists {}", self.files.len())
+        })?;
+        if name.is_empty() {
+            return Ok(Cow::Borrowed(&self.own));
+        } else if let Some(input) = lock(&self.open_files).get(name) {
+            return Ok(Cow::Owned(input.clone()));
+        }
+        let storage = self
+            .storage
+            .as_ref()
+            .ok_or_else(|| err!(NotFound, "some chunks are in another file, \"{name}\""))?;
+        let input = storage.open(storage::confined(name)?)?;
+        let mut open_files = lock(&self.open_files);
+        if open_files.len() >= MOST_OPEN_FILES {
+            open_files.clear();
+        }
+        Ok(Cow::Owned(open_files.entry(name.clone()).or_insert(input).clone()))
+    }
+
+    /// Says what a missing file means: this one is a step of a store, and depends on it.
+    pub fn explain(&self, error: Error) -> Error {
+        match (error.kind(), error.file()) {
+            (ErrorKind::NotFound, Some(missing)) => err!(
+                NotFound,
+                "the step is gone, or was copied out of its store: {} is missing",
+                missing.display()
+            ),
+            _ => error,
+        }
+    }
+
+    /// Checks the bytes that no chunk's or table's own hash covers.
+    pub fn verify_framing(self: &Arc<Self>) -> Result<()> {
+        let verify = || {
+            let mut covered = Vec::new();
+            let is_own = |file: usize| self.files.get(file).is_some_and(String::is_empty);
+            for slot in 0..self.blobs.len() {
+                for piece in &StoredBlob::open(self.clone(), slot)?.pieces {
+                    if !is_own(piece.first_file) {
+                        continue;
+                    }
+                    covered.extend(
+                        piece
+                            .outside
+                            .iter()
+                            .map(|table| (table.offset as usize, table.length as usize)),
+                    );
+                    let table = piece.table(self)?;
+                    let places = (0..piece.cuts.chunks()).flat_map(|chunk| table.chain(chunk));
+                    covered.extend(
+                        places
+                            .filter(|place| is_own(place.file))
+                            .map(|place| (place.offset, place.length)),
+                    );
+                }
+            }
+            covered.push((self.index_offset, 0));
+            covered.sort_unstable();
+            let (mut hasher, mut position, mut buffer, mut scratch) =
+                (Hasher::new(), 0, vec![0; 1 << 16], Default::default());
+            for (offset, length) in covered {
+                ensure!(
+                    offset.saturating_add(length) <= self.index_offset,
+                    Damaged,
+                    "a chunk lies past the start of the index"
+                );
+                while position < offset {
+                    let gap = &mut buffer[..(offset - position).min(1 << 16)];
+                    self.own.read_buffered(position, gap, &mut scratch)?;
+                    hasher.write(gap);
+                    position += gap.len();
+                }
+                position = position.max(offset + length);
+            }
+            ensure!(
+                self.framing_hash[..] == hasher.finish_128().to_le_bytes(),
+                Damaged,
+                "the framing or padding between the blobs fails its checksum"
+            );
+            Ok(())
+        };
+        verify().map_err(|error| self.own.locate(error))
+    }
+}
+
+/// Stands in for the file in a tree that is built only for its names.
+struct NoValues(Arc<Origin>);
+
+impl Source for NoValues {
+    fn origin(&self) -> &Arc<Origin> {
+        &self.0
+    }
+
+    fn name(&self, _: usize) -> String {
+        String::new()
+    }
+
+    fn reader(self: Arc<Self>, _: usize) -> Result<Arc<dyn Reader>> {
+        Err(err!(InvalidInput, "this blob has no values"))
+    }
+}
+
+impl Source for PblobFile {
+    fn origin(&self) -> &Arc<Origin> {
+        &self.origin
+    }
+
+    fn name(&self, slot: usize) -> String {
+        let names = self.names.get_or_init(|| {
+            let state = Fields::scan(&self.index, self.settings())
+                .and_then(|fields| self.state(&fields, Arc::new(NoValues(self.origin.clone()))));
+            distinct(state.expect("it was read once before").blobs())
+                .0
+                .into_iter()
+                .map(|(name, _)| name)
+                .collect()
+        });
+        names[slot].clone()
+    }
+
+    fn reader(self: Arc<Self>, slot: usize) -> Result<Arc<dyn Reader>> {
+        Ok(Arc::new(StoredBlob::open(self, slot)?))
+    }
+}

@@ -1,0 +1,37 @@
+//! The `.pblob` file. docs/format.md is its specification.
+
+mod chunks;
+mod encoder;
+mod file;
+mod footer;
+mod piece;
+mod records;
+mod stored;
+mod tree;
+
+pub(crate) use encoder::{Encoder, WriteSettings};
+pub(crate) use file::PblobFile;
+pub(crate) use footer::is_pblob;
+pub(crate) use tree::check_limits;
+
+const FORMAT_VERSION: u32 = 1;
+
+/// Field numbers of `File`.
+mod record {
+    pub const PAYLOAD: u64 = 2;
+    pub const PADDING: u64 = 3;
+    pub const TABLE: u64 = 4;
+    pub const INDEX: u64 = 5;
+    pub const FOOTER: u64 = 6;
+}
+
+/// Field numbers of `Index`.
+mod index {
+    pub const VERSION: u64 = 1;
+    pub const FEATURE: u64 = 2;
+    pub const METADATA: u64 = 3;
+    pub const NODE: u64 = 4;
+    pub const BLOB: u64 = 5;
+    pub const FILE: u64 = 6;
+    pub const FRAMING_HASH: u64 = 7;
+}

@@ -1,0 +1,59 @@
+//! A state as the list of named blobs that most formats hold.
+
+use std::collections::HashSet;
+use std::io::Write;
+
+use super::Format;
+use crate::error::{IoContext, Result, err};
+use crate::format::{WriteSettings, check_limits};
+use crate::progress;
+use crate::state::{self, Named, Span, State};
+
+pub(super) struct Flat<'a> {
+    state: &'a State,
+    pub blobs: Vec<Named<'a>>,
+}
+
+impl<'a> Flat<'a> {
+    pub fn new(state: &'a State, settings: &WriteSettings) -> Result<Self> {
+        check_limits(state, &settings.limits)?;
+        let blobs = state.blobs();
+        let mut names = HashSet::with_capacity(blobs.len());
+        if let Some((name, _)) = blobs.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(err!(AlreadyExists, "two blobs have this flat name").in_blob(name));
+        }
+        Ok(Self { state, blobs })
+    }
+
+    pub fn left_out(&self, format: Format) -> Vec<String> {
+        let mut left_out: Vec<_> =
+            self.state.plain_values().into_iter().map(|(name, _)| name).collect();
+        left_out.extend(
+            self.blobs
+                .iter()
+                .filter(|(_, blob)| blob.version().is_some())
+                .map(|(name, _)| format!("the version of {name}")),
+        );
+        if format != Format::Safetensors {
+            left_out.extend(self.state.metadata().keys().map(|key| format!("the metadata {key}")));
+        }
+        left_out
+    }
+}
+
+/// Writes the blobs' values in order. `before` may write a header ahead of each blob.
+pub(super) fn write_values<W: Write + ?Sized>(
+    blobs: &[Named<'_>],
+    out: &mut W,
+    settings: &WriteSettings,
+    mut before: impl FnMut(&mut W, usize) -> Result<()>,
+) -> Result<()> {
+    let nothing = |_: &Span<'_>, _: &[u8], _: &mut Vec<u8>, _: &mut _| Ok(());
+    state::stream(blobs, settings.threads, nothing, |span, values, _, ()| {
+        if span.range.start == 0 {
+            before(out, span.blob)?;
+        }
+        out.write_all(values).cannot("write")?;
+        progress::advance(settings.progress.as_ref(), values.len())
+    })
+}

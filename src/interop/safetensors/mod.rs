@@ -1,0 +1,178 @@
+//! safetensors: a length, a JSON header, and the values with no gaps.
+
+mod shards;
+
+use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+pub(super) use shards::is_index;
+
+use super::flat::write_values;
+use super::raw::RawReader;
+use super::{Imported, Opening};
+use crate::dtype::DType;
+use crate::error::{IoContext, Result, ensure, err};
+use crate::format::WriteSettings;
+use crate::shape::Form;
+use crate::state::{LazyBlob, Named, Origin, ReadSettings, State};
+use crate::storage::Input;
+
+const LARGEST_HEADER: usize = 100_000_000;
+const METADATA: &str = "__metadata__";
+
+#[derive(Deserialize, Serialize)]
+struct Entry<'a> {
+    #[serde(borrow)]
+    dtype: Cow<'a, str>,
+    shape: Cow<'a, [usize]>,
+    data_offsets: (usize, usize),
+}
+
+pub(super) fn is_file(head: &[u8]) -> bool {
+    head.split_first_chunk().is_some_and(|(length, header)| {
+        u64::from_le_bytes(*length) < 1 << 40 && header.trim_ascii_start().starts_with(b"{")
+    })
+}
+
+pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
+    let head = opening.input.read_vec(0, opening.input.len().min(4096))?;
+    let state = if is_file(&head) {
+        read_file(opening.input, opening.settings)?
+    } else {
+        ensure!(is_index(opening.input, &head)?, Foreign, "this is not a safetensors file");
+        shards::read(opening)?
+    };
+    Ok(Imported { state, ..Default::default() })
+}
+
+fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
+    let mut length = [0; 8];
+    input.read_at(0, &mut length)?;
+    let length = usize::from_le_bytes(length);
+    ensure!(
+        length <= LARGEST_HEADER,
+        Limit,
+        "the header has {length} bytes, and safetensors allows {LARGEST_HEADER}"
+    );
+    settings.limits.check_index_bytes(length)?;
+    let header = input.read_vec(8, length)?;
+    let invalid = |cause: serde_json::Error| err!(Damaged, "the header is not valid: {cause}");
+    let entries: IndexMap<String, &RawValue> = serde_json::from_slice(&header).map_err(invalid)?;
+    settings.limits.check_entries(entries.len())?;
+    let (origin, data) = (Origin::new(input.path(), settings), 8 + length);
+    let (mut state, mut ranges) = (State::new(), Vec::with_capacity(entries.len()));
+    for (name, entry) in &entries {
+        if name == METADATA {
+            *state.metadata_mut() = serde_json::from_str::<Option<_>>(entry.get())
+                .map_err(invalid)?
+                .unwrap_or_default();
+            continue;
+        }
+        let mut blob = || {
+            let Entry { dtype, shape, data_offsets: (start, end) } =
+                serde_json::from_str(entry.get()).map_err(invalid)?;
+            settings.limits.check_rank(shape.len())?;
+            let form = Form::stored(
+                dtype
+                    .parse()
+                    .map_err(|_| err!(Unsupported, "the element type {dtype} is unknown"))?,
+                &shape,
+            )?;
+            ensure!(
+                end.checked_sub(start) == Some(form.bytes),
+                Damaged,
+                "{form} needs {} bytes, and its offsets are {start} and {end}",
+                form.bytes
+            );
+            ranges.push((start, end, name));
+            let reader = RawReader::new(input, data.saturating_add(start), &form)?;
+            Ok(LazyBlob::from_reader(form, &origin, name, reader))
+        };
+        state.insert(name, blob().map_err(|error: crate::Error| error.in_blob(name))?)?;
+    }
+    ranges.sort_unstable();
+    let mut position = 0;
+    for (start, end, name) in ranges {
+        if start != position {
+            return Err(err!(
+                Damaged,
+                "its data starts at {start}, and the data before it ends at {position}"
+            )
+            .in_blob(name));
+        }
+        position = end;
+    }
+    ensure!(
+        data + position == input.len(),
+        Damaged,
+        "{} bytes follow the last tensor",
+        input.len() - data - position
+    );
+    Ok(state)
+}
+
+pub(super) fn write(
+    blobs: &[Named<'_>],
+    metadata: &BTreeMap<String, String>,
+    out: &mut dyn Write,
+    settings: &WriteSettings,
+) -> Result<()> {
+    // The format allows no padding, so wide types go first and every blob ends up aligned.
+    let mut order: Vec<_> = (0..blobs.len()).collect();
+    order.sort_by_key(|&at| Reverse(blobs[at].1.dtype().bits()));
+    let (mut offsets, mut end) = (vec![(0, 0); blobs.len()], 0usize);
+    for &at in &order {
+        let start = end;
+        end = end
+            .checked_add(blobs[at].1.size())
+            .ok_or_else(|| err!(Limit, "the blobs overflow a 64-bit size"))?;
+        offsets[at] = (start, end);
+    }
+    #[derive(Serialize)]
+    #[serde(untagged)]
+    enum Item<'a> {
+        Metadata(&'a BTreeMap<String, String>),
+        Tensor(Entry<'a>),
+    }
+    let mut items = IndexMap::with_capacity(blobs.len() + 1);
+    if !metadata.is_empty() {
+        items.insert(METADATA, Item::Metadata(metadata));
+    }
+    for ((name, blob), data_offsets) in blobs.iter().zip(offsets) {
+        if name == METADATA || blob.dtype() == DType::C128 {
+            return Err(err!(
+                Unsupported,
+                "safetensors cannot hold {}",
+                if name == METADATA { "a tensor of this name" } else { "c128" }
+            )
+            .in_blob(name));
+        }
+        items.insert(
+            name,
+            Item::Tensor(Entry {
+                dtype: blob.dtype().name().to_uppercase().into(),
+                shape: blob.shape().into(),
+                data_offsets,
+            }),
+        );
+    }
+    let mut header = serde_json::to_vec(&items).expect("the keys are strings");
+    header.resize(header.len().next_multiple_of(8), b' ');
+    ensure!(
+        header.len() <= LARGEST_HEADER,
+        Limit,
+        "the header would have {} bytes, and safetensors allows {LARGEST_HEADER}",
+        header.len()
+    );
+    out.write_all(&header.len().to_le_bytes())
+        .and_then(|()| out.write_all(&header))
+        .cannot("write")?;
+    let ordered: Vec<_> = order.iter().map(|&at| blobs[at].clone()).collect();
+    write_values(&ordered, out, settings, |_, _| Ok(()))
+}

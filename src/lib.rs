@@ -1,0 +1,68 @@
+//! Model parameters: blobs that sync lazily between CPU and GPU, and checkpoints that are fast,
+//! verified and safe from a power cut.
+//!
+//! ```
+//! use parablob::{Blob, State};
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("model.pblob");
+//!
+//! let mut weight = Blob::<f32>::zeros([784, 256])?;
+//! weight.mutable_cpu_data()?.fill(0.25);
+//!
+//! let mut state = State::new();
+//! state.insert("fc.weight", &weight)?; // copies nothing
+//! state.insert("epoch", 3)?;
+//! parablob::save(&state, &path)?; // atomic and durable
+//!
+//! let file = parablob::open(&path)?; // reads the index only
+//! assert_eq!(file.get::<u32>("epoch")?, 3);
+//! file.load_into([("fc.weight", &mut weight)])?; // verified
+//! # Ok::<(), parablob::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | hold values | [`Blob`], [`AnyBlob`], [`SyncedMemory`] |
+//! | exchange one blob with SINGA | [`BlobProto`] |
+//! | save and load | [`State`], [`save`], [`open`], [`Writer`] |
+//! | build tools | [`SaveOptions::export`], [`diff`], [`Checkpoint::verify`], [`LazyBlob`] |
+
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("parablob needs a 64-bit, little-endian target");
+
+mod blob;
+mod codec;
+mod device;
+mod dtype;
+mod element;
+mod error;
+mod format;
+mod hash;
+mod interop;
+mod limits;
+mod memory;
+mod parallel;
+mod progress;
+mod shape;
+mod simd;
+mod state;
+mod storage;
+mod tools;
+mod wire;
+
+pub use half::{bf16, f16};
+
+pub use blob::{AnyBlob, Blob, BlobProto};
+pub use device::{Context, Stream};
+pub use dtype::DType;
+pub use element::{Complex, Contents, Element, Real, Untyped};
+pub use error::{Error, ErrorKind, Result, escape};
+pub use interop::Format;
+pub use limits::Limits;
+pub use memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Head, Layout, SyncedMemory};
+pub use progress::Progress;
+pub use state::{FromValue, Int, Key, LazyBlob, LoadReport, Map, State, Target, Value};
+pub use tools::{
+    Change, Checkpoint, Difference, ExportReport, OpenOptions, SaveOptions, Stats, Verification,
+    Writer, diff, load, open, open_mapped, save,
+};

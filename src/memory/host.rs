@@ -1,0 +1,194 @@
+//! Host memory, whoever allocated it.
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+
+use memmap2::{Mmap, MmapMut};
+
+use super::BufferPool;
+use crate::element::Element;
+use crate::error::{Error, Result, err};
+use crate::parallel::lock;
+
+const ALIGNMENT: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct CacheLine(#[allow(dead_code)] [u8; ALIGNMENT]);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    /// Ours, and aligned for any type, so a pool may hand it out again.
+    Allocated,
+    /// A user's `Vec`.
+    Adopted,
+    /// Pages of a file, which must not be written.
+    Mapped,
+}
+
+/// Initialised bytes, and whatever frees them.
+pub(crate) struct HostBuffer {
+    start: NonNull<u8>,
+    len: usize,
+    origin: Origin,
+    owner: Arc<dyn Any + Send + Sync>,
+    /// Where a replacement comes from, and where this buffer goes when it is dropped.
+    home: Mutex<Weak<BufferPool>>,
+}
+
+// SAFETY: the pointer is to plain bytes that `owner`, which is `Send` and `Sync`, keeps alive.
+// They are written only through `&mut self`, or under a `SyncedMemory`'s exclusive claim.
+unsafe impl Send for HostBuffer {}
+// SAFETY: as above.
+unsafe impl Sync for HostBuffer {}
+
+fn out_of_memory(bytes: usize) -> Error {
+    err!(OutOfMemory, "cannot allocate {bytes} bytes")
+}
+
+/// `Vec::resize`, where running out of memory is an error and not an abort.
+pub(crate) fn resize_buffer(buffer: &mut Vec<u8>, len: usize) -> Result<&mut [u8]> {
+    if buffer.len() < len {
+        buffer.try_reserve_exact(len - buffer.len()).map_err(|_| out_of_memory(len))?;
+        buffer.resize(len, 0);
+    }
+    Ok(&mut buffer[..len])
+}
+
+impl HostBuffer {
+    fn new(start: *mut u8, len: usize, origin: Origin, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        let start = NonNull::new(start).expect("allocations are not null");
+        Self { start, len, origin, owner, home: Mutex::default() }
+    }
+
+    pub fn zeroed(len: usize) -> Result<Self> {
+        if len < HUGE_PAGE {
+            let mut lines = Vec::new();
+            lines.try_reserve_exact(len.div_ceil(ALIGNMENT)).map_err(|_| out_of_memory(len))?;
+            lines.resize(len.div_ceil(ALIGNMENT), CacheLine([0; ALIGNMENT]));
+            return Ok(Self::new(
+                lines.as_mut_ptr().cast(),
+                len,
+                Origin::Allocated,
+                Arc::new(lines),
+            ));
+        }
+        // Page faults are most of the cost of new memory, and a huge page takes one for 512.
+        let mut pages =
+            MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|_| out_of_memory(len))?;
+        #[cfg(target_os = "linux")]
+        drop(pages.advise(memmap2::Advice::HugePage));
+        let skip = pages.as_ptr().align_offset(HUGE_PAGE);
+        Ok(Self::new(pages[skip..].as_mut_ptr(), len, Origin::Allocated, Arc::new(pages)))
+    }
+
+    pub fn adopt<T: Element>(mut values: Vec<T>) -> Self {
+        Self::new(
+            values.as_mut_ptr().cast(),
+            size_of_val(&values[..]),
+            Origin::Adopted,
+            Arc::new(values),
+        )
+    }
+
+    /// Pages of a file, if they have this alignment.
+    pub fn mapped(map: &Arc<Mmap>, range: Range<usize>, alignment: usize) -> Option<Self> {
+        let bytes =
+            map.get(range).filter(|bytes| bytes.as_ptr().addr().is_multiple_of(alignment))?;
+        Some(Self::new(bytes.as_ptr().cast_mut(), bytes.len(), Origin::Mapped, map.clone()))
+    }
+
+    /// Gives back the `Vec` that was adopted, if it was one of `T`.
+    ///
+    /// # Safety
+    /// Its bytes must still be valid values of `T`.
+    pub unsafe fn into_vec<T: Element>(self) -> Result<Vec<T>, Self> {
+        let Ok(values) = self.owner.clone().downcast::<Vec<T>>() else { return Err(self) };
+        drop(self);
+        Ok(Arc::unwrap_or_clone(values))
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.origin != Origin::Mapped
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised and alive. `Sides` calls this only while no mutable
+        // view is out.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        assert!(self.is_writable());
+        // SAFETY: the bytes are initialised, alive and writable, and no other buffer overlaps them.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+
+    pub fn set_home(&self, pool: &Arc<BufferPool>) {
+        *lock(&self.home) = Arc::downgrade(pool);
+    }
+
+    /// A buffer of the same size, with any contents.
+    pub fn replacement(&self) -> Result<Self> {
+        let home = lock(&self.home).upgrade();
+        home.map_or_else(|| Self::zeroed(self.len), |pool| pool.take(self.len))
+    }
+}
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        let home = lock(&self.home).upgrade();
+        if let Some(pool) = home.filter(|_| self.origin == Origin::Allocated) {
+            pool.put(Self::new(self.start.as_ptr(), self.len, self.origin, self.owner.clone()));
+        }
+    }
+}
+
+/// Cuts many buffers from a few slabs, so that blobs smaller than a huge page get them too.
+pub(crate) struct Arena {
+    /// What is left of the current slab.
+    rest: Option<HostBuffer>,
+    bytes_to_come: usize,
+}
+
+impl Arena {
+    /// A slab is freed with its last blob, so this bounds what one small blob can keep alive.
+    const SLAB: usize = 32 << 20;
+
+    /// Plans for buffers of these sizes.
+    pub fn new(sizes: impl Iterator<Item = usize>) -> Self {
+        let bytes_to_come = sizes.filter_map(Self::room_for).fold(0, usize::saturating_add);
+        Self { rest: None, bytes_to_come }
+    }
+
+    fn room_for(len: usize) -> Option<usize> {
+        (len < Self::SLAB / 2).then(|| len.next_multiple_of(ALIGNMENT))
+    }
+
+    pub fn zeroed(&mut self, len: usize) -> Result<HostBuffer> {
+        let Some(room) = Self::room_for(len) else { return HostBuffer::zeroed(len) };
+        let rest = match self.rest.take().filter(|rest| rest.len >= room) {
+            Some(rest) => rest,
+            None => HostBuffer::zeroed(self.bytes_to_come.clamp(room, Self::SLAB))?,
+        };
+        let rest = self.rest.insert(rest);
+        let buffer =
+            HostBuffer::new(rest.start.as_ptr(), len, Origin::Allocated, rest.owner.clone());
+        // SAFETY: the slab has at least `room` bytes left.
+        rest.start = unsafe { rest.start.add(room) };
+        rest.len -= room;
+        self.bytes_to_come = self.bytes_to_come.saturating_sub(room);
+        Ok(buffer)
+    }
+}

@@ -1,0 +1,16 @@
+//! Bytes that may live on the host, on a GPU or in a private layout, and move only when needed.
+
+mod host;
+mod layout;
+mod pool;
+mod sides;
+mod synced;
+mod view;
+
+pub(crate) use host::{Arena, HostBuffer, resize_buffer};
+pub use layout::Layout;
+pub(crate) use pool::BufferPool;
+pub use sides::Head;
+pub(crate) use sides::Intent;
+pub use synced::SyncedMemory;
+pub use view::{CpuView, CpuViewMut, GpuView, GpuViewMut};

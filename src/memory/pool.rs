@@ -1,0 +1,52 @@
+//! Host buffers kept between background saves, since new memory costs more than a copy.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use super::HostBuffer;
+use crate::error::Result;
+use crate::parallel::lock;
+
+#[derive(Default)]
+pub(crate) struct BufferPool(Mutex<Idle>);
+
+#[derive(Default)]
+struct Idle {
+    by_size: HashMap<usize, Vec<HostBuffer>>,
+    bytes: usize,
+    capacity: usize,
+}
+
+impl BufferPool {
+    /// A buffer of `len` bytes, with any contents.
+    pub fn take(&self, len: usize) -> Result<HostBuffer> {
+        let mut idle = lock(&self.0);
+        let Some(buffer) = idle.by_size.get_mut(&len).and_then(Vec::pop) else {
+            drop(idle);
+            return HostBuffer::zeroed(len);
+        };
+        idle.bytes -= len;
+        Ok(buffer)
+    }
+
+    pub(super) fn put(&self, buffer: HostBuffer) {
+        let mut idle = lock(&self.0);
+        if idle.bytes + buffer.len() <= idle.capacity {
+            idle.bytes += buffer.len();
+            idle.by_size.entry(buffer.len()).or_default().push(buffer);
+        }
+    }
+
+    /// Keeps, from now on, no more than a state of these buffer sizes could use.
+    pub fn plan_for(&self, sizes: impl Iterator<Item = usize>) {
+        let mut wanted = HashMap::<usize, usize>::new();
+        sizes.for_each(|size| *wanted.entry(size).or_default() += 1);
+        let mut idle = lock(&self.0);
+        idle.by_size.retain(|size, buffers| {
+            buffers.truncate(wanted.get(size).copied().unwrap_or(0));
+            !buffers.is_empty()
+        });
+        idle.bytes = idle.by_size.iter().map(|(size, buffers)| size * buffers.len()).sum();
+        idle.capacity = wanted.iter().map(|(size, count)| size * count).sum();
+    }
+}

@@ -1,0 +1,250 @@
+//! The state machine: which copies of the values exist, and which are current.
+//!
+//! A copy is marked current only after the work that fills it has succeeded, and only stale
+//! copies are ever filled. So a failure leaves the last good copy current, and a reader of a
+//! current copy is never disturbed.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{BufferPool, HostBuffer, Layout};
+use crate::device::{DeviceBuffer, Stream};
+use crate::error::{Result, ensure};
+use crate::parallel;
+
+/// Where the current values of a blob are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Head {
+    /// Nowhere yet: they are all zero, and nothing is allocated.
+    Uninitialized,
+    /// On the host only.
+    AtCpu,
+    /// On the GPU, and not on the host.
+    AtGpu,
+    /// On the host and on the GPU.
+    Synced,
+    /// In a private [`Layout`] only.
+    AtPrivate,
+    /// In a private [`Layout`] and, plain, on the host.
+    SyncedPrivate,
+}
+
+/// What a view is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Intent {
+    Read,
+    Modify,
+    /// The old values will not be read, so they need not be fetched.
+    Overwrite,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Current {
+    host: bool,
+    device: bool,
+    private: bool,
+}
+
+const NOWHERE: Current = Current { host: false, device: false, private: false };
+
+/// The caller holds a claim that fits each call's intent: see `SyncedMemory`.
+#[derive(Default)]
+pub(super) struct Sides {
+    size: usize,
+    current: Current,
+    /// Shared with snapshots, and replaced before a write for as long as one holds it.
+    host: Option<Arc<HostBuffer>>,
+    pub device: Option<DeviceBuffer>,
+    private: Option<(Arc<dyn Layout>, HostBuffer)>,
+    /// The stream that the user chose.
+    pub stream: Option<Stream>,
+    pub device_views: usize,
+    pub private_views: usize,
+}
+
+impl Sides {
+    pub fn new(size: usize) -> Self {
+        Self { size, ..Self::default() }
+    }
+
+    pub fn head(&self) -> Head {
+        match self.current {
+            Current { host: true, device: true, .. } => Head::Synced,
+            Current { device: true, .. } => Head::AtGpu,
+            Current { host: true, private: true, .. } => Head::SyncedPrivate,
+            Current { private: true, .. } => Head::AtPrivate,
+            Current { host: true, .. } => Head::AtCpu,
+            _ => Head::Uninitialized,
+        }
+    }
+
+    pub fn own_stream(&self) -> Result<Stream> {
+        let known = self.stream.as_ref().or(self.device.as_ref().map(DeviceBuffer::stream));
+        known.map_or_else(|| Stream::shared(0), |stream| Ok(stream.clone()))
+    }
+
+    pub fn layout(&self) -> Option<Arc<dyn Layout>> {
+        self.private.as_ref().map(|(layout, _)| layout.clone())
+    }
+
+    pub fn set_host(&mut self, buffer: Arc<HostBuffer>) {
+        assert_eq!(buffer.len(), self.size);
+        self.host = Some(buffer);
+        self.current = Current { host: true, ..NOWHERE };
+    }
+
+    pub fn take_host(&mut self) -> Option<Arc<HostBuffer>> {
+        self.host.take()
+    }
+
+    /// Makes the host buffer one that nobody else holds and that may be written.
+    fn own_host(
+        host: &mut Option<Arc<HostBuffer>>,
+        size: usize,
+        keep_values: bool,
+    ) -> Result<&mut [u8]> {
+        let buffer = match host {
+            Some(buffer) => buffer,
+            None => host.insert(Arc::new(HostBuffer::zeroed(size)?)),
+        };
+        if !buffer.is_writable() || Arc::get_mut(buffer).is_none() {
+            let mut replacement = buffer.replacement()?;
+            if keep_values {
+                parallel::copy(replacement.bytes_mut(), buffer.bytes());
+            }
+            *buffer = Arc::new(replacement);
+        }
+        Ok(Arc::get_mut(buffer).expect("nobody else holds it").bytes_mut())
+    }
+
+    fn refresh_host(&mut self) -> Result<&Arc<HostBuffer>> {
+        if !self.current.host {
+            match (&self.device, &self.private) {
+                (Some(device), _) if self.current.device => device
+                    .download(device.stream(), Self::own_host(&mut self.host, self.size, false)?)?,
+                (_, Some((layout, private))) if self.current.private => {
+                    let covered = layout.plain_size();
+                    let plain = Self::own_host(&mut self.host, self.size, covered < self.size)?;
+                    layout.unpack(private.bytes(), &mut plain[..covered]);
+                }
+                _ => self.host = Some(Arc::new(HostBuffer::zeroed(self.size)?)),
+            }
+            self.current.host = true;
+        }
+        Ok(self.host.as_ref().expect("a current side exists"))
+    }
+
+    pub fn use_host(&mut self, intent: Intent) -> Result<NonNull<u8>> {
+        if intent != Intent::Overwrite {
+            self.refresh_host()?;
+        }
+        if intent != Intent::Read {
+            Self::own_host(&mut self.host, self.size, intent == Intent::Modify)?;
+            self.current = Current { host: true, ..NOWHERE };
+        }
+        Ok(self.refresh_host()?.start())
+    }
+
+    pub fn use_device(&mut self, stream: &Stream, intent: Intent) -> Result<u64> {
+        if self.device.as_ref().is_some_and(|device| device.stream().context() != stream.context())
+        {
+            self.release_device()?;
+        }
+        let upload = intent != Intent::Overwrite && !self.current.device && self.current != NOWHERE;
+        let host = if upload { Some(self.refresh_host()?.clone()) } else { None };
+        let device = match &mut self.device {
+            Some(device) => device,
+            None => self.device.insert(DeviceBuffer::zeroed(stream, self.size)?),
+        };
+        if let Some(host) = host {
+            device.upload(stream, host.bytes())?;
+        }
+        device.begin_use(stream, intent != Intent::Read)?;
+        self.current =
+            Current { device: true, ..if intent == Intent::Read { self.current } else { NOWHERE } };
+        Ok(device.address())
+    }
+
+    pub fn use_private(
+        &mut self,
+        layout: &Arc<dyn Layout>,
+        intent: Intent,
+    ) -> Result<(NonNull<u8>, usize)> {
+        let covered = layout.plain_size();
+        assert!(covered <= self.size);
+        let same = self.private.as_ref().is_some_and(|(held, _)| layout.same_as(&**held));
+        ensure!(
+            same || self.private_views == 0,
+            Busy,
+            "the blob has a view in another private layout"
+        );
+        if covered < self.size && !(same && self.head() == Head::AtPrivate) {
+            // The capacity past the blob's end has its values only on the host from here on.
+            self.refresh_host()?;
+        }
+        if !same {
+            let mut buffer = HostBuffer::zeroed(layout.size())?;
+            let repacked = intent != Intent::Overwrite
+                && self.current.private
+                && self.private.as_ref().is_some_and(|(held, old)| {
+                    held.plain_size() == covered
+                        && layout.repack(&**held, old.bytes(), buffer.bytes_mut())
+                });
+            if !repacked && intent != Intent::Overwrite {
+                self.refresh_host()?;
+            }
+            self.private = Some((layout.clone(), buffer));
+            self.current.private = repacked;
+        }
+        let host = if intent != Intent::Overwrite && !self.current.private {
+            Some(self.refresh_host()?.clone())
+        } else {
+            None
+        };
+        let (layout, buffer) = self.private.as_mut().expect("it was just set");
+        if let Some(host) = host {
+            layout.pack(&host.bytes()[..covered], buffer.bytes_mut());
+        }
+        self.current = Current {
+            private: true,
+            ..if intent == Intent::Read { self.current } else { NOWHERE }
+        };
+        Ok((buffer.start(), buffer.len()))
+    }
+
+    pub fn release_device(&mut self) -> Result<()> {
+        ensure!(self.device_views == 0, Busy, "the blob has a view on its GPU");
+        if self.current.device {
+            self.refresh_host()?;
+        }
+        self.device = None;
+        self.current.device = false;
+        Ok(())
+    }
+
+    pub fn release_host(&mut self) -> Result<()> {
+        if self.current != NOWHERE {
+            self.use_device(&self.own_stream()?, Intent::Read)?;
+            (self.host, self.private) = (None, None);
+            self.current = Current { device: true, ..NOWHERE };
+        }
+        Ok(())
+    }
+
+    /// The current values in a host buffer that nobody will write, or `None` if all are zero.
+    pub fn snapshot(&mut self, pool: Option<&Arc<BufferPool>>) -> Result<Option<Arc<HostBuffer>>> {
+        let buffer = match (self.head(), &self.device) {
+            (Head::Uninitialized, _) => return Ok(None),
+            (Head::AtGpu, Some(device)) => {
+                let mut staged = pool
+                    .map_or_else(|| HostBuffer::zeroed(self.size), |pool| pool.take(self.size))?;
+                device.download(device.stream(), staged.bytes_mut())?;
+                Arc::new(staged)
+            }
+            _ => self.refresh_host()?.clone(),
+        };
+        pool.inspect(|pool| buffer.set_home(pool));
+        Ok(Some(buffer))
+    }
+}

@@ -1,0 +1,325 @@
+//! `SyncedMemory`: the state machine behind a lock, and the claims that views hold on it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::sides::Sides;
+use super::{
+    BufferPool, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, HostBuffer, Intent, Layout,
+};
+use crate::device::Stream;
+use crate::element::Element;
+use crate::error::{Result, ensure};
+use crate::parallel::lock;
+
+/// Bytes that are copied between the host and a GPU only when the side asked for is stale.
+///
+/// Each side is allocated, zeroed, on first use. Any number of views may read at once, or one
+/// may write; a view that would break that rule through an alias fails with
+/// [`Busy`](crate::ErrorKind::Busy). [`Blob`](crate::Blob) adds a type and a shape.
+///
+/// ```
+/// use parablob::{Head, SyncedMemory};
+///
+/// let mut memory = SyncedMemory::new(16);
+/// assert_eq!(memory.head(), Head::Uninitialized);
+/// memory.mutable_cpu_data()?[0] = 7;
+/// assert_eq!(memory.head(), Head::AtCpu);
+/// # Ok::<(), parablob::Error>(())
+/// ```
+pub struct SyncedMemory {
+    size: usize,
+    cell: Arc<Mutex<Cell>>,
+}
+
+struct Cell {
+    sides: Sides,
+    readers: usize,
+    writing: bool,
+}
+
+pub(super) enum Side {
+    Host,
+    Device(Stream),
+    Private,
+}
+
+/// The right to read, or to write, one side until this is dropped.
+pub(super) struct Claim {
+    cell: Arc<Mutex<Cell>>,
+    writes: bool,
+    pub side: Side,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let cell = &mut *lock(&self.cell);
+        match &self.side {
+            Side::Host => {}
+            Side::Private => cell.sides.private_views -= 1,
+            Side::Device(stream) => {
+                cell.sides.device_views -= 1;
+                cell.sides
+                    .device
+                    .as_mut()
+                    .expect("a viewed side stays")
+                    .end_use(stream, self.writes);
+            }
+        }
+        if self.writes { cell.writing = false } else { cell.readers -= 1 }
+    }
+}
+
+impl SyncedMemory {
+    /// Memory of `size` bytes, all zero. Nothing is allocated yet.
+    pub fn new(size: usize) -> Self {
+        Self {
+            size,
+            cell: Arc::new(Mutex::new(Cell {
+                sides: Sides::new(size),
+                readers: 0,
+                writing: false,
+            })),
+        }
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Where the current values are.
+    pub fn head(&self) -> Head {
+        lock(&self.cell).sides.head()
+    }
+
+    /// Reads on the host, copying first if that side is stale.
+    pub fn cpu_data(&self) -> Result<CpuView<'_, u8>> {
+        self.read_host(self.size)
+    }
+
+    /// As [`cpu_data`](Self::cpu_data), for writing: the other sides become stale.
+    pub fn mutable_cpu_data(&mut self) -> Result<CpuViewMut<'_, u8>> {
+        self.write_host(self.size, Intent::Modify)
+    }
+
+    /// Reads on the GPU, copying first if that side is stale.
+    pub fn gpu_data(&self) -> Result<GpuView<'_, u8>> {
+        self.read_device(self.size, None)
+    }
+
+    /// As [`gpu_data`](Self::gpu_data), for writing: the other sides become stale.
+    pub fn mutable_gpu_data(&mut self) -> Result<GpuViewMut<'_, u8>> {
+        self.write_device(self.size, None, Intent::Modify)
+    }
+
+    /// Makes `bytes` the host side, without copying. Its length must be the size.
+    pub fn set_cpu_data(&mut self, bytes: Vec<u8>) -> Result<()> {
+        self.set_host(HostBuffer::adopt(bytes))
+    }
+
+    /// Chooses the GPU and the stream that `gpu_data` uses. The default is GPU 0's shared stream.
+    pub fn set_stream(&mut self, stream: &Stream) {
+        lock(&self.cell).sides.stream = Some(stream.clone());
+    }
+
+    pub(crate) fn from_host(buffer: impl Into<Arc<HostBuffer>>) -> Self {
+        let buffer = buffer.into();
+        let memory = Self::new(buffer.len());
+        lock(&memory.cell).sides.set_host(buffer);
+        memory
+    }
+
+    /// New, zeroed memory that will use the same stream.
+    pub(crate) fn sibling(&self, size: usize) -> Self {
+        let memory = Self::new(size);
+        lock(&memory.cell).sides.stream = lock(&self.cell).sides.stream.clone();
+        memory
+    }
+
+    pub(crate) fn alias(&self) -> Self {
+        Self { size: self.size, cell: self.cell.clone() }
+    }
+
+    /// The same for aliases, and different for all other live memory.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.cell).addr()
+    }
+
+    /// Whether new values belong on the GPU: the old ones are there, or it was chosen for them.
+    pub(crate) fn lives_on_device(&self) -> bool {
+        let sides = &lock(&self.cell).sides;
+        matches!(sides.head(), Head::AtGpu | Head::Synced)
+            || sides.head() == Head::Uninitialized && sides.stream.is_some()
+    }
+
+    pub(crate) fn layout(&self) -> Option<Arc<dyn Layout>> {
+        lock(&self.cell).sides.layout()
+    }
+
+    fn admit(&self, intent: Intent) -> Result<MutexGuard<'_, Cell>> {
+        let cell = lock(&self.cell);
+        ensure!(!cell.writing, Busy, "a mutable view of the same memory is in use");
+        ensure!(
+            intent == Intent::Read || cell.readers == 0,
+            Busy,
+            "a view of the same memory is in use"
+        );
+        Ok(cell)
+    }
+
+    pub(crate) fn expect_unviewed(&self) -> Result<()> {
+        self.admit(Intent::Modify).map(drop)
+    }
+
+    /// Claims the first `bytes` bytes, and lets `prepare` bring a side up to date.
+    fn claim<R>(
+        &self,
+        bytes: usize,
+        intent: Intent,
+        prepare: impl FnOnce(&mut Sides, Intent) -> Result<(Side, R)>,
+    ) -> Result<(Claim, R)> {
+        assert!(bytes <= self.size);
+        // The rest of the capacity may be an alias's values.
+        let intent =
+            if intent == Intent::Overwrite && bytes < self.size { Intent::Modify } else { intent };
+        let mut cell = self.admit(intent)?;
+        let (side, prepared) = prepare(&mut cell.sides, intent)?;
+        match side {
+            Side::Host => {}
+            Side::Device(_) => cell.sides.device_views += 1,
+            Side::Private => cell.sides.private_views += 1,
+        }
+        let writes = intent != Intent::Read;
+        if writes {
+            cell.writing = true
+        } else {
+            cell.readers += 1
+        }
+        Ok((Claim { cell: self.cell.clone(), writes, side }, prepared))
+    }
+
+    // The views below keep the memory alive, so their lifetime is the caller's choice. Public
+    // methods tie it to a borrow, which turns most conflicts into compile errors.
+
+    pub(crate) fn read_host<'a, T: Element>(&self, bytes: usize) -> Result<CpuView<'a, T>> {
+        let (claim, start) = self.claim(bytes, Intent::Read, |sides, intent| {
+            Ok((Side::Host, sides.use_host(intent)?))
+        })?;
+        // SAFETY: the claim keeps these bytes in place and unwritten.
+        unsafe { CpuView::new(claim, start, bytes) }
+    }
+
+    pub(crate) fn write_host<'a, T: Element>(
+        &self,
+        bytes: usize,
+        intent: Intent,
+    ) -> Result<CpuViewMut<'a, T>> {
+        let (claim, start) =
+            self.claim(bytes, intent, |sides, intent| Ok((Side::Host, sides.use_host(intent)?)))?;
+        // SAFETY: the claim is exclusive, and `use_host` made the buffer writable and unshared.
+        unsafe { CpuViewMut::new(claim, start, bytes, intent) }
+    }
+
+    fn claim_device<'a, T>(
+        &self,
+        bytes: usize,
+        stream: Option<&Stream>,
+        intent: Intent,
+    ) -> Result<GpuView<'a, T>> {
+        let (claim, address) = self.claim(bytes, intent, |sides, intent| {
+            let stream = stream.map_or_else(|| sides.own_stream(), |stream| Ok(stream.clone()))?;
+            let address = sides.use_device(&stream, intent)?;
+            Ok((Side::Device(stream), address))
+        })?;
+        Ok(GpuView::new(claim, address, bytes))
+    }
+
+    pub(crate) fn read_device<'a, T>(
+        &self,
+        bytes: usize,
+        stream: Option<&Stream>,
+    ) -> Result<GpuView<'a, T>> {
+        self.claim_device(bytes, stream, Intent::Read)
+    }
+
+    pub(crate) fn write_device<'a, T>(
+        &self,
+        bytes: usize,
+        stream: Option<&Stream>,
+        intent: Intent,
+    ) -> Result<GpuViewMut<'a, T>> {
+        self.claim_device(bytes, stream, intent).map(GpuViewMut)
+    }
+
+    pub(crate) fn read_private<'a, T: Element>(
+        &self,
+        layout: &Arc<dyn Layout>,
+    ) -> Result<CpuView<'a, T>> {
+        let (claim, (start, bytes)) =
+            self.claim(layout.plain_size(), Intent::Read, |sides, intent| {
+                Ok((Side::Private, sides.use_private(layout, intent)?))
+            })?;
+        // SAFETY: the claim keeps these bytes in place and unwritten.
+        unsafe { CpuView::new(claim, start, bytes) }
+    }
+
+    pub(crate) fn write_private<'a, T: Element>(
+        &self,
+        layout: &Arc<dyn Layout>,
+        intent: Intent,
+    ) -> Result<CpuViewMut<'a, T>> {
+        let (claim, (start, bytes)) =
+            self.claim(layout.plain_size(), intent, |sides, intent| {
+                Ok((Side::Private, sides.use_private(layout, intent)?))
+            })?;
+        // SAFETY: the claim is exclusive, and private buffers are never shared.
+        unsafe { CpuViewMut::new(claim, start, bytes, intent) }
+    }
+
+    pub(crate) fn set_host(&self, buffer: HostBuffer) -> Result<()> {
+        ensure!(
+            buffer.len() == self.size,
+            Mismatch,
+            "expected {} bytes, found {}",
+            self.size,
+            buffer.len()
+        );
+        self.admit(Intent::Overwrite)?.sides.set_host(Arc::new(buffer));
+        Ok(())
+    }
+
+    /// The host buffer, if no alias or snapshot holds it; otherwise memory with the same values.
+    pub(crate) fn into_host(self) -> Result<HostBuffer, Self> {
+        if Arc::strong_count(&self.cell) > 1
+            || !matches!(self.head(), Head::AtCpu | Head::Synced | Head::SyncedPrivate)
+        {
+            return Err(self);
+        }
+        let host = lock(&self.cell).sides.take_host().expect("a current side exists");
+        Arc::try_unwrap(host).map_err(Self::from_host)
+    }
+
+    pub(crate) fn release_host(&self) -> Result<()> {
+        self.admit(Intent::Modify)?.sides.release_host()
+    }
+
+    pub(crate) fn release_device(&self) -> Result<()> {
+        self.admit(Intent::Modify)?.sides.release_device()
+    }
+
+    /// Separate memory with today's values. Host memory is shared until either one is written.
+    pub(crate) fn snapshot(&self, pool: Option<&Arc<BufferPool>>) -> Result<Self> {
+        let buffer = self.admit(Intent::Read)?.sides.snapshot(pool)?;
+        Ok(buffer.map_or_else(|| Self::new(self.size), Self::from_host))
+    }
+}
+
+impl fmt::Debug for SyncedMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SyncedMemory")
+            .field("size", &self.size)
+            .field("head", &self.head())
+            .finish()
+    }
+}

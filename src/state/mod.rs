@@ -1,0 +1,162 @@
+//! The tree of values that a checkpoint holds.
+
+mod extract;
+mod int;
+mod lazy;
+mod load;
+mod names;
+mod source;
+mod stream;
+mod value;
+
+use std::collections::BTreeMap;
+
+pub use extract::FromValue;
+pub use int::Int;
+pub use lazy::LazyBlob;
+pub use load::{LoadReport, Target};
+pub(crate) use names::Named;
+pub(crate) use source::{BlobReader, Origin, ReadSettings, Reader, Scratch, Source, chunk_bytes};
+pub(crate) use stream::{Span, first_difference, stream, visit_unordered};
+pub use value::{Key, Map, Value};
+
+use crate::error::{Result, err};
+
+/// Named blobs and plain values, nested to any shape, with string metadata.
+///
+/// A state holds blobs by reference, as a PyTorch `state_dict` does: inserting one copies
+/// nothing, and a save writes the values that it has by then. In a state that comes from a file,
+/// blobs are read when they are asked for.
+///
+/// A value's *flat name* is its path in the tree, joined by dots.
+///
+/// ```
+/// use parablob::{Blob, State};
+///
+/// let mut adam = State::new();
+/// adam.insert("step", 40)?;
+/// let mut state = State::new();
+/// state.insert("fc.weight", &Blob::<f32>::zeros([4, 4])?)?;
+/// state.insert("adam", adam)?;
+///
+/// assert_eq!(state.get::<u32>("adam.step")?, 40);
+/// assert_eq!(state.get::<Blob<f32>>("fc.weight")?.shape(), [4, 4]);
+/// # Ok::<(), parablob::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct State {
+    root: Value,
+    metadata: BTreeMap<String, String>,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::from_root(Map::new())
+    }
+}
+
+impl State {
+    /// An empty map.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A state whose root is any value.
+    pub fn from_root(root: impl Into<Value>) -> Self {
+        Self { root: root.into(), metadata: BTreeMap::new() }
+    }
+
+    /// The whole tree.
+    pub fn root(&self) -> &Value {
+        &self.root
+    }
+
+    /// The whole tree, to change.
+    pub fn root_mut(&mut self) -> &mut Value {
+        &mut self.root
+    }
+
+    /// Your own notes, which safetensors calls `__metadata__`.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// The metadata, to change.
+    pub fn metadata_mut(&mut self) -> &mut BTreeMap<String, String> {
+        &mut self.metadata
+    }
+
+    /// Adds an entry to the root, which must be a map that lacks the key.
+    pub fn insert(&mut self, key: impl Into<Key>, value: impl Into<Value>) -> Result<()> {
+        match &mut self.root {
+            Value::Map(map) => map.insert(key, value),
+            other => Err(err!(InvalidInput, "the root is {}, not a map", other.description())),
+        }
+    }
+
+    /// The value with this flat name.
+    pub fn value(&self, name: &str) -> Result<&Value> {
+        names::find(&self.root, name)
+    }
+
+    /// The value with this flat name, as a blob, a number, a string or another [`FromValue`].
+    ///
+    /// A blob in a file is read and verified now, into memory of its own. A blob that is in
+    /// memory comes back as an alias. No type is cast.
+    pub fn get<T: FromValue>(&self, name: &str) -> Result<T> {
+        T::from_value(self.value(name)?).map_err(|error| error.in_blob(name))
+    }
+
+    /// Every blob with its flat name, in the tree's order. Nothing is read.
+    pub fn blobs(&self) -> Vec<(String, &LazyBlob)> {
+        names::blobs(&self.root, String::new(), true)
+    }
+
+    /// Every value that is neither a blob nor a container with something in it, with its flat name.
+    pub fn plain_values(&self) -> Vec<(String, &Value)> {
+        let mut found = Vec::new();
+        names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
+            if !matches!(value.untagged(), Value::Blob(_)) {
+                found.push((name.to_owned(), value));
+            }
+        });
+        found
+    }
+
+    /// The same tree and metadata, with each blob replaced, in the order of [`State::blobs`].
+    pub(crate) fn with_blobs(&self, blobs: impl IntoIterator<Item = LazyBlob>) -> Self {
+        let (mut state, mut blobs) = (self.clone(), blobs.into_iter());
+        state.root.each_blob_mut(&mut |blob| *blob = blobs.next().expect("one for each blob"));
+        state
+    }
+}
+
+impl From<State> for Value {
+    /// The root. The metadata is left behind.
+    fn from(state: State) -> Self {
+        state.root
+    }
+}
+
+/// The blobs under one entry of a root map, with their flat names.
+pub(crate) fn blobs_under<'a>(key: &Key, value: &'a Value) -> Vec<Named<'a>> {
+    names::blobs(value, key.to_string(), false)
+}
+
+/// Finds ties: gives the first blob of each storage, and for every blob its storage's position.
+pub(crate) fn distinct<'a>(blobs: Vec<Named<'a>>) -> (Vec<Named<'a>>, Vec<usize>) {
+    let mut positions = std::collections::HashMap::with_capacity(blobs.len());
+    let mut storages = Vec::with_capacity(blobs.len());
+    let place = |(name, blob): Named<'a>| {
+        *positions.entry(blob.identity()).or_insert_with(|| {
+            storages.push((name, blob));
+            storages.len() - 1
+        })
+    };
+    let ties = blobs.into_iter().map(place).collect();
+    (storages, ties)
+}
+
+pub(crate) fn total_bytes(blobs: &[Named<'_>]) -> usize {
+    blobs.iter().fold(0, |total, (_, blob)| total.saturating_add(blob.size()))
+}

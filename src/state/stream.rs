@@ -1,0 +1,161 @@
+//! Passing over the values of many blobs, in parallel and in bounded memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{BlobReader, Named, Scratch, chunk_bytes, total_bytes};
+use crate::error::Result;
+use crate::memory::resize_buffer;
+use crate::parallel;
+
+/// Groups items into jobs of about a chunk, so that tiny blobs do not pay for a job each.
+pub(super) fn batches<T>(
+    mut items: impl Iterator<Item = T>,
+    bytes: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = Vec<T>> {
+    const COST_OF_AN_ITEM: usize = 512;
+    std::iter::from_fn(move || {
+        let (mut batch, mut total) = (Vec::new(), 0);
+        while total < 1 << 19
+            && let Some(item) = items.next()
+        {
+            total += bytes(&item) + COST_OF_AN_ITEM;
+            batch.push(item);
+        }
+        (!batch.is_empty()).then_some(batch)
+    })
+}
+
+/// One chunk's worth of one blob. An empty blob has one empty span.
+pub(crate) struct Span<'a> {
+    /// The blob's position in the list.
+    pub blob: usize,
+    pub range: Range<usize>,
+    pub reader: Arc<BlobReader<'a>>,
+}
+
+impl Span<'_> {
+    pub fn is_last(&self) -> bool {
+        self.range.end == self.reader.blob.size()
+    }
+
+    /// The span's values: where they lie, or else read into `buffer`.
+    fn values<'b>(&'b self, buffer: &'b mut [u8], scratch: &mut Scratch) -> Result<&'b [u8]> {
+        let Some(resident) = self.reader.resident() else {
+            self.reader.read_at(self.range.start, buffer, scratch)?;
+            return Ok(buffer);
+        };
+        let values = &resident[self.range.clone()];
+        self.reader.accept(values).map(|()| values)
+    }
+
+    fn buffer_needed(&self) -> usize {
+        if self.reader.resident().is_some() { 0 } else { self.range.len() }
+    }
+}
+
+/// Every span in order, in batches. A blob is opened when it is reached.
+fn spans<'a>(
+    blobs: &'a [Named<'a>],
+) -> impl Iterator<Item = Vec<(usize, Result<Span<'a>>)>> + Send {
+    let all = blobs.iter().enumerate().flat_map(|(position, (name, blob))| {
+        let reader = BlobReader::open(name, blob).map(Arc::new);
+        let (size, step) =
+            (if reader.is_ok() { blob.size() } else { 0 }, chunk_bytes(blob.dtype()));
+        (0..size.max(1)).step_by(step).map(move |start| {
+            (
+                position,
+                reader.clone().map(|reader| Span {
+                    blob: position,
+                    range: start..size.min(start + step),
+                    reader,
+                }),
+            )
+        })
+    });
+    batches(all, |(_, span)| span.as_ref().map_or(0, |span| span.range.len()))
+}
+
+/// Calls `transform` on each span's values on some thread, and then `consume` in order on this
+/// one, with the values, whatever `transform` appended to its vector, and what it returned.
+pub(crate) fn stream<'a, R: Send>(
+    blobs: &'a [Named<'a>],
+    threads: usize,
+    transform: impl Fn(&Span<'a>, &[u8], &mut Vec<u8>, &mut Scratch) -> Result<R> + Sync,
+    mut consume: impl FnMut(&Span<'a>, &[u8], &[u8], R) -> Result<()>,
+) -> Result<()> {
+    let prepare = |batch: Vec<(usize, Result<Span<'a>>)>,
+                   (input, output): &mut (Vec<u8>, Vec<u8>),
+                   scratch: &mut Scratch| {
+        let needed = batch.iter().flat_map(|(_, span)| span).map(Span::buffer_needed).sum();
+        let mut input = resize_buffer(input, needed)?;
+        output.clear();
+        let mut prepared = Vec::with_capacity(batch.len());
+        for (_, span) in batch {
+            let span = span?;
+            let values = span.values(
+                input.split_off_mut(..span.buffer_needed()).expect("it was sized above"),
+                scratch,
+            )?;
+            let start = output.len();
+            let result = transform(&span, values, output, scratch)?;
+            prepared.push((span, start..output.len(), result));
+        }
+        Ok(prepared)
+    };
+    parallel::ordered(
+        threads_for(blobs, threads),
+        spans(blobs),
+        prepare,
+        |prepared, (input, output)| {
+            let mut input = &input[..];
+            prepared.into_iter().try_for_each(|(span, appended, result)| {
+                let read = input.split_off(..span.buffer_needed()).expect("it was sized above");
+                let values =
+                    span.reader.resident().map_or(read, |resident| &resident[span.range.clone()]);
+                consume(&span, values, &output[appended], result)
+            })
+        },
+    )
+}
+
+/// Calls `visit` on each span's values, or on the failure to read them, in any order.
+pub(crate) fn visit_unordered(
+    blobs: &[Named<'_>],
+    threads: usize,
+    visit: impl Fn(usize, Result<&[u8]>) -> Result<()> + Sync,
+) -> Result<()> {
+    parallel::for_each(threads_for(blobs, threads), spans(blobs), |batch, scratch: &mut Scratch| {
+        batch.into_iter().try_for_each(|(position, span)| match span {
+            Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
+                visit(position, span.values(buffer, scratch))
+            }),
+            Err(error) => visit(position, Err(error)),
+        })
+    })
+}
+
+/// The offset of the first byte in which two blobs of one size differ.
+pub(crate) fn first_difference(a: &Named<'_>, b: &Named<'_>) -> Result<Option<usize>> {
+    let other = BlobReader::open(&b.0, b.1)?;
+    let compare = |span: &Span<'_>, values: &[u8], _: &mut Vec<u8>, scratch: &mut Scratch| {
+        scratch.with_buffer(values.len(), |theirs, scratch| {
+            other.read_at(span.range.start, theirs, scratch)?;
+            Ok(if values == theirs {
+                None
+            } else {
+                values.iter().zip(theirs).position(|(a, b)| a != b)
+            })
+        })
+    };
+    let mut first = None;
+    stream(std::slice::from_ref(a), a.1.settings().threads, compare, |span, _, _, at| {
+        first = first.or(at.map(|at| span.range.start + at));
+        Ok(())
+    })?;
+    Ok(first)
+}
+
+pub(super) fn threads_for(blobs: &[Named<'_>], requested: usize) -> usize {
+    parallel::threads_for(requested, total_bytes(blobs))
+}

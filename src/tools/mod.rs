@@ -1,0 +1,16 @@
+//! Whole jobs: open any source, write any sink, compare, check, summarise.
+
+mod diff;
+mod numbers;
+mod open;
+mod save;
+mod stats;
+mod verify;
+mod writer;
+
+pub use diff::{Change, Difference, diff};
+pub use open::{Checkpoint, OpenOptions, load, open, open_mapped};
+pub use save::{ExportReport, SaveOptions, save};
+pub use stats::Stats;
+pub use verify::Verification;
+pub use writer::Writer;

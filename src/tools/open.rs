@@ -1,0 +1,233 @@
+//! Opening a checkpoint of any format.
+
+use std::fmt;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::error::{Result, err};
+use crate::format::PblobFile;
+use crate::interop::{self, Format, Imported, Opening};
+use crate::limits::Limits;
+use crate::progress::Progress;
+use crate::state::{ReadSettings, State};
+use crate::storage::{self, Input, Storage};
+
+/// Opens a checkpoint, whose format is told from its contents. Only its index is read.
+///
+/// `path` may also be the folder of a Hugging Face model.
+///
+/// ```
+/// # use parablob::{Blob, State};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.pblob");
+/// # let mut state = State::new();
+/// # state.insert("fc.weight", Blob::from(vec![1.0f32, 2.0]))?;
+/// # parablob::save(&state, &path)?;
+/// let file = parablob::open(&path)?;
+/// let weight: Blob<f32> = file.get("fc.weight")?; // read and verified now
+/// # assert_eq!(weight.to_vec()?, [1.0, 2.0]);
+/// # Ok::<(), parablob::Error>(())
+/// ```
+pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
+    OpenOptions::new().open(path)
+}
+
+/// Opens a checkpoint and reads all of it into memory: see [`State::load`].
+pub fn load(path: impl AsRef<Path>) -> Result<State> {
+    open(path)?.load()
+}
+
+/// As [`open`], but blobs use the file's own pages. See [`OpenOptions::open_mapped`].
+///
+/// # Safety
+/// As for [`OpenOptions::open_mapped`].
+pub unsafe fn open_mapped(path: impl AsRef<Path>) -> Result<Checkpoint> {
+    // SAFETY: the caller's promise.
+    unsafe { OpenOptions::new().open_mapped(path) }
+}
+
+/// How to open and read a checkpoint.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct OpenOptions {
+    pub(crate) settings: ReadSettings,
+    format: Option<Format>,
+}
+
+impl OpenOptions {
+    /// The defaults: verified, on all cores, with the format told from the contents.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether values are checked against their checksums before they are seen. Default: true.
+    pub fn verify(mut self, verify: bool) -> Self {
+        self.settings.verify = verify;
+        self
+    }
+
+    /// Reads the file as this format.
+    pub fn format(mut self, format: Format) -> Self {
+        self.format = Some(format);
+        self
+    }
+
+    /// The most threads that one read uses. The default, 0, is one for each core, up to 16.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = threads;
+        self
+    }
+
+    /// Replaces the default limits.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.settings.limits = limits;
+        self
+    }
+
+    /// Counts the bytes of values read from the checkpoint, and lets reads be cancelled.
+    pub fn progress(mut self, progress: &Progress) -> Self {
+        self.settings.progress = Some(progress.clone());
+        self
+    }
+
+    /// Opens a file. A file that is changed or cut short afterwards gives errors, never a crash.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        self.open_with(path.as_ref(), &|_| Ok(()))
+    }
+
+    /// Opens a file so that its uncompressed blobs are the file's own pages, with no copy.
+    /// They are verified when they are fetched, and copied when they are first written.
+    ///
+    /// # Safety
+    /// The file must not be changed in place or truncated while the checkpoint or any blob from
+    /// it lives. Replacing it with [`save`](crate::save), or deleting it, is fine.
+    pub unsafe fn open_mapped(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        // SAFETY: the caller's promise.
+        self.open_with(path.as_ref(), &|input| unsafe { input.map() })
+    }
+
+    /// Opens a file that is in memory, such as one received over a network.
+    pub fn open_bytes(&self, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Checkpoint> {
+        self.open_input(
+            Input::from_bytes(bytes::Bytes::from_owner(bytes), "(memory)"),
+            None,
+            &|_| Ok(()),
+        )
+    }
+
+    fn open_with(
+        &self,
+        path: &Path,
+        prepare: &dyn Fn(&mut Input) -> Result<()>,
+    ) -> Result<Checkpoint> {
+        let (storage, name) = storage::resolve(&model_file(path)?)?;
+        let mut input = storage.open(&name)?;
+        prepare(&mut input)?;
+        self.open_input(input, Some(storage), prepare)
+    }
+
+    fn open_input(
+        &self,
+        input: Input,
+        storage: Option<Arc<dyn Storage>>,
+        prepare: &dyn Fn(&mut Input) -> Result<()>,
+    ) -> Result<Checkpoint> {
+        let format = self
+            .format
+            .map_or_else(|| interop::detect(&input), Ok)
+            .map_err(|error| input.locate(error))?;
+        if format == Format::Pblob {
+            let (file, state) = PblobFile::open(input, storage, &self.settings)?;
+            return Ok(Checkpoint::from_pblob(file, state));
+        }
+        let open_sibling = |name: &str| {
+            let storage = storage
+                .as_ref()
+                .ok_or_else(|| err!(NotFound, "it needs the file \"{name}\" beside it"))?;
+            let mut sibling = storage.open(storage::confined(name)?)?;
+            prepare(&mut sibling).map(|()| sibling)
+        };
+        let opening =
+            Opening { input: &input, settings: &self.settings, open_sibling: &open_sibling };
+        let imported = interop::read(format, &opening).map_err(|error| input.locate(error))?;
+        Ok(Checkpoint {
+            imported,
+            format,
+            path: input.path().to_owned(),
+            settings: self.settings.clone(),
+            pblob: None,
+        })
+    }
+}
+
+/// The file to open for a path that may be a model's folder.
+fn model_file(path: &Path) -> Result<PathBuf> {
+    const USUAL: [&str; 3] = ["model.pblob", "model.safetensors.index.json", "model.safetensors"];
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let found = USUAL.iter().map(|name| path.join(name)).find(|file| file.exists());
+    found.ok_or_else(|| {
+        err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")).in_file(path)
+    })
+}
+
+/// An open checkpoint: a [`State`] whose blobs are read on demand, and where it came from.
+pub struct Checkpoint {
+    pub(crate) imported: Imported,
+    format: Format,
+    path: PathBuf,
+    pub(crate) settings: ReadSettings,
+    pub(crate) pblob: Option<Arc<PblobFile>>,
+}
+
+impl Checkpoint {
+    pub(crate) fn from_pblob(file: Arc<PblobFile>, state: State) -> Self {
+        let imported = Imported { state, warnings: Vec::new(), has_checksums: true };
+        Self {
+            imported,
+            format: Format::Pblob,
+            path: file.own().path().to_owned(),
+            settings: file.settings().clone(),
+            pblob: Some(file),
+        }
+    }
+
+    /// The file's format.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What the reader of a foreign format wants you to know, such as a class that it did not.
+    pub fn warnings(&self) -> &[String] {
+        &self.imported.warnings
+    }
+
+    /// The state alone. Its blobs keep the file open.
+    pub fn into_state(self) -> State {
+        self.imported.state
+    }
+}
+
+impl Deref for Checkpoint {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.imported.state
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("path", &self.path)
+            .field("format", &self.format)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,68 @@
+//! Checking every byte of a checkpoint.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::Checkpoint;
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::parallel::lock;
+use crate::state::{self, Named};
+
+/// What [`Checkpoint::verify`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The number of blobs read, counting tied ones once.
+    pub blobs: usize,
+    /// Their size, uncompressed.
+    pub bytes: u64,
+    /// Whether the format has checksums. Without them, only its structure can be checked.
+    pub has_checksums: bool,
+    /// One error for each damaged blob, and one for damage between them. Empty if all is well.
+    pub damage: Vec<Error>,
+}
+
+/// Whether a failed read means that the stored bytes are bad or gone, and not that reading failed.
+pub(crate) fn is_lost(error: &Error) -> bool {
+    error.is_damage() || error.kind() == ErrorKind::NotFound
+}
+
+/// Reads all the blobs, and returns an error for each damaged one, by its position.
+pub(crate) fn damaged_blobs(blobs: &[Named<'_>], threads: usize) -> Result<BTreeMap<usize, Error>> {
+    let damage = Mutex::new(BTreeMap::new());
+    state::visit_unordered(blobs, threads, |blob, values| match values {
+        Err(error) if is_lost(&error) => {
+            lock(&damage).entry(blob).or_insert(error);
+            Ok(())
+        }
+        other => other.map(drop),
+    })?;
+    Ok(std::mem::take(&mut lock(&damage)))
+}
+
+impl Checkpoint {
+    /// Reads and checks every blob, in bounded memory. In a `.pblob` file the framing and the
+    /// padding are checked too, so no byte goes unchecked.
+    ///
+    /// Damage is reported in the result. An error means that the check could not be made.
+    pub fn verify(&self) -> Result<Verification> {
+        ensure!(
+            self.settings.verify,
+            InvalidInput,
+            "the checkpoint was opened with verification off"
+        );
+        let (blobs, _) = state::distinct(self.blobs());
+        let mut damage: Vec<_> =
+            damaged_blobs(&blobs, self.settings.threads)?.into_values().collect();
+        match self.pblob.as_ref().map_or(Ok(()), |file| file.verify_framing()) {
+            Err(error) if is_lost(&error) => damage.push(error),
+            other => other?,
+        }
+        Ok(Verification {
+            blobs: blobs.len(),
+            bytes: state::total_bytes(&blobs) as u64,
+            has_checksums: self.imported.has_checksums,
+            damage,
+        })
+    }
+}
