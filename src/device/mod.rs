@@ -2,8 +2,10 @@
 
 mod buffer;
 #[cfg(test)]
-pub(crate) mod simulated;
+mod simulated;
 mod stream;
+#[cfg(test)]
+pub(crate) mod testing;
 
 use std::fmt;
 
@@ -61,7 +63,7 @@ pub(crate) trait Device: Send + Sync {
 /// The stream that everything on a GPU uses unless it is given another.
 fn shared_stream(ordinal: u32) -> Result<Stream> {
     #[cfg(test)]
-    if let Some(stream) = simulated::shared_stream(ordinal) {
+    if let Some(stream) = testing::shared_stream(ordinal) {
         return Ok(stream);
     }
     Err(err!(Device, "cannot use gpu:{ordinal}: this build has no GPU support"))

@@ -1,0 +1,212 @@
+//! The GPU that unit tests use: it counts allocations and copies, and fails on request.
+
+use std::sync::{Arc, Mutex};
+
+use super::simulated::Simulated;
+use super::{Context, Device, Handle, Stream};
+use crate::element::{Element, bytes_of};
+use crate::error::{Result, ensure};
+use crate::memory::{GpuView, GpuViewMut};
+use crate::parallel::lock;
+
+/// Test GPUs take the ordinals from here up, one for each test.
+const FIRST_ORDINAL: u32 = 1000;
+
+static SHARED_STREAMS: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
+
+pub(super) fn shared_stream(ordinal: u32) -> Option<Stream> {
+    lock(&SHARED_STREAMS).get(ordinal.checked_sub(FIRST_ORDINAL)? as usize).cloned()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    Allocation,
+    /// The next copy is refused.
+    Copy,
+    /// The next copy is accepted, spoils its target, and fails at the synchronisation.
+    LateCopy,
+}
+
+#[derive(Default)]
+struct Tally {
+    allocations: usize,
+    copies: (usize, usize),
+    armed: Option<Fault>,
+    failed_stream: Option<Handle>,
+}
+
+pub(crate) struct TestGpu {
+    ordinal: u32,
+    inner: Arc<dyn Device>,
+    tally: Mutex<Tally>,
+}
+
+impl TestGpu {
+    pub fn new() -> Arc<Self> {
+        let mut streams = lock(&SHARED_STREAMS);
+        let ordinal = FIRST_ORDINAL + streams.len() as u32;
+        let gpu = Arc::new(Self {
+            ordinal,
+            inner: Arc::new(Simulated::default()),
+            tally: Mutex::default(),
+        });
+        streams.push(Stream::create(gpu.clone()).unwrap());
+        gpu
+    }
+
+    pub fn context(&self) -> Context {
+        Context::Gpu(self.ordinal)
+    }
+
+    pub fn stream(&self) -> Stream {
+        Stream::shared(self.ordinal).unwrap()
+    }
+
+    pub fn new_stream(&self) -> Stream {
+        Stream::new(self.ordinal).unwrap()
+    }
+
+    /// The library's uploads and downloads so far.
+    pub fn copies(&self) -> (usize, usize) {
+        lock(&self.tally).copies
+    }
+
+    /// Allocations that have not been freed.
+    pub fn allocations(&self) -> usize {
+        lock(&self.tally).allocations
+    }
+
+    pub fn fail_next(&self, fault: Fault) {
+        lock(&self.tally).armed = Some(fault);
+    }
+
+    /// Stands in for a user's kernel that writes: it is queued, and not waited for.
+    pub fn write_later<T: Element>(&self, view: &mut GpuViewMut<'_, T>, values: &[T]) {
+        assert_eq!(view.len(), values.len());
+        let bytes: &[u8] = bytes_of(values).to_vec().leak();
+        // SAFETY: the source is never freed, and the view orders the use of the target.
+        unsafe {
+            self.inner.upload(
+                view.as_mut_ptr() as u64,
+                bytes.as_ptr(),
+                bytes.len(),
+                view.stream().handle(),
+            )
+        }
+        .unwrap();
+    }
+
+    /// Stands in for a user's kernel that reads. The result waits for it, and gives what it saw.
+    pub fn read_later<T: Element>(
+        &self,
+        view: &GpuView<'_, T>,
+    ) -> impl FnOnce() -> Vec<T> + use<T> {
+        let (mut seen, stream) =
+            (std::mem::ManuallyDrop::new(vec![T::default(); view.len()]), view.stream().clone());
+        // SAFETY: the target is neither read nor freed before the stream is idle.
+        unsafe {
+            self.inner.download(
+                seen.as_mut_ptr().cast(),
+                view.as_ptr() as u64,
+                size_of_val(&seen[..]),
+                stream.handle(),
+            )
+        }
+        .unwrap();
+        move || {
+            stream.synchronize().unwrap();
+            std::mem::ManuallyDrop::into_inner(seen)
+        }
+    }
+
+    pub fn read<T: Element>(&self, view: &GpuView<'_, T>) -> Vec<T> {
+        self.read_later(view)()
+    }
+
+    fn takes(&self, fault: Fault) -> bool {
+        lock(&self.tally).armed.take_if(|armed| *armed == fault).is_some()
+    }
+
+    /// Whether the copy that is about to be queued should go wrong.
+    fn spoils_copy(&self, stream: Handle) -> Result<bool> {
+        ensure!(!self.takes(Fault::Copy), Device, "injected copy failure");
+        let spoils = self.takes(Fault::LateCopy);
+        if spoils {
+            lock(&self.tally).failed_stream = Some(stream);
+        }
+        Ok(spoils)
+    }
+}
+
+impl Device for TestGpu {
+    fn ordinal(&self) -> u32 {
+        self.ordinal
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        ensure!(!self.takes(Fault::Allocation), OutOfMemory, "injected allocation failure");
+        self.inner.allocate(bytes).inspect(|_| lock(&self.tally).allocations += 1)
+    }
+
+    unsafe fn free(&self, address: u64) {
+        lock(&self.tally).allocations -= 1;
+        // SAFETY: the caller's promise, here and below.
+        unsafe { self.inner.free(address) }
+    }
+
+    unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { self.inner.zero(address, bytes, stream) }
+    }
+
+    unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()> {
+        lock(&self.tally).copies.0 += 1;
+        let from = if self.spoils_copy(stream)? { vec![0xEE; bytes].leak().as_ptr() } else { from };
+        // SAFETY: as above.
+        unsafe { self.inner.upload(to, from, bytes, stream) }
+    }
+
+    unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Result<()> {
+        lock(&self.tally).copies.1 += 1;
+        let spoils = self.spoils_copy(stream)?;
+        // SAFETY: as above.
+        unsafe {
+            to.write_bytes(0xEE, bytes);
+            if spoils { Ok(()) } else { self.inner.download(to, from, bytes, stream) }
+        }
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        self.inner.create_stream()
+    }
+
+    fn destroy_stream(&self, stream: Handle) {
+        self.inner.destroy_stream(stream);
+    }
+
+    fn synchronize_stream(&self, stream: Handle) -> Result<()> {
+        self.inner.synchronize_stream(stream)?;
+        ensure!(
+            lock(&self.tally).failed_stream.take_if(|failed| *failed == stream).is_none(),
+            Device,
+            "injected late copy failure"
+        );
+        Ok(())
+    }
+
+    fn record_event(&self, stream: Handle) -> Result<Handle> {
+        self.inner.record_event(stream)
+    }
+
+    fn destroy_event(&self, event: Handle) {
+        self.inner.destroy_event(event);
+    }
+
+    fn wait_event(&self, stream: Handle, event: Handle) -> Result<()> {
+        self.inner.wait_event(stream, event)
+    }
+
+    fn synchronize_event(&self, event: Handle) -> Result<()> {
+        self.inner.synchronize_event(event)
+    }
+}

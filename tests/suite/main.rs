@@ -1,0 +1,13 @@
+//! Tests of the public interface. They are one program, because linking is most of a test's cost.
+
+mod blobs;
+mod cli;
+mod damage;
+mod files;
+mod fixtures;
+mod limits;
+mod proto;
+mod safetensors;
+mod saving;
+mod states;
+mod support;
