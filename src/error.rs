@@ -99,6 +99,25 @@ impl Error {
         matches!(self.kind(), ErrorKind::Damaged | ErrorKind::Truncated)
     }
 
+    /// Whether the stored bytes are bad or gone, as opposed to our failing to read them.
+    pub(crate) fn is_loss(&self) -> bool {
+        self.is_damage() || self.kind() == ErrorKind::NotFound
+    }
+
+    /// The loss that a check found, if any. Other failures stay errors.
+    pub(crate) fn losses(check: Result<()>) -> Result<Vec<Self>> {
+        match check {
+            Err(error) if error.is_loss() => Ok(vec![error]),
+            other => other.map(|()| Vec::new()),
+        }
+    }
+
+    /// Puts words before the message.
+    pub(crate) fn context(mut self, words: impl fmt::Display) -> Self {
+        self.0.message = format!("{words}: {}", self.0.message);
+        self
+    }
+
     /// `action` completes "cannot ...".
     #[cold]
     pub(crate) fn io(action: &str, cause: io::Error) -> Self {

@@ -31,6 +31,7 @@
 compile_error!("parablob needs a 64-bit, little-endian target");
 
 mod blob;
+mod checkpoint;
 mod codec;
 mod device;
 mod dtype;
@@ -47,12 +48,14 @@ mod shape;
 mod simd;
 mod state;
 mod storage;
+mod store;
 mod tools;
 mod wire;
 
 pub use half::{bf16, f16};
 
 pub use blob::{AnyBlob, Blob, BlobProto};
+pub use checkpoint::{Checkpoint, Verification};
 pub use device::{Context, Stream};
 pub use dtype::DType;
 pub use element::{Complex, Contents, Element, Real, Untyped};
@@ -62,7 +65,11 @@ pub use limits::Limits;
 pub use memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Head, Layout, SyncedMemory};
 pub use progress::Progress;
 pub use state::{FromValue, Int, Key, LazyBlob, LoadReport, Map, State, Target, Value};
+pub use store::{
+    Goal, NewStep, PendingSave, PruneReport, Resumed, Retention, Saved, Step, Store, StoreOptions,
+    StoreVerification,
+};
 pub use tools::{
-    Change, Checkpoint, Difference, ExportReport, OpenOptions, SaveOptions, Stats, Verification,
-    Writer, diff, load, open, open_mapped, save,
+    Change, Difference, ExportReport, OpenOptions, SaveOptions, Stats, Writer, diff, load, open,
+    open_mapped, save,
 };

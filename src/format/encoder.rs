@@ -3,25 +3,14 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use prost::Message;
-
-use super::chunks::{Place, push_chain};
-use super::records::{Records, SMALL_PIECE};
+use super::payload::Payload;
 use super::tree::{Budget, Position, TreeWriter};
-use super::{FORMAT_VERSION, index, record};
-use crate::blob::ProtoFields;
-use crate::codec;
+use super::{FORMAT_VERSION, History, index};
 use crate::error::Result;
-use crate::hash::hash;
 use crate::limits::Limits;
-use crate::progress::{self, Progress};
-use crate::shape::Form;
-use crate::state::{self, Key, Named, Scratch, Span, State, Value, chunk_bytes};
-use crate::wire::pb::{self, Codec, piece::Chunks};
-use crate::wire::{self};
-
-/// A larger table goes outside the index, so that opening a huge file reads little.
-const LARGEST_INLINE_TABLE: usize = 4096;
+use crate::progress::Progress;
+use crate::state::{self, Key, Named, State, Value};
+use crate::wire::{self, pb};
 
 #[derive(Clone, Debug)]
 pub(crate) struct WriteSettings {
@@ -38,13 +27,22 @@ impl Default for WriteSettings {
     }
 }
 
+/// A finished file.
+pub(crate) struct Written<W> {
+    pub sink: W,
+    pub bytes: usize,
+    /// The index's record.
+    pub index: Vec<u8>,
+    /// The other files that it refers to.
+    pub needs: Vec<String>,
+}
+
 pub(crate) struct Encoder<W> {
-    records: Records<W>,
+    payload: Payload<W>,
     settings: WriteSettings,
     budget: Budget,
-    /// Encoded fields of the index.
+    /// The encoded `Index.nodes`.
     nodes: Vec<u8>,
-    blobs: Vec<u8>,
     storages: usize,
     /// The entries of a root that is written one entry at a time.
     entries: usize,
@@ -53,20 +51,19 @@ pub(crate) struct Encoder<W> {
 impl<W: Write> Encoder<W> {
     pub fn new(out: W, settings: &WriteSettings) -> Result<Self> {
         Ok(Self {
-            records: Records::new(out)?,
+            payload: Payload::new(out)?,
             settings: settings.clone(),
             budget: Budget::new(&settings.limits),
             nodes: Vec::new(),
-            blobs: Vec::new(),
             storages: 0,
             entries: 0,
         })
     }
 
-    /// Writes a whole file. Returns the sink and the file's size.
-    pub fn write_state(mut self, state: &State) -> Result<(W, usize)> {
+    /// Writes a whole file.
+    pub fn write_state(mut self, state: &State, history: Option<&History>) -> Result<Written<W>> {
         self.budget.count_tree(state.root(), Position::default())?;
-        self.write_tree(None, state.root(), state.blobs())?;
+        self.write_tree(None, state.root(), state.blobs(), history)?;
         self.finish(&[], state.metadata())
     }
 
@@ -75,10 +72,10 @@ impl<W: Write> Encoder<W> {
     pub fn write_entry(&mut self, key: &Key, value: &Value) -> Result<()> {
         self.budget.count_entry(key, value, Position::default())?;
         self.entries += 1;
-        self.write_tree(Some(key), value, state::blobs_under(key, value))
+        self.write_tree(Some(key), value, state::blobs_under(key, value), None)
     }
 
-    pub fn finish_entries(mut self, metadata: &BTreeMap<String, String>) -> Result<(W, usize)> {
+    pub fn finish_entries(mut self, metadata: &BTreeMap<String, String>) -> Result<Written<W>> {
         self.budget.count(Position::default())?;
         let mut root = Vec::new();
         wire::put_message(
@@ -97,6 +94,7 @@ impl<W: Write> Encoder<W> {
         key: Option<&Key>,
         value: &Value,
         blobs: Vec<Named<'_>>,
+        history: Option<&History>,
     ) -> Result<()> {
         let (storages, ties) = state::distinct(blobs);
         let (first, mut ties) = (self.storages, ties.into_iter());
@@ -109,100 +107,38 @@ impl<W: Write> Encoder<W> {
             None => tree.put(None, value),
         }
         self.storages += storages.len();
-        self.write_storages(&storages)
+        self.payload.write(&storages, &self.settings, history)
     }
 
-    fn write_storages(&mut self, storages: &[Named<'_>]) -> Result<()> {
-        let Self { records, settings, blobs, .. } = self;
-        let encode = |span: &Span<'_>, values: &[u8], out: &mut Vec<u8>, _: &mut Scratch| {
-            let (form, start) = (&span.reader.blob.form, out.len());
-            if settings.compress && form.bytes >= SMALL_PIECE {
-                codec::encode(form.dtype, values, None, out)?;
-                if out.len() - start >= values.len() {
-                    out.truncate(start);
-                }
-            }
-            Ok(hash(values))
-        };
-        let (mut hashes, mut table, mut message) =
-            (Vec::new(), pb::ChunkTable::default(), Vec::new());
-        state::stream(storages, settings.threads, encode, |span, values, encoded, hash| {
-            let form = &span.reader.blob.form;
-            hashes.extend_from_slice(&hash.to_le_bytes());
-            if form.bytes == 0 {
-                hashes.clear();
-            } else if form.bytes < SMALL_PIECE {
-                table.offset = records.put_small_piece(values)? as u64;
-            } else if settings.compress {
-                let (codec, stored) = if encoded.is_empty() {
-                    (Codec::Raw, values)
-                } else {
-                    (Codec::Planes, encoded)
-                };
-                push_chain(
-                    &mut table,
-                    &[Place {
-                        file: 0,
-                        offset: records.put(record::PAYLOAD, stored)?,
-                        length: stored.len(),
-                        codec,
-                    }],
-                );
-            } else {
-                if span.range.start == 0 {
-                    table.offset = records.begin_raw_piece(form.bytes)? as u64;
-                }
-                records.write(values)?;
-            }
-            if span.is_last() {
-                message.clear();
-                ProtoFields::put(&mut message, form);
-                if form.bytes > 0 {
-                    table.hashes = std::mem::take(&mut hashes).into();
-                    ProtoFields::put_piece(
-                        &mut message,
-                        &finish_piece(records, form, std::mem::take(&mut table))?,
-                    );
-                }
-                wire::put_bytes(blobs, index::BLOB, &message);
-            }
-            progress::advance(settings.progress.as_ref(), values.len())
-        })
-    }
-
-    fn finish(self, root: &[u8], metadata: &BTreeMap<String, String>) -> Result<(W, usize)> {
-        let mut head = Vec::new();
-        wire::put_varint_field(&mut head, index::VERSION, FORMAT_VERSION.into());
-        self.settings.limits.check_entries(metadata.len())?;
-        for (key, value) in metadata {
-            wire::put_message(
-                &mut head,
-                index::METADATA,
-                &pb::MetadataEntry { key: key.clone(), value: value.clone() },
-            );
-        }
-        self.records.finish(&[&head, root, &self.nodes, &self.blobs], &self.settings.limits)
+    fn finish(self, root: &[u8], metadata: &BTreeMap<String, String>) -> Result<Written<W>> {
+        let Payload { records, blobs, other_files } = self.payload;
+        let needs = Vec::from_iter(other_files);
+        let head = index_head(metadata, &needs, &self.settings.limits)?;
+        let (sink, bytes, index) =
+            records.finish(&[&head, root, &self.nodes, &blobs], &self.settings.limits)?;
+        Ok(Written { sink, bytes, index, needs })
     }
 }
 
-fn finish_piece<W: Write>(
-    records: &mut Records<W>,
-    form: &Form,
-    table: pb::ChunkTable,
-) -> Result<pb::Piece> {
-    let chunks = if table.encoded_len() <= LARGEST_INLINE_TABLE {
-        Chunks::Table(table)
-    } else {
-        let encoded = table.encode_to_vec();
-        let offset = records.put(record::TABLE, &encoded)? as u64;
-        Chunks::Outside(pb::Outside {
-            offset,
-            length: encoded.len() as u64,
-            hash: hash(&encoded).to_le_bytes().to_vec().into(),
-        })
-    };
-    let chunk_bytes = chunk_bytes(form.dtype);
-    let chunk_elements =
-        if form.bytes > chunk_bytes { form.dtype.count_in(chunk_bytes) as u64 } else { 0 };
-    Ok(pb::Piece { chunk_elements, chunks: Some(chunks), ..Default::default() })
+/// The fields of an index that come before its tree.
+pub(super) fn index_head(
+    metadata: &BTreeMap<String, String>,
+    other_files: &[String],
+    limits: &Limits,
+) -> Result<Vec<u8>> {
+    let mut head = Vec::new();
+    wire::put_varint_field(&mut head, index::VERSION, FORMAT_VERSION.into());
+    limits.check_entries(metadata.len())?;
+    for (key, value) in metadata {
+        let entry = pb::MetadataEntry { key: key.clone(), value: value.clone() };
+        wire::put_message(&mut head, index::METADATA, &entry);
+    }
+    if !other_files.is_empty() {
+        limits.check_entries(other_files.len() + 1)?;
+        wire::put_bytes(&mut head, index::FILE, b"");
+        other_files
+            .iter()
+            .for_each(|name| wire::put_bytes(&mut head, index::FILE, name.as_bytes()));
+    }
+    Ok(head)
 }

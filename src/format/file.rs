@@ -11,7 +11,7 @@ use super::stored::StoredBlob;
 use super::{FORMAT_VERSION, footer, index, tree};
 use crate::blob::ProtoFields;
 use crate::error::{Error, ErrorKind, Result, ensure, err};
-use crate::hash::Hasher;
+
 use crate::parallel::lock;
 use crate::state::{LazyBlob, Origin, ReadSettings, Reader, Source, State, distinct};
 use crate::storage::{self, Input, Storage};
@@ -26,11 +26,11 @@ pub(crate) struct PblobFile {
     /// Where other files are looked for.
     storage: Option<Arc<dyn Storage>>,
     index: Bytes,
-    index_offset: usize,
-    framing_hash: Bytes,
+    pub(super) index_offset: usize,
+    pub(super) framing_hash: Bytes,
     /// Where in the index each storage's `BlobProto` is. Pieces are decoded only when needed.
     blobs: Vec<Range<usize>>,
-    files: Vec<String>,
+    pub(super) files: Vec<String>,
     open_files: Mutex<HashMap<String, Input>>,
     names: OnceLock<Vec<String>>,
 }
@@ -94,8 +94,18 @@ impl PblobFile {
         storage: Option<Arc<dyn Storage>>,
         settings: &ReadSettings,
     ) -> Result<(Arc<Self>, State)> {
+        let index =
+            footer::read_index(&own, &settings.limits).map_err(|error| own.locate(error))?;
+        Self::from_index(own, index, storage, settings)
+    }
+
+    pub(super) fn from_index(
+        own: Input,
+        (index, index_offset): (Bytes, usize),
+        storage: Option<Arc<dyn Storage>>,
+        settings: &ReadSettings,
+    ) -> Result<(Arc<Self>, State)> {
         let open = || {
-            let (index, index_offset) = footer::read_index(&own, &settings.limits)?;
             let fields = Fields::scan(&index, settings)?;
             let mut files = Vec::with_capacity(fields.files.len().max(1));
             for &name in &fields.files {
@@ -167,26 +177,55 @@ impl PblobFile {
         self.index.slice_ref(part)
     }
 
-    /// The file at a position of the index's list.
-    pub fn input(&self, position: usize) -> Result<Cow<'_, Input>> {
+    pub fn storages(&self) -> usize {
+        self.blobs.len()
+    }
+
+    pub fn is_own(&self, position: usize) -> bool {
+        self.files.get(position).is_some_and(String::is_empty)
+    }
+
+    /// The other files that hold chunks of this one.
+    pub fn needs(&self) -> impl Iterator<Item = &String> {
+        self.files.iter().filter(|name| !name.is_empty())
+    }
+
+    /// The name of the file at a position of the index's list, even if that is this one.
+    pub fn file_name(&self, position: usize) -> Result<&str> {
         let name = self.files.get(position).ok_or_else(|| {
             err!(Damaged, "a chunk is in file {position}, and the index lists {}", self.files.len())
         })?;
-        if name.is_empty() {
+        let own = || self.own.path().file_name().and_then(|name| name.to_str()).unwrap_or("");
+        Ok(if name.is_empty() { own() } else { name })
+    }
+
+    /// The file at a position of the index's list.
+    pub fn input(&self, position: usize) -> Result<Cow<'_, Input>> {
+        if self.is_own(position) {
             return Ok(Cow::Borrowed(&self.own));
-        } else if let Some(input) = lock(&self.open_files).get(name) {
+        }
+        let name = self.file_name(position)?;
+        if let Some(input) = lock(&self.open_files).get(name) {
             return Ok(Cow::Owned(input.clone()));
         }
-        let storage = self
-            .storage
-            .as_ref()
-            .ok_or_else(|| err!(NotFound, "some chunks are in another file, \"{name}\""))?;
-        let input = storage.open(storage::confined(name)?)?;
+        let input = self.sibling(name)?;
         let mut open_files = lock(&self.open_files);
         if open_files.len() >= MOST_OPEN_FILES {
             open_files.clear();
         }
-        Ok(Cow::Owned(open_files.entry(name.clone()).or_insert(input).clone()))
+        Ok(Cow::Owned(open_files.entry(name.into()).or_insert(input).clone()))
+    }
+
+    fn sibling(&self, name: &str) -> Result<Input> {
+        let storage = self
+            .storage
+            .as_ref()
+            .ok_or_else(|| err!(NotFound, "some chunks are in another file, \"{name}\""))?;
+        storage.open(storage::confined(name)?)
+    }
+
+    pub fn open_sibling(&self, name: &str) -> Result<Arc<Self>> {
+        Ok(Self::open(self.sibling(name)?, self.storage.clone(), self.settings())?.0)
     }
 
     /// Says what a missing file means: this one is a step of a store, and depends on it.
@@ -200,63 +239,10 @@ impl PblobFile {
             _ => error,
         }
     }
-
-    /// Checks the bytes that no chunk's or table's own hash covers.
-    pub fn verify_framing(self: &Arc<Self>) -> Result<()> {
-        let verify = || {
-            let mut covered = Vec::new();
-            let is_own = |file: usize| self.files.get(file).is_some_and(String::is_empty);
-            for slot in 0..self.blobs.len() {
-                for piece in &StoredBlob::open(self.clone(), slot)?.pieces {
-                    if !is_own(piece.first_file) {
-                        continue;
-                    }
-                    covered.extend(
-                        piece
-                            .outside
-                            .iter()
-                            .map(|table| (table.offset as usize, table.length as usize)),
-                    );
-                    let table = piece.table(self)?;
-                    let places = (0..piece.cuts.chunks()).flat_map(|chunk| table.chain(chunk));
-                    covered.extend(
-                        places
-                            .filter(|place| is_own(place.file))
-                            .map(|place| (place.offset, place.length)),
-                    );
-                }
-            }
-            covered.push((self.index_offset, 0));
-            covered.sort_unstable();
-            let (mut hasher, mut position, mut buffer, mut scratch) =
-                (Hasher::new(), 0, vec![0; 1 << 16], Default::default());
-            for (offset, length) in covered {
-                ensure!(
-                    offset.saturating_add(length) <= self.index_offset,
-                    Damaged,
-                    "a chunk lies past the start of the index"
-                );
-                while position < offset {
-                    let gap = &mut buffer[..(offset - position).min(1 << 16)];
-                    self.own.read_buffered(position, gap, &mut scratch)?;
-                    hasher.write(gap);
-                    position += gap.len();
-                }
-                position = position.max(offset + length);
-            }
-            ensure!(
-                self.framing_hash[..] == hasher.finish_128().to_le_bytes(),
-                Damaged,
-                "the framing or padding between the blobs fails its checksum"
-            );
-            Ok(())
-        };
-        verify().map_err(|error| self.own.locate(error))
-    }
 }
 
 /// Stands in for the file in a tree that is built only for its names.
-struct NoValues(Arc<Origin>);
+pub(super) struct NoValues(pub Arc<Origin>);
 
 impl Source for NoValues {
     fn origin(&self) -> &Arc<Origin> {

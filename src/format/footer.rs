@@ -67,12 +67,22 @@ pub(super) fn read_index(input: &Input, limits: &Limits) -> Result<(Bytes, usize
     );
     limits.check_index_bytes(length)?;
     let record = Bytes::from(input.read_vec(offset, length)?);
-    ensure!(hash(&record) == index_hash, Damaged, "the index fails its checksum");
+    Ok((unwrap_index(&record, &index_hash.to_le_bytes())?, offset))
+}
+
+/// The verified contents of an index's record.
+pub(super) fn unwrap_index(record: &Bytes, expected_hash: &[u8]) -> Result<Bytes> {
+    ensure!(hash(record).to_le_bytes() == expected_hash, Damaged, "the index fails its checksum");
     let mut rest = &record[..];
     match wire::take_field(&mut rest) {
         Ok(Some((record::INDEX, Field::Delimited(index)))) if rest.is_empty() => {
-            Ok((record.slice_ref(index), offset))
+            Ok(record.slice_ref(index))
         }
         _ => Err(err!(Damaged, "the footer does not point to an index")),
     }
+}
+
+/// Checks that a file is whole enough to open, without decoding its index.
+pub(crate) fn check_index(input: &Input, limits: &Limits) -> Result<()> {
+    read_index(input, limits).map(drop).map_err(|error| input.locate(error))
 }

@@ -4,15 +4,23 @@ mod chunks;
 mod encoder;
 mod file;
 mod footer;
+mod history;
+mod merge;
+mod payload;
 mod piece;
 mod records;
 mod stored;
 mod tree;
+mod verify;
 
-pub(crate) use encoder::{Encoder, WriteSettings};
+pub(crate) use chunks::LONGEST_CHAIN;
+pub(crate) use encoder::{Encoder, WriteSettings, Written};
 pub(crate) use file::PblobFile;
-pub(crate) use footer::is_pblob;
+pub(crate) use footer::{check_index, is_pblob};
+pub(crate) use history::{History, Sharing};
+pub(crate) use merge::Merger;
 pub(crate) use tree::check_limits;
+pub(crate) use verify::GoodChunks;
 
 const FORMAT_VERSION: u32 = 1;
 

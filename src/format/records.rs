@@ -30,7 +30,7 @@ fn alignment_for(bytes: usize) -> usize {
 pub(super) struct Records<W> {
     out: W,
     position: usize,
-    /// Hashes all that is neither a chunk nor a chunk table.
+    /// Hashes all that is neither a raw chunk nor a chunk table.
     framing: Box<Hasher>,
     /// The contents of an unwritten record of small pieces, and how much of it is padding.
     group: Vec<u8>,
@@ -85,10 +85,15 @@ impl<W: Write> Records<W> {
         self.begin(record::PAYLOAD, length, alignment_for(length))
     }
 
-    /// Writes a whole record, unaligned, and returns the offset of its contents.
-    pub fn put(&mut self, number: u64, contents: &[u8]) -> Result<usize> {
-        let offset = self.begin(number, contents.len(), 1)?;
-        self.write(contents).map(|()| offset)
+    /// Writes a chunk as a record of its own, unaligned, and returns the offset of its contents.
+    pub fn put_chunk(&mut self, stored: &[u8], is_coded: bool) -> Result<usize> {
+        let offset = self.begin(record::PAYLOAD, stored.len(), 1)?;
+        if is_coded { self.write_framing(stored) } else { self.write(stored) }.map(|()| offset)
+    }
+
+    pub fn put_table(&mut self, table: &[u8]) -> Result<usize> {
+        let offset = self.begin(record::TABLE, table.len(), 1)?;
+        self.write(table).map(|()| offset)
     }
 
     pub fn put_small_piece(&mut self, piece: &[u8]) -> Result<usize> {
@@ -125,8 +130,8 @@ impl<W: Write> Records<W> {
     }
 
     /// Writes the index, of which `parts` are all fields but the last, and the footer.
-    /// Returns the sink and the file's size.
-    pub fn finish(mut self, parts: &[&[u8]], limits: &Limits) -> Result<(W, usize)> {
+    /// Returns the sink, the file's size and the index's record.
+    pub fn finish(mut self, parts: &[&[u8]], limits: &Limits) -> Result<(W, usize, Vec<u8>)> {
         self.end_group()?;
         let mut last = Vec::new();
         wire::put_bytes(&mut last, index::FRAMING_HASH, &self.framing.finish_128().to_le_bytes());
@@ -139,6 +144,6 @@ impl<W: Write> Records<W> {
         self.write(&index)?;
         self.write(&footer)?;
         self.out.flush().cannot("write")?;
-        Ok((self.out, self.position))
+        Ok((self.out, self.position, index))
     }
 }

@@ -144,6 +144,14 @@ impl LazyBlob {
         Ok(AnyBlob::from_parts(form, self.version, SyncedMemory::from_host(buffer)))
     }
 
+    /// Its position among the storages of its file.
+    pub(crate) fn slot(&self) -> Option<usize> {
+        match self.backing {
+            Backing::Memory(_) => None,
+            Backing::Stored(_, slot) => Some(slot),
+        }
+    }
+
     /// Aliases whose sizes differ, after one of them shrank, count as separate storages.
     pub(crate) fn identity(&self) -> [usize; 4] {
         let (owner, slot) = match &self.backing {

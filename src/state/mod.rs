@@ -5,6 +5,7 @@ mod int;
 mod lazy;
 mod load;
 mod names;
+mod shard;
 mod source;
 mod stream;
 mod value;
@@ -16,8 +17,9 @@ pub use int::Int;
 pub use lazy::LazyBlob;
 pub use load::{LoadReport, Target};
 pub(crate) use names::Named;
+pub(crate) use shard::Share;
 pub(crate) use source::{BlobReader, Origin, ReadSettings, Reader, Scratch, Source, chunk_bytes};
-pub(crate) use stream::{Span, first_difference, stream, visit_unordered};
+pub(crate) use stream::{Span, batches, first_difference, stream, visit_unordered};
 pub use value::{Key, Map, Value};
 
 use crate::error::{Result, err};

@@ -9,7 +9,7 @@ use crate::memory::resize_buffer;
 use crate::parallel;
 
 /// Groups items into jobs of about a chunk, so that tiny blobs do not pay for a job each.
-pub(super) fn batches<T>(
+pub(crate) fn batches<T>(
     mut items: impl Iterator<Item = T>,
     bytes: impl Fn(&T) -> usize,
 ) -> impl Iterator<Item = Vec<T>> {

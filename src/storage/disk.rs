@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::{Guard, ReadFile};
 
@@ -18,7 +19,12 @@ pub(crate) trait Disk: Send + Sync {
         durable: bool,
     ) -> io::Result<Box<dyn NewFile>>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// A rename that fails with `AlreadyExists` where the other would replace.
+    fn rename_new(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
+    fn create_folder(&self, path: &Path) -> io::Result<()>;
+    /// The time since the file was last written.
+    fn age(&self, path: &Path) -> io::Result<Duration>;
     fn sync_folder(&self, path: &Path) -> io::Result<()>;
     fn list(&self, path: &Path) -> io::Result<Vec<String>>;
     /// Takes a file's lock if its writer has let go of it.
@@ -67,6 +73,10 @@ impl Disk for RealDisk {
             };
         // A file system without locks refuses them to collectors too.
         drop(file.lock());
+        if unnamed.is_none() && !path.exists() {
+            // A collector came between the name and the lock, and took it for a dead writer's.
+            return self.create(path, like, durable);
+        }
         if let Some(old) = like.and_then(|like| fs::metadata(like).ok()) {
             #[cfg(unix)]
             {
@@ -91,6 +101,29 @@ impl Disk for RealDisk {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         fs::remove_file(path)
+    }
+
+    fn rename_new(&self, from: &Path, to: &Path) -> io::Result<()> {
+        match fs::hard_link(from, to) {
+            // Some file systems have no links.
+            #[cfg(target_os = "linux")]
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                use rustix::fs::{CWD, RenameFlags, renameat_with};
+                renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE).map_err(|second| {
+                    if second == rustix::io::Errno::EXIST { second.into() } else { error }
+                })
+            }
+            // A name that is left behind goes in a later sweep.
+            linked => linked.map(|()| drop(fs::remove_file(from))),
+        }
+    }
+
+    fn create_folder(&self, path: &Path) -> io::Result<()> {
+        fs::create_dir(path)
+    }
+
+    fn age(&self, path: &Path) -> io::Result<Duration> {
+        Ok(fs::metadata(path)?.modified()?.elapsed().unwrap_or_default())
     }
 
     fn sync_folder(&self, path: &Path) -> io::Result<()> {

@@ -5,14 +5,17 @@ mod direct;
 mod disk;
 mod folder;
 mod input;
+#[cfg(test)]
+pub(crate) mod simulated;
 
 use std::any::Any;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use disk::{Disk, RealDisk};
-pub(crate) use folder::Folder;
+pub(crate) use folder::{Folder, is_temporary};
 pub(crate) use input::{Input, ReadFile};
 
 use crate::error::{IoContext, Result, err};
@@ -26,7 +29,37 @@ pub(crate) trait Storage: Send + Sync {
 
     /// Starts a file that, on commit, takes the place of any other of its name in one step.
     fn replace(&self, name: &Path, durable: bool) -> Result<Box<dyn Upload>>;
+
+    /// Starts a file whose name was never used. Its commit makes it durable. Where there are
+    /// locks, it holds one until it is dropped.
+    fn create(&self, name: &str) -> Result<Box<dyn Upload>>;
+
+    /// Makes a small file, whole and durable, unless the name is taken: then it returns false.
+    /// After an error the file may or may not be there.
+    fn publish(&self, name: &str, contents: &[u8]) -> Result<bool>;
+
+    /// The names, in any order. A folder that does not exist is `NotFound`.
+    fn list(&self) -> Result<Vec<String>>;
+
+    /// A file that is gone already is no error.
+    fn remove(&self, name: &str) -> Result<()>;
+
+    /// Makes durable whatever others have published.
+    fn sync(&self) -> Result<()>;
+
+    /// Makes the folder, durably, if it is missing.
+    fn prepare(&self) -> Result<()>;
+
+    /// Something to hold while a file is removed, if its writer has certainly finished or died.
+    /// That is known from its lock if `has_lock` and locks work, and otherwise after a day.
+    fn claim(&self, name: &str, has_lock: bool) -> Result<Option<Guard>>;
+
+    /// Whether reading is cheap, and nothing under us checks the bytes at rest.
+    fn is_local(&self) -> bool;
 }
+
+/// No save takes this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A file being written. Dropping it before its commit removes it.
 pub(crate) trait Upload: Write + Send {
@@ -41,8 +74,11 @@ pub(crate) fn resolve(path: &Path) -> Result<(Arc<dyn Storage>, PathBuf)> {
     let name = path
         .file_name()
         .ok_or_else(|| err!(InvalidInput, "this is not the name of a file").in_file(path))?;
-    let folder = Folder::new(Arc::new(RealDisk), path.parent().unwrap_or(Path::new("")));
-    Ok((Arc::new(folder), name.into()))
+    Ok((folder(path.parent().unwrap_or(Path::new("")))?, name.into()))
+}
+
+pub(crate) fn folder(path: &Path) -> Result<Arc<dyn Storage>> {
+    Ok(Arc::new(Folder::new(Arc::new(RealDisk), path)))
 }
 
 /// Starts an atomic replacement of the file at `path`.

@@ -5,12 +5,10 @@ mod numbers;
 mod open;
 mod save;
 mod stats;
-mod verify;
 mod writer;
 
 pub use diff::{Change, Difference, diff};
-pub use open::{Checkpoint, OpenOptions, load, open, open_mapped};
+pub use open::{OpenOptions, load, open, open_mapped};
 pub use save::{ExportReport, SaveOptions, save};
 pub use stats::Stats;
-pub use verify::Verification;
 pub use writer::Writer;

@@ -1,21 +1,22 @@
 //! Opening a checkpoint of any format.
 
-use std::fmt;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::checkpoint::Checkpoint;
 use crate::error::{Result, err};
 use crate::format::PblobFile;
-use crate::interop::{self, Format, Imported, Opening};
+use crate::interop::{self, Format, Opening};
 use crate::limits::Limits;
 use crate::progress::Progress;
 use crate::state::{ReadSettings, State};
 use crate::storage::{self, Input, Storage};
+use crate::store::{Store, StoreOptions};
 
 /// Opens a checkpoint, whose format is told from its contents. Only its index is read.
 ///
-/// `path` may also be the folder of a Hugging Face model.
+/// `path` may also be the folder of a Hugging Face model, or a step of a [`Store`], written
+/// `STORE@STEP` or `STORE@latest`.
 ///
 /// ```
 /// # use parablob::{Blob, State};
@@ -121,10 +122,24 @@ impl OpenOptions {
         path: &Path,
         prepare: &dyn Fn(&mut Input) -> Result<()>,
     ) -> Result<Checkpoint> {
+        if let Some(step) = self.open_step(path)? {
+            return Ok(step);
+        }
         let (storage, name) = storage::resolve(&model_file(path)?)?;
         let mut input = storage.open(&name)?;
         prepare(&mut input)?;
         self.open_input(input, Some(storage), prepare)
+    }
+
+    /// Opens `STORE@STEP` or `STORE@latest`. A file that really has such a name comes first.
+    fn open_step(&self, path: &Path) -> Result<Option<Checkpoint>> {
+        let Some((store, step)) = path.to_str().and_then(|path| path.rsplit_once('@')) else {
+            return Ok(None);
+        };
+        if step != "latest" && step.parse::<u64>().is_err() || path.exists() {
+            return Ok(None);
+        }
+        StoreOptions::reading(&self.settings).open(store)?.open_listed(step.parse().ok()).map(Some)
     }
 
     fn open_input(
@@ -139,7 +154,7 @@ impl OpenOptions {
             .map_err(|error| input.locate(error))?;
         if format == Format::Pblob {
             let (file, state) = PblobFile::open(input, storage, &self.settings)?;
-            return Ok(Checkpoint::from_pblob(file, state));
+            return Ok(Checkpoint::from_pblob(file, state, Vec::new()));
         }
         let open_sibling = |name: &str| {
             let storage = storage
@@ -151,13 +166,7 @@ impl OpenOptions {
         let opening =
             Opening { input: &input, settings: &self.settings, open_sibling: &open_sibling };
         let imported = interop::read(format, &opening).map_err(|error| input.locate(error))?;
-        Ok(Checkpoint {
-            imported,
-            format,
-            path: input.path().to_owned(),
-            settings: self.settings.clone(),
-            pblob: None,
-        })
+        Ok(Checkpoint::from_import(imported, format, input.path(), &self.settings))
     }
 }
 
@@ -169,65 +178,12 @@ fn model_file(path: &Path) -> Result<PathBuf> {
     }
     let found = USUAL.iter().map(|name| path.join(name)).find(|file| file.exists());
     found.ok_or_else(|| {
-        err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")).in_file(path)
-    })
-}
-
-/// An open checkpoint: a [`State`] whose blobs are read on demand, and where it came from.
-pub struct Checkpoint {
-    pub(crate) imported: Imported,
-    format: Format,
-    path: PathBuf,
-    pub(crate) settings: ReadSettings,
-    pub(crate) pblob: Option<Arc<PblobFile>>,
-}
-
-impl Checkpoint {
-    pub(crate) fn from_pblob(file: Arc<PblobFile>, state: State) -> Self {
-        let imported = Imported { state, warnings: Vec::new(), has_checksums: true };
-        Self {
-            imported,
-            format: Format::Pblob,
-            path: file.own().path().to_owned(),
-            settings: file.settings().clone(),
-            pblob: Some(file),
+        match Store::exists(path) {
+            true => {
+                err!(InvalidInput, "this is a store; name a step, as in {}@latest", path.display())
+            }
+            false => err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")),
         }
-    }
-
-    /// The file's format.
-    pub fn format(&self) -> Format {
-        self.format
-    }
-
-    /// The file that was opened.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// What the reader of a foreign format wants you to know, such as a class that it did not.
-    pub fn warnings(&self) -> &[String] {
-        &self.imported.warnings
-    }
-
-    /// The state alone. Its blobs keep the file open.
-    pub fn into_state(self) -> State {
-        self.imported.state
-    }
-}
-
-impl Deref for Checkpoint {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.imported.state
-    }
-}
-
-impl fmt::Debug for Checkpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Checkpoint")
-            .field("path", &self.path)
-            .field("format", &self.format)
-            .finish_non_exhaustive()
-    }
+        .in_file(path)
+    })
 }

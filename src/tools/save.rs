@@ -117,7 +117,7 @@ impl SaveOptions {
         format: Format,
     ) -> Result<ExportReport> {
         if format == Format::Pblob {
-            Encoder::new(&mut sink as &mut dyn Write, &self.settings)?.write_state(state)?;
+            Encoder::new(&mut sink as &mut dyn Write, &self.settings)?.write_state(state, None)?;
             return Ok(ExportReport::default());
         }
         ensure!(!self.settings.compress, Unsupported, "{format} has no compression");

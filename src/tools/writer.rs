@@ -95,7 +95,7 @@ impl<W: Write> Writer<W> {
     pub fn finish(self) -> Result<()> {
         self.encoder?
             .finish_entries(&self.metadata)
-            .and_then(|(sink, _)| (self.commit)(sink))
+            .and_then(|written| (self.commit)(written.sink))
             .map_err(|error| locate(&self.path, error))
     }
 }

@@ -25,7 +25,6 @@ fn assert_caught(original: &parablob::State, changed: &[u8], what: &str) {
             ),
         }
     }
-    // A compressed chunk can have bits that do not affect what it decodes to.
     assert!(!file.verify().unwrap().damage.is_empty(), "{what} went unnoticed");
 }
 

@@ -10,4 +10,7 @@ mod proto;
 mod safetensors;
 mod saving;
 mod states;
+mod store;
+mod store_damage;
+mod store_parts;
 mod support;

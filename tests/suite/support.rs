@@ -66,6 +66,43 @@ impl Folder {
     }
 }
 
+/// Where a store goes: in a new folder, or under a new prefix of the URL in `PARABLOB_TEST_S3`.
+pub struct Place(Folder, String);
+
+impl Place {
+    pub fn new() -> Self {
+        let folder = Folder::new();
+        let path = match std::env::var("PARABLOB_TEST_S3") {
+            Ok(url) => format!("{url}/{:x}", rand::random::<u64>()),
+            Err(_) => folder.join("run").display().to_string(),
+        };
+        Self(folder, path)
+    }
+
+    pub fn path(&self) -> &str {
+        &self.1
+    }
+
+    /// The bytes in its files, if they are local.
+    pub fn size(&self) -> Option<u64> {
+        Some(
+            fs::read_dir(self.0.join("run"))
+                .ok()?
+                .map(|entry| entry.unwrap().metadata().unwrap().len())
+                .sum(),
+        )
+    }
+}
+
+/// A process that is killed when this is dropped.
+pub struct Killed(pub std::process::Child);
+
+impl Drop for Killed {
+    fn drop(&mut self) {
+        drop((self.0.kill(), self.0.wait()));
+    }
+}
+
 pub fn names_in(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> = fs::read_dir(folder)
         .unwrap()

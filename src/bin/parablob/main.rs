@@ -5,6 +5,7 @@ mod convert;
 mod diff;
 mod inspect;
 mod source;
+mod store;
 mod text;
 mod verify;
 
@@ -17,7 +18,7 @@ use clap::{Parser, Subcommand};
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 for success; 1 if diff finds a difference or verify finds damage; 2 for any other failure."
+    after_help = "A checkpoint is a file in any supported format, or STORE@STEP, or STORE@latest.\n\nExit status: 0 for success; 1 if diff finds a difference or verify finds damage; 2 for any other failure."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -30,6 +31,8 @@ enum Command {
     Inspect(inspect::Inspect),
     Verify(verify::Verify),
     Diff(diff::Diff),
+    #[command(subcommand)]
+    Store(store::Store),
 }
 
 /// A command's standard output and its answer. The answer is settled before anything is
@@ -52,6 +55,7 @@ fn main() -> ExitCode {
         Command::Inspect(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Diff(command) => command.run(),
+        Command::Store(command) => command.run(),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     let failure = match outcome {

@@ -1,15 +1,15 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use parablob::{Error, Progress, Result};
+use parablob::{Error, Progress, Result, Store, StoreOptions};
 
 use crate::bar::with_bar;
 use crate::source::{Reading, total_bytes};
 use crate::{Outcome, text};
 
-/// Check every byte of a checkpoint; exit with 1 if it is damaged
+/// Check every byte of a checkpoint or a store; exit with 1 if it is damaged
 #[derive(clap::Args)]
 pub struct Verify {
-    /// The checkpoint to check
+    /// The checkpoint or the store to check
     src: PathBuf,
     #[command(flatten)]
     reading: Reading,
@@ -17,6 +17,11 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self) -> Result<Outcome> {
+        if Store::exists(&self.src) {
+            return verify_store(&self.src).or_else(|error| {
+                if error.is_damage() { Ok(damaged(&[error])) } else { Err(error) }
+            });
+        }
         let progress = Progress::new();
         let source = match self.reading.open(&self.src, &progress) {
             Err(error) if error.is_damage() => return Ok(damaged(&[error])),
@@ -45,4 +50,28 @@ fn damaged(damage: &[Error]) -> Outcome {
         text: damage.iter().map(|error| format!("damaged: {error}\n")).collect(),
         is_negative: true,
     }
+}
+
+fn verify_store(path: &Path) -> Result<Outcome> {
+    let progress = Progress::new();
+    let store = StoreOptions::new().create(false).progress(&progress).open(path)?;
+    let bytes = store.steps()?.iter().fold(0u64, |total, step| total.saturating_add(step.bytes));
+    let found = with_bar(&progress, bytes, || store.verify())?;
+    if found.is_whole() {
+        return Ok(format!(
+            "ok: {}, {}\n",
+            text::counted(found.steps.len(), "step"),
+            text::size(bytes)
+        )
+        .into());
+    }
+    let mut outcome = damaged(&found.roots);
+    for (step, damage) in &found.steps {
+        damage
+            .iter()
+            .for_each(|error| outcome.text += &format!("damaged: step {}: {error}\n", step.step));
+    }
+    let good = found.steps.iter().filter(|(_, damage)| damage.is_empty()).count();
+    outcome.text += &format!("{good} of {} verified\n", text::counted(found.steps.len(), "step"));
+    Ok(outcome)
 }

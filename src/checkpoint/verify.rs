@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::Checkpoint;
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, Result, ensure};
+use crate::format::GoodChunks;
 use crate::parallel::lock;
 use crate::state::{self, Named};
 
@@ -22,16 +23,11 @@ pub struct Verification {
     pub damage: Vec<Error>,
 }
 
-/// Whether a failed read means that the stored bytes are bad or gone, and not that reading failed.
-pub(crate) fn is_lost(error: &Error) -> bool {
-    error.is_damage() || error.kind() == ErrorKind::NotFound
-}
-
 /// Reads all the blobs, and returns an error for each damaged one, by its position.
 pub(crate) fn damaged_blobs(blobs: &[Named<'_>], threads: usize) -> Result<BTreeMap<usize, Error>> {
     let damage = Mutex::new(BTreeMap::new());
     state::visit_unordered(blobs, threads, |blob, values| match values {
-        Err(error) if is_lost(&error) => {
+        Err(error) if error.is_loss() => {
             lock(&damage).entry(blob).or_insert(error);
             Ok(())
         }
@@ -46,21 +42,32 @@ impl Checkpoint {
     ///
     /// Damage is reported in the result. An error means that the check could not be made.
     pub fn verify(&self) -> Result<Verification> {
+        self.verify_unless(None)
+    }
+
+    /// As [`Checkpoint::verify`], passing over chunks that are known to be good.
+    pub(crate) fn verify_unless(&self, good: Option<&GoodChunks>) -> Result<Verification> {
         ensure!(
             self.settings.verify,
             InvalidInput,
             "the checkpoint was opened with verification off"
         );
         let (blobs, _) = state::distinct(self.blobs());
-        let mut damage: Vec<_> =
-            damaged_blobs(&blobs, self.settings.threads)?.into_values().collect();
-        match self.pblob.as_ref().map_or(Ok(()), |file| file.verify_framing()) {
-            Err(error) if is_lost(&error) => damage.push(error),
-            other => other?,
-        }
+        let bytes = state::total_bytes(&blobs);
+        let damage = match &self.pblob {
+            Some(file) => {
+                let mut damage = file.verify(bytes, good)?;
+                if damage.is_empty() {
+                    let check = |name: &String| file.open_sibling(name)?.verify_framing();
+                    damage = Error::losses(self.parts.iter().try_for_each(check))?;
+                }
+                damage
+            }
+            None => damaged_blobs(&blobs, self.settings.threads)?.into_values().collect(),
+        };
         Ok(Verification {
             blobs: blobs.len(),
-            bytes: state::total_bytes(&blobs) as u64,
+            bytes: bytes as u64,
             has_checksums: self.imported.has_checksums,
             damage,
         })

@@ -1,0 +1,91 @@
+//! An open checkpoint, of any format.
+
+mod verify;
+
+use std::fmt;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use verify::Verification;
+
+use crate::format::PblobFile;
+use crate::interop::{Format, Imported};
+use crate::state::{ReadSettings, State};
+
+/// An open checkpoint: a [`State`] whose blobs are read on demand, and where it came from.
+pub struct Checkpoint {
+    imported: Imported,
+    format: Format,
+    path: PathBuf,
+    settings: ReadSettings,
+    pblob: Option<Arc<PblobFile>>,
+    /// For a step of many writers, their files.
+    parts: Vec<String>,
+}
+
+impl Checkpoint {
+    pub(crate) fn from_pblob(file: Arc<PblobFile>, state: State, parts: Vec<String>) -> Self {
+        let imported = Imported { state, warnings: Vec::new(), has_checksums: true };
+        let checkpoint =
+            Self::from_import(imported, Format::Pblob, file.own().path(), file.settings());
+        Self { pblob: Some(file), parts, ..checkpoint }
+    }
+
+    pub(crate) fn from_import(
+        imported: Imported,
+        format: Format,
+        path: &Path,
+        settings: &ReadSettings,
+    ) -> Self {
+        Self {
+            imported,
+            format,
+            path: path.to_owned(),
+            settings: settings.clone(),
+            pblob: None,
+            parts: Vec::new(),
+        }
+    }
+
+    pub(crate) fn warn(&mut self, warning: String) {
+        self.imported.warnings.push(warning);
+    }
+
+    /// The file's format.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What you should know that did not stop the opening, such as an unknown pickled class.
+    pub fn warnings(&self) -> &[String] {
+        &self.imported.warnings
+    }
+
+    /// The state alone. Its blobs keep the file open.
+    pub fn into_state(self) -> State {
+        self.imported.state
+    }
+}
+
+impl Deref for Checkpoint {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.imported.state
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("path", &self.path)
+            .field("format", &self.format)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,133 @@
+//! A store of training steps. docs/store.md has the layout and the argument for its commit.
+
+mod background;
+mod collect;
+mod edit;
+mod log;
+mod names;
+mod options;
+mod parts;
+mod read;
+mod retention;
+mod root;
+mod save;
+mod step;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use background::PendingSave;
+pub use edit::PruneReport;
+pub use options::StoreOptions;
+pub use read::{Resumed, StoreVerification};
+pub use retention::{Goal, Retention};
+pub use step::{NewStep, Saved, Step};
+
+use crate::error::Result;
+use crate::state::State;
+use crate::storage;
+use background::Background;
+use log::Log;
+use save::Engine;
+
+/// A folder of training steps that survives any crash, and stores what did not change once.
+///
+/// Any number of threads and processes may save, read and prune at once. Dropping the store
+/// waits for its background saves.
+///
+/// ```
+/// use parablob::{Blob, NewStep, State, Store};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("run");
+///
+/// let store = Store::open(path)?;
+/// let mut weight = Blob::<f32>::zeros([256, 256])?;
+/// let mut state = State::new();
+/// state.insert("weight", &weight)?;
+///
+/// let pending = store.save_async(NewStep::new(100).metric("loss", 0.7), &state)?;
+/// weight.mutable_cpu_data()?.fill(1.0); // the save keeps the old values
+/// pending.wait()?;
+///
+/// let resumed = store.resume()?.expect("there is a step");
+/// resumed.state.load_into([("weight", &mut weight)])?;
+/// assert_eq!((resumed.step.step, weight.sum()?), (100, 0.0));
+/// # Ok::<(), parablob::Error>(())
+/// ```
+pub struct Store {
+    engine: Arc<Engine>,
+    background: Arc<Background>,
+}
+
+impl Store {
+    /// Opens the store in a folder, making it if the folder is missing or empty.
+    /// [`StoreOptions`] has the choices.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        StoreOptions::new().open(path)
+    }
+
+    /// Whether `path` is a folder that holds a store, whole or damaged.
+    pub fn exists(path: impl AsRef<Path>) -> bool {
+        let names =
+            storage::folder(path.as_ref()).and_then(|storage| storage.list()).unwrap_or_default();
+        names.iter().any(|name| log::root_number(name).is_some() || names::is_data(name))
+    }
+
+    fn new(log: Log, options: StoreOptions) -> Self {
+        let engine = Arc::new(Engine { log, options, seen_whole: Default::default() });
+        Self { engine, background: Arc::default() }
+    }
+
+    /// The store's folder.
+    pub fn path(&self) -> &Path {
+        &self.engine.log.path
+    }
+
+    /// Saves a step, and applies the retention rules. Once this returns, the step survives a
+    /// power cut. After an error or a crash it is absent or whole, and the others are unharmed.
+    ///
+    /// A number that a good step has is refused, unless the step may [replace](NewStep::replace).
+    pub fn save(&self, step: impl Into<NewStep>, state: &State) -> Result<Saved> {
+        self.wait()?;
+        self.engine.save(&step.into(), state, self.engine.options.writing.threads)
+    }
+
+    /// Takes a snapshot, and saves it on another thread.
+    ///
+    /// Host memory is not copied now: a blob that you write while the save still holds it moves
+    /// to another buffer, and those buffers are reused. Values on a GPU, or in memory that another
+    /// library owns, are copied before this returns. Past the
+    /// [memory budget](StoreOptions::memory_budget), this first waits for earlier saves.
+    pub fn save_async(
+        &self,
+        step: impl Into<NewStep>,
+        state: impl Borrow<State>,
+    ) -> Result<PendingSave> {
+        self.background.save(&self.engine, step.into(), state.borrow())
+    }
+
+    /// Waits for this handle's background saves. Returns the failure of one whose
+    /// [`PendingSave`] was dropped, as every call that waits does. If no call is left to return
+    /// such a failure, it is printed on standard error.
+    pub fn wait(&self) -> Result<()> {
+        self.background.wait();
+        self.background.take_failure()
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.background.wait();
+        self.background.print_failures();
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("path", &self.path()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,154 @@
+//! How a store is opened, and how it saves.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::log::Log;
+use super::{Retention, Store};
+use crate::error::{Result, ensure};
+use crate::format::{LONGEST_CHAIN, WriteSettings};
+use crate::limits::Limits;
+use crate::progress::Progress;
+use crate::state::ReadSettings;
+use crate::storage::{self, Storage};
+
+/// How to open a [`Store`]. Nothing here is stored: it holds for one handle.
+///
+/// ```
+/// use parablob::{Retention, StoreOptions};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("run");
+///
+/// let store = StoreOptions::new().compress(true).retention(Retention::new().last(3)).open(path)?;
+/// # Ok::<(), parablob::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StoreOptions {
+    pub(super) reading: ReadSettings,
+    pub(super) writing: WriteSettings,
+    create: bool,
+    pub(super) retention: Retention,
+    pub(super) reuse: bool,
+    pub(super) verify_reused: Option<bool>,
+    pub(super) delta: bool,
+    pub(super) max_deltas: usize,
+    pub(super) memory_budget: usize,
+}
+
+impl Default for StoreOptions {
+    fn default() -> Self {
+        Self::reading(&ReadSettings::DEFAULT).create(true)
+    }
+}
+
+impl StoreOptions {
+    /// The defaults: create the store if need be, keep every step, reuse unchanged chunks.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// For a store that exists and is only read.
+    pub(crate) fn reading(reading: &ReadSettings) -> Self {
+        Self {
+            reading: reading.clone(),
+            writing: WriteSettings::default(),
+            create: false,
+            retention: Retention::new(),
+            reuse: true,
+            verify_reused: None,
+            delta: false,
+            max_deltas: 10,
+            memory_budget: 1 << 30,
+        }
+    }
+
+    /// Whether a missing or empty folder becomes a store. Default: true.
+    pub fn create(mut self, create: bool) -> Self {
+        self.create = create;
+        self
+    }
+
+    /// The rules that each save applies as it commits.
+    pub fn retention(mut self, retention: Retention) -> Self {
+        self.retention = retention;
+        self
+    }
+
+    /// Whether to compress, without loss. Default: false.
+    pub fn compress(mut self, compress: bool) -> Self {
+        self.writing.compress = compress;
+        self
+    }
+
+    /// Whether a changed chunk is stored as its difference from the previous step's, when that
+    /// saves a tenth. Default: false. A delta keeps the files under it alive, so this pays when
+    /// history is kept, and not with a rule such as "the last 3".
+    pub fn delta(mut self, delta: bool) -> Self {
+        self.delta = delta;
+        self
+    }
+
+    /// The most deltas that reading one chunk has to apply, up to 255. Default: 10.
+    pub fn max_deltas(mut self, max_deltas: usize) -> Self {
+        self.max_deltas = max_deltas;
+        self
+    }
+
+    /// Whether a chunk that the previous step holds is referred to, not written. Default: true.
+    pub fn reuse(mut self, reuse: bool) -> Self {
+        self.reuse = reuse;
+        self
+    }
+
+    /// Whether a chunk is read back before it is reused, and written afresh if it is damaged.
+    /// Default: true on a file system, false on an object store.
+    pub fn verify_reused(mut self, verify: bool) -> Self {
+        self.verify_reused = Some(verify);
+        self
+    }
+
+    /// The bytes that snapshots of background saves may hold, past which
+    /// [`Store::save_async`] waits. One save is always let in. Default: 1 GiB.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.memory_budget = bytes;
+        self
+    }
+
+    /// The most threads that one save or read uses. The default, 0, is one for each core, up to
+    /// 16, and half of that for a background save.
+    pub fn threads(mut self, threads: usize) -> Self {
+        (self.reading.threads, self.writing.threads) = (threads, threads);
+        self
+    }
+
+    /// Replaces the default limits.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        (self.reading.limits, self.writing.limits) = (limits, limits);
+        self
+    }
+
+    /// Counts the bytes of values read from the store's steps, and lets reads be cancelled.
+    pub fn progress(mut self, progress: &Progress) -> Self {
+        self.reading.progress = Some(progress.clone());
+        self
+    }
+
+    /// Opens the store in a folder. A folder that holds something else is refused, untouched.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Store> {
+        let path = path.as_ref();
+        ensure!(!path.as_os_str().is_empty(), InvalidInput, "a store's path is empty");
+        self.open_on(storage::folder(path)?, path)
+    }
+
+    pub(crate) fn open_on(&self, storage: Arc<dyn Storage>, path: &Path) -> Result<Store> {
+        ensure!(
+            self.max_deltas < LONGEST_CHAIN,
+            InvalidInput,
+            "max_deltas must be under {LONGEST_CHAIN}"
+        );
+        let log = Log { storage, path: path.to_owned(), reading: self.reading.clone() };
+        if self.create { log.create_if_missing() } else { log.view().map(drop) }?;
+        Ok(Store::new(log, self.clone()))
+    }
+}

@@ -1,0 +1,124 @@
+//! What is said of a step, on the way in and on the way out.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use crate::error::Error;
+use crate::progress::Progress;
+use crate::wire::pb;
+
+/// A step to be saved: its number, and what goes with it. A bare `u64` converts into one.
+///
+/// ```
+/// let step = parablob::NewStep::new(1200).metric("loss", 0.31).pinned(true);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct NewStep {
+    pub(super) step: u64,
+    metrics: BTreeMap<String, f64>,
+    pub(super) replace: bool,
+    pinned: bool,
+    pub(super) progress: Option<Progress>,
+}
+
+impl NewStep {
+    /// The step with this number, and no metrics.
+    pub fn new(step: u64) -> Self {
+        Self { step, metrics: BTreeMap::new(), replace: false, pinned: false, progress: None }
+    }
+
+    /// Records a figure, by which [`Retention::best`](crate::Retention::best) can choose.
+    pub fn metric(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.metrics.insert(name.into(), value);
+        self
+    }
+
+    /// Whether the save may take the place of a good step with this number. Default: false.
+    pub fn replace(mut self, replace: bool) -> Self {
+        self.replace = replace;
+        self
+    }
+
+    /// Whether the step is kept whatever the retention rules say. Default: false.
+    pub fn pinned(mut self, pinned: bool) -> Self {
+        self.pinned = pinned;
+        self
+    }
+
+    /// Counts the bytes of values saved, and lets the save be cancelled.
+    pub fn progress(mut self, progress: &Progress) -> Self {
+        self.progress = Some(progress.clone());
+        self
+    }
+
+    pub(super) fn entry(&self, file: String) -> pb::Step {
+        let metric = |(name, &value): (&String, _)| pb::Metric { name: name.clone(), value };
+        pb::Step {
+            step: self.step,
+            file,
+            unix_milliseconds: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis()
+                as u64,
+            metrics: self.metrics.iter().map(metric).collect(),
+            pinned: self.pinned,
+            ..Default::default()
+        }
+    }
+}
+
+impl From<u64> for NewStep {
+    fn from(step: u64) -> Self {
+        Self::new(step)
+    }
+}
+
+/// A step that a store holds.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// Its number.
+    pub step: u64,
+    /// When it was saved.
+    pub time: SystemTime,
+    /// The figures saved with it.
+    pub metrics: BTreeMap<String, f64>,
+    /// The size of its blobs, uncompressed.
+    pub bytes: u64,
+    /// The size of the files that its save wrote.
+    pub added_bytes: u64,
+    /// Whether it is kept whatever the retention rules say.
+    pub pinned: bool,
+    /// The number of writers that saved it.
+    pub ranks: usize,
+}
+
+impl Step {
+    pub(super) fn from_entry(entry: &pb::Step) -> Self {
+        let since_epoch = Duration::from_millis(entry.unix_milliseconds);
+        Self {
+            step: entry.step,
+            time: SystemTime::UNIX_EPOCH.checked_add(since_epoch).unwrap_or(SystemTime::UNIX_EPOCH),
+            metrics: entry
+                .metrics
+                .iter()
+                .map(|metric| (metric.name.clone(), metric.value))
+                .collect(),
+            bytes: entry.bytes,
+            added_bytes: entry.added_bytes,
+            pinned: entry.pinned,
+            ranks: entry.parts.len().max(1),
+        }
+    }
+}
+
+/// A save that is committed and durable.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Saved {
+    /// The new step.
+    pub step: Step,
+    /// The steps that the retention rules dropped.
+    pub pruned: Vec<u64>,
+    /// What went wrong without harming the step: a damaged root, or pruning that was refused.
+    pub warnings: Vec<Error>,
+}

@@ -1,0 +1,103 @@
+//! Another process acting at the worst moment, and disks that lack something.
+
+use std::time::Duration;
+
+use super::{contents, data_files, open, state};
+use crate::storage::simulated::{Faults, SimulatedDisk};
+use crate::{ErrorKind, Retention, Store, StoreOptions};
+
+fn two_handles(second: StoreOptions) -> (SimulatedDisk, Store, Store) {
+    let disk = SimulatedDisk::default();
+    let (ours, theirs) =
+        (open(&disk, &StoreOptions::new()).unwrap(), open(&disk, &second).unwrap());
+    ours.save(1, &state(1)).unwrap();
+    (disk, ours, theirs)
+}
+
+fn keeps_one() -> StoreOptions {
+    StoreOptions::new().reuse(false).retention(Retention::new().last(1))
+}
+
+#[test]
+fn a_save_whose_base_is_pruned_under_it_is_redone() {
+    let (disk, ours, theirs) = two_handles(keeps_one());
+    disk.before("sync a file", move || drop(theirs.save(2, &state(2)).unwrap()));
+    ours.save(3, &state(3)).unwrap();
+    assert_eq!(contents(&ours).unwrap(), [(2, 2), (3, 3)]);
+    assert_eq!(data_files(&disk), 2);
+}
+
+#[test]
+fn a_writer_that_slept_while_its_root_number_came_and_went_still_commits() {
+    for commits in [1, 5, 80] {
+        let (disk, ours, theirs) = two_handles(keeps_one());
+        disk.before("link", move || {
+            (2..2 + commits).for_each(|step| drop(theirs.save(step, &state(2)).unwrap()))
+        });
+        ours.save(100, &state(3)).unwrap();
+        assert_eq!(contents(&ours).unwrap(), [(1 + commits, 2), (100, 3)]);
+    }
+}
+
+#[test]
+fn of_two_saves_of_one_step_exactly_one_wins() {
+    let (disk, ours, theirs) = two_handles(StoreOptions::new());
+    disk.before("link", move || drop(theirs.save(2, &state(7)).unwrap()));
+    assert_eq!(ours.save(2, &state(2)).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    assert_eq!((contents(&ours).unwrap(), data_files(&disk)), (vec![(1, 1), (2, 7)], 2));
+}
+
+#[test]
+fn a_collector_leaves_a_live_writers_file_with_or_without_locks() {
+    for no_locks in [false, true] {
+        let (disk, ours, theirs) = two_handles(StoreOptions::new());
+        disk.set_faults(Faults { no_locks, ..Default::default() });
+        disk.before("link", move || assert_eq!(theirs.prune(&Retention::new()).unwrap().files, 0));
+        ours.save(2, &state(2)).unwrap();
+        assert_eq!(contents(&ours).unwrap(), [(1, 1), (2, 2)]);
+    }
+}
+
+#[test]
+fn a_collector_leaves_a_file_that_was_committed_after_it_read_the_root() {
+    let (disk, ours, theirs) = two_handles(StoreOptions::new());
+    let receipt = theirs.save_part(2, 0, 1, &state(2)).unwrap();
+    disk.pass(Duration::from_secs(25 * 60 * 60));
+    disk.before("examine", move || drop(theirs.commit_parts(2, &[receipt]).unwrap()));
+    assert_eq!(ours.prune(&Retention::new()).unwrap().files, 0);
+    assert_eq!(contents(&ours).unwrap(), [(1, 1), (2, 2)]);
+}
+
+#[test]
+fn an_uncommitted_part_goes_after_a_day() {
+    let (disk, store, _) = two_handles(StoreOptions::new());
+    let receipt = store.save_part(2, 0, 1, &state(2)).unwrap();
+    for (hours, files) in [(23, 0), (2, 1)] {
+        disk.pass(Duration::from_secs(hours * 60 * 60));
+        assert_eq!(store.prune(&Retention::new()).unwrap().files, files);
+    }
+    assert_eq!(store.commit_parts(2, &[receipt]).unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[test]
+fn a_store_on_a_read_only_disk_can_be_read() {
+    let (disk, ..) = two_handles(StoreOptions::new());
+    disk.set_faults(Faults { read_only: true, ..Default::default() });
+    let store = open(&disk, &StoreOptions::new()).unwrap();
+    assert_eq!(store.resume().unwrap().unwrap().step.step, 1);
+    assert!(store.verify().unwrap().is_whole());
+    assert_eq!(store.save(2, &state(2)).unwrap_err().kind(), ErrorKind::Io);
+}
+
+#[test]
+fn a_save_does_the_same_work_however_many_came_before() {
+    let disk = SimulatedDisk::default();
+    let store = open(&disk, &StoreOptions::new().retention(Retention::new().last(10))).unwrap();
+    let operations = |step| {
+        disk.set_faults(Faults::default());
+        store.save(step, &state(step as u32)).unwrap();
+        (disk.counts(), disk.folder(super::STORE).list().unwrap().len())
+    };
+    let all: Vec<_> = (0..300).map(operations).collect();
+    assert_eq!(all[20], all[299]);
+}
