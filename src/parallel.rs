@@ -90,10 +90,22 @@ pub(crate) fn for_all<J>(
 
 /// `copy_from_slice`, on several threads when the slices are large.
 pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
+    copy_on(0, to, from);
+}
+
+pub(crate) fn copy_on(threads: usize, to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
-    let threads = threads_for(0, to.len());
+    if to.len() < 2 * BYTES_PER_THREAD {
+        return to.copy_from_slice(from);
+    }
+    let threads = threads_for(threads, to.len());
     let parts = to.chunks_mut(BYTES_PER_THREAD).zip(from.chunks(BYTES_PER_THREAD));
-    for_all(threads, parts, |(to, from)| to.copy_from_slice(from));
+    for_all(threads, parts, |(to, from)| crate::simd::copy_past_cache(to, from));
+}
+
+/// The threads for a trainer, and for the background save that it shares the cores with.
+pub(crate) fn half_the_cores() -> usize {
+    threads_for(0, usize::MAX).div_ceil(2)
 }
 
 struct Window<I, B, R> {

@@ -44,6 +44,8 @@ pub fn background(model: &State, folder: &Path) -> Outcome {
         time(|| store.save(next_step(), model).unwrap())
     };
     race("save_async returns / blocking save", || in_background(&|| ()), blocking);
+    // The second set of buffers is allocated as it is first needed.
+    (0..10).for_each(|_| _ = in_background(&touch));
     let mut copies = originals.clone();
     let copy = || {
         time(|| copies.iter_mut().zip(&originals).for_each(|(to, from)| to.copy_from_slice(from)))

@@ -21,11 +21,9 @@ struct CacheLine(#[allow(dead_code)] [u8; ALIGNMENT]);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
-    /// Ours, and aligned for any type, so a pool may hand it out again.
-    Allocated,
-    /// A user's `Vec`.
-    Adopted,
-    /// Pages of a file, which must not be written.
+    /// Ours or a user's `Vec`, so a pool may hand it out again.
+Owned,
+/// Pages of a file, which must not be written.
     Mapped,
 }
 
@@ -72,7 +70,7 @@ impl HostBuffer {
             return Ok(Self::new(
                 lines.as_mut_ptr().cast(),
                 len,
-                Origin::Allocated,
+                Origin::Owned,
                 Arc::new(lines),
             ));
         }
@@ -82,14 +80,14 @@ impl HostBuffer {
         #[cfg(target_os = "linux")]
         drop(pages.advise(memmap2::Advice::HugePage));
         let skip = pages.as_ptr().align_offset(HUGE_PAGE);
-        Ok(Self::new(pages[skip..].as_mut_ptr(), len, Origin::Allocated, Arc::new(pages)))
+        Ok(Self::new(pages[skip..].as_mut_ptr(), len, Origin::Owned, Arc::new(pages)))
     }
 
     pub fn adopt<T: Element>(mut values: Vec<T>) -> Self {
         Self::new(
             values.as_mut_ptr().cast(),
             size_of_val(&values[..]),
-            Origin::Adopted,
+            Origin::Owned,
             Arc::new(values),
         )
     }
@@ -149,7 +147,8 @@ impl HostBuffer {
 impl Drop for HostBuffer {
     fn drop(&mut self) {
         let home = lock(&self.home).upgrade();
-        if let Some(pool) = home.filter(|_| self.origin == Origin::Allocated) {
+        let suits_any_type = self.start.addr().get().is_multiple_of(16);
+        if let Some(pool) = home.filter(|_| self.origin == Origin::Owned && suits_any_type) {
             pool.put(Self::new(self.start.as_ptr(), self.len, self.origin, self.owner.clone()));
         }
     }
@@ -184,7 +183,7 @@ impl Arena {
         };
         let rest = self.rest.insert(rest);
         let buffer =
-            HostBuffer::new(rest.start.as_ptr(), len, Origin::Allocated, rest.owner.clone());
+            HostBuffer::new(rest.start.as_ptr(), len, Origin::Owned, rest.owner.clone());
         // SAFETY: the slab has at least `room` bytes left.
         rest.start = unsafe { rest.start.add(room) };
         rest.len -= room;

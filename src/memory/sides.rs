@@ -111,7 +111,7 @@ impl Sides {
         if !buffer.is_writable() || Arc::get_mut(buffer).is_none() {
             let mut replacement = buffer.replacement()?;
             if keep_values {
-                parallel::copy(replacement.bytes_mut(), buffer.bytes());
+                parallel::copy_on(parallel::half_the_cores(), replacement.bytes_mut(), buffer.bytes());
             }
             *buffer = Arc::new(replacement);
         }

@@ -110,8 +110,7 @@ impl Background {
 
     fn work(&self, engine: &Engine) {
         let threads = match engine.options.writing.threads {
-            // The trainer is using the cores too.
-            0 => parallel::threads_for(0, usize::MAX).div_ceil(2),
+            0 => parallel::half_the_cores(),
             chosen => chosen,
         };
         let mut queue = lock(&self.queue);

@@ -16,7 +16,8 @@ struct Scenario {
     steps: u32,
     change: fn(&SimulatedDisk) -> Result<()>,
     after: &'static [(u64, u32)],
-    /// The syncs, by number, without which a power cut breaks the promise.
+    /// The syncs, by number, without which a power cut breaks the promise. Others may be covered
+    /// by a later one, such as the collector's.
     needed_syncs: &'static [usize],
 }
 
@@ -65,8 +66,7 @@ const SCENARIOS: &[Scenario] = &[
         steps: 3,
         change: |disk| save(disk, StoreOptions::new().retention(Retention::new().last(1)), 4, 4),
         after: &[(4, 4), (FILE, 0)],
-        // The collector syncs again, since the root might have been another writer's.
-        needed_syncs: &[0, 1, 2],
+        needed_syncs: &[0, 1, 2, 3],
     },
     Scenario {
         name: "delta save",
@@ -82,7 +82,7 @@ const SCENARIOS: &[Scenario] = &[
             save(disk, StoreOptions::new().reuse(false), NewStep::new(2).replace(true), 7)
         },
         after: &[(1, 1), (2, 7), (FILE, 0)],
-        needed_syncs: &[0, 1, 2],
+        needed_syncs: &[0, 1, 2, 3],
     },
     Scenario {
         name: "prune",
