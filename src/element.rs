@@ -31,6 +31,14 @@ pub trait Element: Contents<Item = Self> + Copy + Default + PartialEq + Debug {
 /// An [`Element`] that is a real number, and so can be summed. Sealed.
 pub trait Real: Element + sealed::Widen {}
 
+/// `f16`, `bf16`, `f32` or `f64`. Sealed.
+pub trait Float: Real {}
+
+impl Float for f16 {}
+impl Float for bf16 {}
+impl Float for f32 {}
+impl Float for f64 {}
+
 /// Marks a blob whose element type is known only at run time: see [`AnyBlob`](crate::AnyBlob).
 #[derive(Debug)]
 pub enum Untyped {}

@@ -37,13 +37,17 @@ mod device;
 mod dtype;
 mod element;
 mod error;
+pub mod exec;
 mod format;
 mod hash;
 mod interop;
 mod limits;
 mod memory;
+mod numbers;
 mod parallel;
+mod philox;
 mod progress;
+mod resource;
 mod shape;
 mod simd;
 mod state;
@@ -56,14 +60,22 @@ pub use half::{bf16, f16};
 
 pub use blob::{AnyBlob, Blob, BlobProto};
 pub use checkpoint::{Checkpoint, Verification};
-pub use device::{Context, Stream};
+pub use device::{Context, GpuInfo, Stream, gpus};
 pub use dtype::DType;
-pub use element::{Complex, Contents, Element, Real, Untyped};
+pub use element::{Complex, Contents, Element, Float, Real, Untyped};
 pub use error::{Error, ErrorKind, Result, escape};
 pub use interop::Format;
 pub use limits::Limits;
-pub use memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Head, Layout, SyncedMemory};
+pub use memory::{
+    ChannelLayout, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, Layout, SyncedMemory,
+};
 pub use progress::Progress;
+#[cfg(feature = "cudnn")]
+pub use resource::CudnnDropout;
+pub use resource::{
+    CpuSpace, Dropout, GpuSpace, ParallelRandom, Philox, Random, RandomStreams, Request, Resource,
+    ResourceManager, TempSpace, TempStats,
+};
 pub use state::{FromValue, Int, Key, LazyBlob, LoadReport, Map, State, Target, Value};
 pub use store::{
     Goal, NewStep, PendingSave, PruneReport, Resumed, Retention, Saved, Step, Store, StoreOptions,

@@ -7,6 +7,7 @@
 mod files;
 mod race;
 mod store;
+mod training;
 
 use parablob::{Blob, State};
 use rand::prelude::*;
@@ -46,6 +47,8 @@ fn main() -> Outcome {
         ("proto", &files::proto),
         ("background", &|| store::background(&generated(12)?, folder.path())),
         ("history", &|| store::long_history(folder.path())),
+        ("random", &training::random),
+        ("layouts", &training::layouts),
         ("receipts", &|| store::receipts(folder.path())),
     ];
     if let Some(unknown) =

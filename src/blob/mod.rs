@@ -1,6 +1,10 @@
 //! `Blob<T>`: a type, a shape and a version over a `SyncedMemory`.
 
+mod arithmetic;
 mod convert;
+mod foreign;
+#[cfg(test)]
+mod gpu_tests;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod proto;
@@ -12,6 +16,9 @@ mod views;
 use std::fmt;
 use std::marker::PhantomData;
 
+#[cfg(test)]
+pub(crate) use arithmetic::add_bytes;
+pub(crate) use arithmetic::expect_addable;
 pub use proto::BlobProto;
 pub(crate) use proto::ProtoFields;
 pub(crate) use sums::Accumulator;
@@ -19,8 +26,7 @@ pub(crate) use sums::Accumulator;
 use crate::dtype::DType;
 use crate::element::{Contents, Element, Untyped};
 use crate::error::{Result, ensure};
-use crate::memory::{Head, Intent, SyncedMemory};
-use crate::parallel;
+use crate::memory::{Head, SyncedMemory};
 use crate::shape::Form;
 
 /// A row-major array of `T` that moves between the host and a GPU only when it has to.
@@ -143,16 +149,6 @@ impl<T: Contents> Blob<T> {
         self.reshape(other.shape())
     }
 
-    /// Copies the values of a blob of the same shape. Blobs that share this one's data see them.
-    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
-        self.raw.form.expect_same(&source.raw.form)?;
-        if !self.shares_data_with(source) {
-            let from = source.raw.memory.read_host(self.size())?;
-            parallel::copy(&mut self.raw.memory.write_host(self.size(), Intent::Overwrite)?, &from);
-        }
-        Ok(())
-    }
-
     /// Takes the shape of `source`, then its values.
     pub fn reshape_and_copy_from(&mut self, source: &Self) -> Result<()> {
         self.expect_dtype(source.dtype())?;
@@ -191,6 +187,10 @@ impl<T: Contents> Blob<T> {
     /// A second blob with this one's shape and version that [shares its data](Self::share_data).
     pub fn alias(&self) -> Self {
         Self::from_parts(self.raw.form.clone(), self.raw.version, self.raw.memory.alias())
+    }
+
+    pub(crate) fn untyped_alias(&self) -> AnyBlob {
+        AnyBlob::from_parts(self.raw.form.clone(), self.raw.version, self.raw.memory.alias())
     }
 
     /// Whether the two blobs are views of the same memory.

@@ -3,6 +3,7 @@
 use super::Blob;
 use crate::element::Real;
 use crate::error::Result;
+use crate::memory::Head;
 use crate::parallel;
 use crate::simd::vectorised;
 
@@ -54,15 +55,16 @@ impl Accumulator {
 /// # Sums
 ///
 /// These add in `f64`, with compensation, and give the same bits on any number of threads.
+/// Values that are only on a GPU are summed there, in another order, and only the sum is fetched.
 impl<T: Real> Blob<T> {
     /// The sum of the values.
     pub fn sum(&self) -> Result<f64> {
-        self.sum_of(|value| value.widen())
+        self.sum_of(false, |value| value.widen())
     }
 
     /// The sum of the absolute values, which Caffe calls `asum_data`.
     pub fn abs_sum(&self) -> Result<f64> {
-        self.sum_of(|value| value.widen().abs())
+        self.sum_of(true, |value| value.widen().abs())
     }
 
     /// The mean of the values, or 0 if there are none. SINGA calls this `sum_data`.
@@ -77,7 +79,12 @@ impl<T: Real> Blob<T> {
         Ok(self.abs_sum()? / self.count().max(1) as f64)
     }
 
-    fn sum_of(&self, term: impl Fn(T) -> f64 + Sync + Copy) -> Result<f64> {
+    fn sum_of(&self, absolute: bool, term: impl Fn(T) -> f64 + Sync + Copy) -> Result<f64> {
+        if self.head() == Head::AtGpu {
+            let view = self.gpu_data()?;
+            // SAFETY: the view is the right to read these elements on its stream.
+            return unsafe { view.stream().sum(self.elements(view.as_ptr() as u64), absolute) };
+        }
         let values = self.cpu_data()?;
         let spans = values.chunks(1 << 18);
         let mut partial = vec![Accumulator::default(); spans.len()];

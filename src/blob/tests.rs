@@ -83,7 +83,7 @@ fn gpu_heads_follow_the_views_and_only_stale_sides_are_copied() {
 #[test]
 fn gpu_writes_are_read_twice_with_one_copy() {
     let gpu = TestGpu::new();
-    let mut blob = blob_for(&gpu, &[1, 2, 3]);
+    let mut blob = blob_for(gpu, &[1, 2, 3]);
     gpu.write_later(&mut blob.mutable_gpu_data().unwrap(), &[4, 5, 6]);
     assert_eq!(blob.to_vec().unwrap(), [4, 5, 6]);
     assert_eq!(blob.to_vec().unwrap(), [4, 5, 6]);
@@ -105,7 +105,7 @@ fn gpu_and_host_buffers_are_each_freed_by_their_own_allocator() {
 #[test]
 fn gpu_write_only_views_copy_nothing() {
     let gpu = TestGpu::new();
-    let mut blob = blob_for(&gpu, &[1, 2]);
+    let mut blob = blob_for(gpu, &[1, 2]);
     gpu.write_later(&mut blob.write_only_gpu_data().unwrap(), &[3, 4]);
     blob.write_only_cpu_data().unwrap().copy_from_slice(&[5, 6]);
     assert_eq!((blob.to_vec().unwrap(), gpu.copies()), (vec![5, 6], (0, 0)));
@@ -115,7 +115,7 @@ fn gpu_write_only_views_copy_nothing() {
 fn gpu_work_on_other_streams_is_waited_for() {
     let gpu = TestGpu::new();
     let (writer, first, second) = (gpu.new_stream(), gpu.new_stream(), gpu.new_stream());
-    let mut blob = blob_for(&gpu, &[0; 4]);
+    let mut blob = blob_for(gpu, &[0; 4]);
     gpu.write_later(&mut blob.mutable_gpu_data_on(&writer).unwrap(), &[1; 4]);
     let reads = [&first, &second].map(|stream| gpu.read_later(&blob.gpu_data_on(stream).unwrap()));
     gpu.write_later(&mut blob.mutable_gpu_data_on(&writer).unwrap(), &[2; 4]);
@@ -131,7 +131,7 @@ fn gpu_work_on_other_streams_is_waited_for() {
 fn gpu_failures_leave_the_last_good_values() {
     for fault in [Fault::Allocation, Fault::Copy, Fault::LateCopy] {
         let gpu = TestGpu::new();
-        let mut blob = blob_for(&gpu, &[1, 2]);
+        let mut blob = blob_for(gpu, &[1, 2]);
         gpu.fail_next(fault);
         let expected =
             if fault == Fault::Allocation { ErrorKind::OutOfMemory } else { ErrorKind::Device };
@@ -151,7 +151,7 @@ fn gpu_failures_leave_the_last_good_values() {
 #[test]
 fn gpu_values_move_between_devices_and_either_copy_can_be_dropped() {
     let (first, second) = (TestGpu::new(), TestGpu::new());
-    let mut blob = blob_for(&first, &[0; 2]);
+    let mut blob = blob_for(first, &[0; 2]);
     first.write_later(&mut blob.mutable_gpu_data().unwrap(), &[7, 8]);
     let view = blob.gpu_data().unwrap();
     assert_eq!(blob.gpu_data_on(&second.stream()).unwrap_err().kind(), ErrorKind::Busy);

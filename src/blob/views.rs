@@ -63,6 +63,12 @@ impl<T: Contents> Blob<T> {
         self.raw.memory.write_device(self.size(), Some(stream), Intent::Overwrite)
     }
 
+    /// Starts to copy the values to the GPU of `stream`, if they are stale there, and returns once
+    /// the last of them is staged. The next GPU view waits for the copy, and reports its failure.
+    pub fn prefetch_gpu_data(&self, stream: &Stream) -> Result<()> {
+        self.raw.memory.prefetch(stream)
+    }
+
     /// Reads in a private layout, on the host. A blob holds one such layout at a time.
     #[doc(alias = "prv_data")]
     pub fn private_data(&self, layout: &Arc<dyn Layout>) -> Result<CpuView<'_, T::Item>> {

@@ -1,5 +1,8 @@
 //! Device memory that knows which work may still be using it.
 
+use std::any::Any;
+
+use super::transfer::Staged;
 use super::{Event, Stream};
 use crate::error::Result;
 
@@ -11,13 +14,55 @@ pub(crate) struct DeviceBuffer {
     last_write: Option<Event>,
     /// The latest read on each stream since then.
     reads: Vec<Event>,
+    /// The copies of a prefetch, whose success is not yet known.
+    prefetching: Vec<Staged>,
+    /// What keeps the memory alive, if it is another library's.
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl DeviceBuffer {
+    fn new(
+        stream: &Stream,
+        address: u64,
+        bytes: usize,
+        owner: Option<Box<dyn Any + Send + Sync>>,
+    ) -> Self {
+        Self {
+            stream: stream.clone(),
+            address,
+            bytes,
+            last_write: None,
+            reads: Vec::new(),
+            prefetching: Vec::new(),
+            owner,
+        }
+    }
+
+    /// # Safety
+    /// The range must be valid on the stream's GPU while `owner` lives, and be written only by
+    /// the work that the stream has now, or through this buffer.
+    pub unsafe fn foreign(
+        stream: &Stream,
+        address: u64,
+        bytes: usize,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Self {
+        let mut buffer = Self::new(stream, address, bytes, Some(owner));
+        buffer.end_use(stream, true);
+        buffer
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
     pub fn zeroed(stream: &Stream, bytes: usize) -> Result<Self> {
         let address = if bytes == 0 { 0 } else { stream.device().allocate(bytes)? };
-        let mut buffer =
-            Self { stream: stream.clone(), address, bytes, last_write: None, reads: Vec::new() };
+        let mut buffer = Self::new(stream, address, bytes, None);
         if bytes > 0 {
             // SAFETY: the range is new, and is not freed before the event recorded below.
             unsafe { stream.device().zero(address, bytes, stream.handle())? };
@@ -62,14 +107,28 @@ impl DeviceBuffer {
         assert!(from.len() <= self.bytes);
         self.begin_use(stream, true)?;
         // SAFETY: the range is inside the buffer, and the stream is behind all other use.
-        if from.is_empty() { Ok(()) } else { unsafe { stream.upload(self.address, from) } }
+        unsafe { stream.upload(self.address, from) }
+    }
+
+    /// As [`DeviceBuffer::upload`], without waiting. [`DeviceBuffer::confirm`] gives the outcome.
+    pub fn start_upload(&mut self, stream: &Stream, from: &[u8]) -> Result<()> {
+        assert!(from.len() <= self.bytes);
+        self.begin_use(stream, true)?;
+        // SAFETY: as for `upload`; and the event recorded below covers the copies.
+        self.prefetching = unsafe { stream.start_upload(self.address, from) }?;
+        self.end_use(stream, true);
+        Ok(())
+    }
+
+    pub fn confirm(&mut self) -> Result<()> {
+        self.prefetching.drain(..).try_for_each(|mut staged| staged.wait())
     }
 
     pub fn download(&self, stream: &Stream, to: &mut [u8]) -> Result<()> {
         assert!(to.len() <= self.bytes);
         self.begin_use(stream, false)?;
         // SAFETY: the range is inside the buffer, and the stream is behind the last write.
-        if to.is_empty() { Ok(()) } else { unsafe { stream.download(to, self.address) } }
+        unsafe { stream.download(to, self.address) }
     }
 }
 
@@ -79,7 +138,7 @@ impl Drop for DeviceBuffer {
             // An error means that the work has ended too.
             drop(event.synchronize());
         }
-        if self.bytes > 0 {
+        if self.bytes > 0 && !self.is_foreign() {
             // SAFETY: the address is our own allocation, and all work on it has ended.
             unsafe { self.stream.device().free(self.address) };
         }

@@ -1,19 +1,32 @@
 //! GPUs: where work runs, and the narrow seam under which a driver or a simulation sits.
 
 mod buffer;
+#[cfg(feature = "cuda-unpinned")]
+mod cuda;
+mod kernel;
 #[cfg(test)]
 mod simulated;
 mod stream;
 #[cfg(test)]
 pub(crate) mod testing;
+mod transfer;
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Mutex;
 
 pub(crate) use buffer::DeviceBuffer;
+#[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned")))]
+pub(crate) use cuda::load_library;
+pub(crate) use kernel::Elements;
+use kernel::{Arguments, Kernel};
 pub(crate) use stream::Event;
 pub use stream::Stream;
+pub(crate) use transfer::STAGING_BYTES;
 
 use crate::error::{Result, err};
+use crate::parallel::lock;
 
 /// Where memory lives and work runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,6 +48,17 @@ impl fmt::Display for Context {
     }
 }
 
+impl std::str::FromStr for Context {
+    type Err = crate::Error;
+
+    /// Parses what `Display` prints: `cpu`, or `gpu:0`.
+    fn from_str(text: &str) -> Result<Self> {
+        let gpu = text.strip_prefix("gpu:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Gpu);
+        gpu.or((text == "cpu").then_some(Self::Cpu))
+            .ok_or_else(|| err!(InvalidInput, "\"{text}\" is neither cpu nor gpu:N"))
+    }
+}
+
 /// A driver's handle to a stream or an event.
 pub(crate) type Handle = usize;
 
@@ -47,9 +71,13 @@ pub(crate) trait Device: Send + Sync {
     fn ordinal(&self) -> u32;
     fn allocate(&self, bytes: usize) -> Result<u64>;
     unsafe fn free(&self, address: u64);
+    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>>;
+    unsafe fn free_pinned(&self, start: NonNull<u8>);
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()>;
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()>;
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Result<()>;
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Handle) -> Result<()>;
+    unsafe fn launch(&self, kernel: Kernel, arguments: Arguments, stream: Handle) -> Result<()>;
     fn create_stream(&self) -> Result<Handle>;
     fn destroy_stream(&self, stream: Handle);
     fn synchronize_stream(&self, stream: Handle) -> Result<()>;
@@ -60,11 +88,66 @@ pub(crate) trait Device: Send + Sync {
     fn synchronize_event(&self, event: Handle) -> Result<()>;
 }
 
-/// The stream that everything on a GPU uses unless it is given another.
-fn shared_stream(ordinal: u32) -> Result<Stream> {
-    #[cfg(test)]
-    if let Some(stream) = testing::shared_stream(ordinal) {
-        return Ok(stream);
+/// A device that is in use. It stays so for the life of the process.
+pub(crate) struct Gpu {
+    device: &'static dyn Device,
+    shared_stream: Handle,
+    /// For snapshots, whose copies should not queue behind work that they do not depend on.
+    side_stream: Handle,
+    idle_staging: Mutex<Vec<transfer::Pinned>>,
+}
+
+static GPUS: Mutex<BTreeMap<u32, &'static Gpu>> = Mutex::new(BTreeMap::new());
+
+impl Gpu {
+    fn get(ordinal: u32) -> Result<&'static Self> {
+        let mut gpus = lock(&GPUS);
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let gpu = open(ordinal)
+            .and_then(Self::start)
+            .map_err(|error| error.context(format!("cannot use gpu:{ordinal}")))?;
+        Ok(gpus.entry(ordinal).or_insert(gpu))
     }
-    Err(err!(Device, "cannot use gpu:{ordinal}: this build has no GPU support"))
+
+    fn start(device: &'static dyn Device) -> Result<&'static Self> {
+        let (shared_stream, side_stream) = (device.create_stream()?, device.create_stream()?);
+        Ok(Box::leak(Box::new(Self {
+            device,
+            shared_stream,
+            side_stream,
+            idle_staging: Mutex::default(),
+        })))
+    }
+}
+
+/// A GPU, as the driver describes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// Its number in [`Context::Gpu`].
+    pub ordinal: u32,
+    /// Its model.
+    pub name: String,
+    /// The size of its memory.
+    pub bytes: u64,
+}
+
+/// Lists the GPUs, or says why there can be none: there is no driver, say.
+pub fn gpus() -> Result<Vec<GpuInfo>> {
+    #[cfg(feature = "cuda-unpinned")]
+    return cuda::list();
+    #[cfg(not(feature = "cuda-unpinned"))]
+    Err(err!(Device, "this build lacks the cuda feature"))
+}
+
+#[cfg(feature = "cuda-unpinned")]
+fn open(ordinal: u32) -> Result<&'static dyn Device> {
+    Ok(Box::leak(Box::new(cuda::Cuda::open(ordinal)?)))
+}
+
+#[cfg(not(feature = "cuda-unpinned"))]
+fn open(_: u32) -> Result<&'static dyn Device> {
+    Err(gpus().expect_err("there is no driver to ask"))
 }

@@ -2,11 +2,15 @@
 //! it. A missing wait therefore shows as wrong values, and a bad address as a panic.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ptr::NonNull;
 use std::sync::Mutex;
 
-use super::{Device, Handle};
+use super::{Arguments, Device, Handle, Kernel};
+use crate::blob::add_bytes;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::parallel::lock;
+use crate::philox::{self, Address, Distribution};
 
 #[derive(Default)]
 struct Memory(BTreeMap<u64, Vec<u8>>);
@@ -17,6 +21,42 @@ impl Memory {
             self.0.range_mut(..=address).next_back().expect("an allocated address");
         &mut block[(address - start) as usize..][..bytes]
     }
+}
+
+/// What a kernel does, by the code that the host uses.
+fn run(memory: &mut Memory, kernel: Kernel, arguments: Arguments) {
+    let Arguments {
+        out, input, key, stream, block, threshold, bits, scale, shift, low, high, ..
+    } = arguments;
+    let (dtype, width) =
+        (DType::from_code(arguments.dtype.into()).unwrap(), arguments.width as usize);
+    let bytes = arguments.count as usize * width;
+    let distribution = match kernel {
+        Kernel::Fill => {
+            return memory
+                .at(out, bytes)
+                .chunks_mut(width)
+                .for_each(|element| element.copy_from_slice(&bytemuck::bytes_of(&bits)[..width]));
+        }
+        Kernel::Add => {
+            let input = memory.at(input, bytes).to_vec();
+            return add_bytes(dtype, memory.at(out, bytes), &input);
+        }
+        Kernel::Sum => {
+            let mut numbers = Vec::new();
+            crate::numbers::widen(dtype, memory.at(input, bytes), &mut numbers);
+            let sum: f64 = numbers
+                .iter()
+                .map(|&number| if arguments.absolute == 1 { number.abs() } else { number })
+                .sum();
+            memory.at(out, 8 * arguments.threads as usize).fill(0);
+            return memory.at(out, 8).copy_from_slice(&sum.to_le_bytes());
+        }
+        Kernel::Uniform => Distribution::Uniform { scale, shift, low, high },
+        Kernel::Normal => Distribution::Normal { scale, shift },
+        Kernel::Mask => Distribution::Mask { threshold, bits: bits[0] },
+    };
+    philox::fill(distribution, Address { key, stream, block }, dtype, memory.at(out, bytes), 1);
 }
 
 enum Work {
@@ -90,6 +130,23 @@ impl Device for Simulated {
 
     unsafe fn free(&self, address: u64) {
         lock(&self.0).memory.0.remove(&address).expect("an allocation of this device");
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
+        Ok(NonNull::from(vec![0u8; bytes].leak()).cast())
+    }
+
+    unsafe fn free_pinned(&self, _: NonNull<u8>) {}
+
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Handle) -> Result<()> {
+        self.enqueue(stream, move |memory| {
+            let values = memory.at(from, bytes).to_vec();
+            memory.at(to, bytes).copy_from_slice(&values);
+        })
+    }
+
+    unsafe fn launch(&self, kernel: Kernel, arguments: Arguments, stream: Handle) -> Result<()> {
+        self.enqueue(stream, move |memory| run(memory, kernel, arguments))
     }
 
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Context, Device, Handle};
+use super::{Context, Device, Gpu, Handle};
 use crate::error::Result;
 
 /// A queue of work on one GPU. Clones are the same queue.
@@ -12,29 +12,48 @@ use crate::error::Result;
 pub struct Stream(Arc<Queue>);
 
 struct Queue {
-    device: Arc<dyn Device>,
+    gpu: &'static Gpu,
     handle: Handle,
+    is_owned: bool,
 }
 
 impl Stream {
     /// The stream that blobs and resources on this GPU use unless they are given another.
     pub fn shared(ordinal: u32) -> Result<Self> {
-        super::shared_stream(ordinal)
+        Gpu::get(ordinal).map(|gpu| Self::over(gpu, gpu.shared_stream, false))
     }
 
     /// A new stream, whose work may overlap that of the others.
     pub fn new(ordinal: u32) -> Result<Self> {
-        Self::create(Self::shared(ordinal)?.0.device.clone())
+        let gpu = Gpu::get(ordinal)?;
+        Ok(Self::over(gpu, gpu.device.create_stream()?, true))
     }
 
-    pub(crate) fn create(device: Arc<dyn Device>) -> Result<Self> {
-        let handle = device.create_stream()?;
-        Ok(Self(Arc::new(Queue { device, handle })))
+    /// Borrows another library's stream. Null is CUDA's default stream.
+    ///
+    /// # Safety
+    /// `handle` must be a `CUstream` of this GPU's primary context, and must outlive the result,
+    /// its clones, and every blob that has used it.
+    pub unsafe fn from_raw(ordinal: u32, handle: *mut c_void) -> Result<Self> {
+        Ok(Self::over(Gpu::get(ordinal)?, handle as Handle, false))
+    }
+
+    fn over(gpu: &'static Gpu, handle: Handle, is_owned: bool) -> Self {
+        Self(Arc::new(Queue { gpu, handle, is_owned }))
+    }
+
+    /// The same GPU's stream for snapshots.
+    pub(crate) fn side(&self) -> Self {
+        Self::over(self.0.gpu, self.0.gpu.side_stream, false)
+    }
+
+    pub(super) fn gpu(&self) -> &'static Gpu {
+        self.0.gpu
     }
 
     /// The GPU that this stream runs on.
     pub fn context(&self) -> Context {
-        Context::Gpu(self.0.device.ordinal())
+        Context::Gpu(self.device().ordinal())
     }
 
     /// The driver's handle (a `CUstream`), valid while this stream lives.
@@ -44,11 +63,11 @@ impl Stream {
 
     /// Waits for all the work that the stream has been given.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.device.synchronize_stream(self.0.handle)
+        self.device().synchronize_stream(self.0.handle)
     }
 
     pub(crate) fn device(&self) -> &dyn Device {
-        &*self.0.device
+        self.0.gpu.device
     }
 
     pub(crate) fn handle(&self) -> Handle {
@@ -56,7 +75,7 @@ impl Stream {
     }
 
     pub(crate) fn record(&self) -> Result<Event> {
-        Ok(Event { handle: self.0.device.record_event(self.0.handle)?, stream: self.clone() })
+        Ok(Event { handle: self.device().record_event(self.0.handle)?, stream: self.clone() })
     }
 
     /// Makes later work on this stream wait for the event.
@@ -64,29 +83,8 @@ impl Stream {
         if event.stream == *self {
             Ok(())
         } else {
-            self.0.device.wait_event(self.0.handle, event.handle)
+            self.device().wait_event(self.0.handle, event.handle)
         }
-    }
-
-    /// Copies to the device, and waits until that is done.
-    ///
-    /// # Safety
-    /// The device range must be valid, with no conflicting work that this stream is not behind.
-    pub(crate) unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
-        // SAFETY: `from` stays borrowed until the stream is idle; the caller vouches for `to`.
-        let queued = unsafe { self.device().upload(to, from.as_ptr(), from.len(), self.handle()) };
-        queued.and(self.synchronize())
-    }
-
-    /// Copies from the device, and waits until that is done.
-    ///
-    /// # Safety
-    /// As for [`Stream::upload`].
-    pub(crate) unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
-        // SAFETY: `to` stays borrowed until the stream is idle; the caller vouches for `from`.
-        let queued =
-            unsafe { self.device().download(to.as_mut_ptr(), from, to.len(), self.handle()) };
-        queued.and(self.synchronize())
     }
 }
 
@@ -106,7 +104,9 @@ impl fmt::Debug for Stream {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.device.destroy_stream(self.handle);
+        if self.is_owned {
+            self.gpu.device.destroy_stream(self.handle);
+        }
     }
 }
 

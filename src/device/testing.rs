@@ -1,9 +1,12 @@
 //! The GPU that unit tests use: it counts allocations and copies, and fails on request.
+//!
+//! Under it is the simulated device or, with `PARABLOB_TEST_GPU=cuda`, whatever driver is loaded.
 
-use std::sync::{Arc, Mutex};
+use std::ptr::NonNull;
+use std::sync::Mutex;
 
 use super::simulated::Simulated;
-use super::{Context, Device, Handle, Stream};
+use super::{Arguments, Context, Device, GPUS, Gpu, Handle, Kernel, Stream};
 use crate::element::{Element, bytes_of};
 use crate::error::{Result, ensure};
 use crate::memory::{GpuView, GpuViewMut};
@@ -12,10 +15,8 @@ use crate::parallel::lock;
 /// Test GPUs take the ordinals from here up, one for each test.
 const FIRST_ORDINAL: u32 = 1000;
 
-static SHARED_STREAMS: Mutex<Vec<Stream>> = Mutex::new(Vec::new());
-
-pub(super) fn shared_stream(ordinal: u32) -> Option<Stream> {
-    lock(&SHARED_STREAMS).get(ordinal.checked_sub(FIRST_ORDINAL)? as usize).cloned()
+pub(crate) fn uses_driver() -> bool {
+    std::env::var_os("PARABLOB_TEST_GPU").is_some_and(|choice| choice == "cuda")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,26 +33,41 @@ struct Tally {
     allocations: usize,
     copies: (usize, usize),
     armed: Option<Fault>,
-    failed_stream: Option<Handle>,
+    has_failed: bool,
+    downloaded_bytes: usize,
 }
 
 pub(crate) struct TestGpu {
     ordinal: u32,
-    inner: Arc<dyn Device>,
+    inner: &'static dyn Device,
     tally: Mutex<Tally>,
 }
 
 impl TestGpu {
-    pub fn new() -> Arc<Self> {
-        let mut streams = lock(&SHARED_STREAMS);
-        let ordinal = FIRST_ORDINAL + streams.len() as u32;
-        let gpu = Arc::new(Self {
-            ordinal,
-            inner: Arc::new(Simulated::default()),
-            tally: Mutex::default(),
-        });
-        streams.push(Stream::create(gpu.clone()).unwrap());
+    pub fn new() -> &'static Self {
+        let mut gpus = lock(&GPUS);
+        let ordinal = FIRST_ORDINAL + gpus.len() as u32;
+        let inner = match uses_driver() {
+            // Tests that follow each other take different cards, if there are several.
+            true => super::open(ordinal % super::gpus().unwrap().len().max(1) as u32).unwrap(),
+            false => Box::leak(Box::<Simulated>::default()),
+        };
+        let gpu = Box::leak(Box::new(Self { ordinal, inner, tally: Mutex::default() }));
+        gpus.insert(ordinal, Gpu::start(gpu).unwrap());
         gpu
+    }
+
+    pub fn downloaded_bytes(&self) -> usize {
+        lock(&self.tally).downloaded_bytes
+    }
+
+    fn report_late_failure(&self) -> Result<()> {
+        ensure!(
+            !std::mem::take(&mut lock(&self.tally).has_failed),
+            Device,
+            "injected late copy failure"
+        );
+        Ok(())
     }
 
     pub fn context(&self) -> Context {
@@ -128,12 +144,10 @@ impl TestGpu {
     }
 
     /// Whether the copy that is about to be queued should go wrong.
-    fn spoils_copy(&self, stream: Handle) -> Result<bool> {
+    fn spoils_copy(&self) -> Result<bool> {
         ensure!(!self.takes(Fault::Copy), Device, "injected copy failure");
         let spoils = self.takes(Fault::LateCopy);
-        if spoils {
-            lock(&self.tally).failed_stream = Some(stream);
-        }
+        lock(&self.tally).has_failed |= spoils;
         Ok(spoils)
     }
 }
@@ -154,6 +168,25 @@ impl Device for TestGpu {
         unsafe { self.inner.free(address) }
     }
 
+    fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
+        self.inner.allocate_pinned(bytes)
+    }
+
+    unsafe fn free_pinned(&self, start: NonNull<u8>) {
+        // SAFETY: as above.
+        unsafe { self.inner.free_pinned(start) }
+    }
+
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Handle) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { self.inner.copy(to, from, bytes, stream) }
+    }
+
+    unsafe fn launch(&self, kernel: Kernel, arguments: Arguments, stream: Handle) -> Result<()> {
+        // SAFETY: as above.
+        unsafe { self.inner.launch(kernel, arguments, stream) }
+    }
+
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()> {
         // SAFETY: as above.
         unsafe { self.inner.zero(address, bytes, stream) }
@@ -161,14 +194,15 @@ impl Device for TestGpu {
 
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()> {
         lock(&self.tally).copies.0 += 1;
-        let from = if self.spoils_copy(stream)? { vec![0xEE; bytes].leak().as_ptr() } else { from };
+        let from = if self.spoils_copy()? { vec![0xEE; bytes].leak().as_ptr() } else { from };
         // SAFETY: as above.
         unsafe { self.inner.upload(to, from, bytes, stream) }
     }
 
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Result<()> {
         lock(&self.tally).copies.1 += 1;
-        let spoils = self.spoils_copy(stream)?;
+        lock(&self.tally).downloaded_bytes += bytes;
+        let spoils = self.spoils_copy()?;
         // SAFETY: as above.
         unsafe {
             to.write_bytes(0xEE, bytes);
@@ -185,13 +219,7 @@ impl Device for TestGpu {
     }
 
     fn synchronize_stream(&self, stream: Handle) -> Result<()> {
-        self.inner.synchronize_stream(stream)?;
-        ensure!(
-            lock(&self.tally).failed_stream.take_if(|failed| *failed == stream).is_none(),
-            Device,
-            "injected late copy failure"
-        );
-        Ok(())
+        self.inner.synchronize_stream(stream).and(self.report_late_failure())
     }
 
     fn record_event(&self, stream: Handle) -> Result<Handle> {
@@ -207,6 +235,6 @@ impl Device for TestGpu {
     }
 
     fn synchronize_event(&self, event: Handle) -> Result<()> {
-        self.inner.synchronize_event(event)
+        self.inner.synchronize_event(event).and(self.report_late_failure())
     }
 }

@@ -22,9 +22,11 @@ struct CacheLine(#[allow(dead_code)] [u8; ALIGNMENT]);
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     /// Ours or a user's `Vec`, so a pool may hand it out again.
-Owned,
-/// Pages of a file, which must not be written.
+    Owned,
+    /// Pages of a file, which must not be written.
     Mapped,
+    /// Another library's, which expects to find the values where it left them.
+    Foreign,
 }
 
 /// Initialised bytes, and whatever frees them.
@@ -67,12 +69,7 @@ impl HostBuffer {
             let mut lines = Vec::new();
             lines.try_reserve_exact(len.div_ceil(ALIGNMENT)).map_err(|_| out_of_memory(len))?;
             lines.resize(len.div_ceil(ALIGNMENT), CacheLine([0; ALIGNMENT]));
-            return Ok(Self::new(
-                lines.as_mut_ptr().cast(),
-                len,
-                Origin::Owned,
-                Arc::new(lines),
-            ));
+            return Ok(Self::new(lines.as_mut_ptr().cast(), len, Origin::Owned, Arc::new(lines)));
         }
         // Page faults are most of the cost of new memory, and a huge page takes one for 512.
         let mut pages =
@@ -90,6 +87,22 @@ impl HostBuffer {
             Origin::Owned,
             Arc::new(values),
         )
+    }
+
+    /// # Safety
+    /// The bytes must be initialised and valid while `owner` lives, and others must keep to the
+    /// same rules as our own views.
+    pub unsafe fn foreign(
+        start: NonNull<u8>,
+        len: usize,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        // The extra layer keeps `into_vec` from taking an owner that happens to be a `Vec`.
+        Self::new(start.as_ptr(), len, Origin::Foreign, Arc::new(owner))
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.origin == Origin::Foreign
     }
 
     /// Pages of a file, if they have this alignment.
@@ -182,8 +195,7 @@ impl Arena {
             None => HostBuffer::zeroed(self.bytes_to_come.clamp(room, Self::SLAB))?,
         };
         let rest = self.rest.insert(rest);
-        let buffer =
-            HostBuffer::new(rest.start.as_ptr(), len, Origin::Owned, rest.owner.clone());
+        let buffer = HostBuffer::new(rest.start.as_ptr(), len, Origin::Owned, rest.owner.clone());
         // SAFETY: the slab has at least `room` bytes left.
         rest.start = unsafe { rest.start.add(room) };
         rest.len -= room;

@@ -79,9 +79,12 @@ impl Sides {
         }
     }
 
+    pub fn chosen_stream(&self) -> Option<Stream> {
+        self.stream.as_ref().or(self.device.as_ref().map(DeviceBuffer::stream)).cloned()
+    }
+
     pub fn own_stream(&self) -> Result<Stream> {
-        let known = self.stream.as_ref().or(self.device.as_ref().map(DeviceBuffer::stream));
-        known.map_or_else(|| Stream::shared(0), |stream| Ok(stream.clone()))
+        self.chosen_stream().map_or_else(|| Stream::shared(0), Ok)
     }
 
     pub fn layout(&self) -> Option<Arc<dyn Layout>> {
@@ -90,8 +93,24 @@ impl Sides {
 
     pub fn set_host(&mut self, buffer: Arc<HostBuffer>) {
         assert_eq!(buffer.len(), self.size);
-        self.host = Some(buffer);
+        match self.host.as_mut().and_then(Arc::get_mut).filter(|host| host.is_foreign()) {
+            Some(foreign) => parallel::copy(foreign.bytes_mut(), buffer.bytes()),
+            None => self.host = Some(buffer),
+        }
         self.current = Current { host: true, ..NOWHERE };
+    }
+
+    pub fn set_device(&mut self, buffer: DeviceBuffer) {
+        self.device = Some(buffer);
+        self.current = Current { device: true, ..NOWHERE };
+    }
+
+    pub fn host_is_foreign(&self) -> bool {
+        self.host.as_ref().is_some_and(|host| host.is_foreign())
+    }
+
+    pub fn device_is_foreign(&self) -> bool {
+        self.device.as_ref().is_some_and(DeviceBuffer::is_foreign)
     }
 
     pub fn take_host(&mut self) -> Option<Arc<HostBuffer>> {
@@ -111,7 +130,11 @@ impl Sides {
         if !buffer.is_writable() || Arc::get_mut(buffer).is_none() {
             let mut replacement = buffer.replacement()?;
             if keep_values {
-                parallel::copy_on(parallel::half_the_cores(), replacement.bytes_mut(), buffer.bytes());
+                parallel::copy_on(
+                    parallel::half_the_cores(),
+                    replacement.bytes_mut(),
+                    buffer.bytes(),
+                );
             }
             *buffer = Arc::new(replacement);
         }
@@ -146,24 +169,58 @@ impl Sides {
         Ok(self.refresh_host()?.start())
     }
 
-    pub fn use_device(&mut self, stream: &Stream, intent: Intent) -> Result<u64> {
+    /// Makes sure of a buffer on the stream's GPU, whose earlier prefetch is known to have worked.
+    fn device_buffer(&mut self, stream: &Stream) -> Result<&mut DeviceBuffer> {
         if self.device.as_ref().is_some_and(|device| device.stream().context() != stream.context())
         {
             self.release_device()?;
         }
-        let upload = intent != Intent::Overwrite && !self.current.device && self.current != NOWHERE;
-        let host = if upload { Some(self.refresh_host()?.clone()) } else { None };
         let device = match &mut self.device {
             Some(device) => device,
-            None => self.device.insert(DeviceBuffer::zeroed(stream, self.size)?),
+            empty => empty.insert(DeviceBuffer::zeroed(stream, self.size)?),
         };
+        device.confirm().inspect_err(|_| self.current.device = false).map(|()| device)
+    }
+
+    /// The values to upload, if the device's are stale and not simply zero.
+    fn upload_source(&mut self, stream: &Stream) -> Result<Option<Arc<HostBuffer>>> {
+        self.device_buffer(stream)?;
+        let is_stale = !self.current.device && self.current != NOWHERE;
+        Ok(if is_stale { Some(self.refresh_host()?.clone()) } else { None })
+    }
+
+    pub fn prefetch(&mut self, stream: &Stream) -> Result<()> {
+        let is_there = self
+            .device
+            .as_ref()
+            .is_some_and(|device| device.stream().context() == stream.context());
+        if !(is_there && self.current.device) {
+            if let Some(host) = self.upload_source(stream)? {
+                self.device_buffer(stream)?.start_upload(stream, host.bytes())?;
+            }
+            self.current.device = true;
+        }
+        Ok(())
+    }
+
+    /// `start` may queue work on the address. If that fails, no other side has been given up.
+    pub fn use_device(
+        &mut self,
+        stream: &Stream,
+        intent: Intent,
+        start: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<u64> {
+        let host = if intent == Intent::Overwrite { None } else { self.upload_source(stream)? };
+        let device = self.device_buffer(stream)?;
         if let Some(host) = host {
             device.upload(stream, host.bytes())?;
         }
         device.begin_use(stream, intent != Intent::Read)?;
+        let address = device.address();
+        start(address)?;
         self.current =
             Current { device: true, ..if intent == Intent::Read { self.current } else { NOWHERE } };
-        Ok(device.address())
+        Ok(address)
     }
 
     pub fn use_private(
@@ -215,6 +272,11 @@ impl Sides {
 
     pub fn release_device(&mut self) -> Result<()> {
         ensure!(self.device_views == 0, Busy, "the blob has a view on its GPU");
+        ensure!(
+            !self.device_is_foreign(),
+            Unsupported,
+            "another library's GPU memory cannot be moved or freed"
+        );
         if self.current.device {
             self.refresh_host()?;
         }
@@ -224,8 +286,13 @@ impl Sides {
     }
 
     pub fn release_host(&mut self) -> Result<()> {
+        ensure!(
+            !self.host_is_foreign(),
+            Unsupported,
+            "another library's host memory cannot be freed"
+        );
         if self.current != NOWHERE {
-            self.use_device(&self.own_stream()?, Intent::Read)?;
+            self.use_device(&self.own_stream()?, Intent::Read, |_| Ok(()))?;
             (self.host, self.private) = (None, None);
             self.current = Current { device: true, ..NOWHERE };
         }
@@ -234,12 +301,18 @@ impl Sides {
 
     /// The current values in a host buffer that nobody will write, or `None` if all are zero.
     pub fn snapshot(&mut self, pool: Option<&Arc<BufferPool>>) -> Result<Option<Arc<HostBuffer>>> {
+        let size = self.size;
+        let spare = || pool.map_or_else(|| HostBuffer::zeroed(size), |pool| pool.take(size));
         let buffer = match (self.head(), &self.device) {
             (Head::Uninitialized, _) => return Ok(None),
             (Head::AtGpu, Some(device)) => {
-                let mut staged = pool
-                    .map_or_else(|| HostBuffer::zeroed(self.size), |pool| pool.take(self.size))?;
-                device.download(device.stream(), staged.bytes_mut())?;
+                let mut staged = spare()?;
+                device.download(&device.stream().side(), staged.bytes_mut())?;
+                Arc::new(staged)
+            }
+            _ if self.host_is_foreign() => {
+                let mut staged = spare()?;
+                parallel::copy(staged.bytes_mut(), self.refresh_host()?.bytes());
                 Arc::new(staged)
             }
             _ => self.refresh_host()?.clone(),

@@ -7,7 +7,7 @@ use super::sides::Sides;
 use super::{
     BufferPool, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, HostBuffer, Intent, Layout,
 };
-use crate::device::Stream;
+use crate::device::{DeviceBuffer, Stream};
 use crate::element::Element;
 use crate::error::{Result, ensure};
 use crate::parallel::lock;
@@ -130,6 +130,34 @@ impl SyncedMemory {
         memory
     }
 
+    pub(crate) fn from_device(buffer: DeviceBuffer) -> Self {
+        let memory = Self::new(buffer.len());
+        lock(&memory.cell).sides.set_device(buffer);
+        memory
+    }
+
+    pub(crate) fn stream(&self) -> Result<Stream> {
+        lock(&self.cell).sides.own_stream()
+    }
+
+    /// Whether work on this stream would leave the values where their owner or user wants them.
+    pub(crate) fn may_use(&self, stream: &Stream) -> bool {
+        !self.host_is_foreign()
+            && self.chosen_stream().is_none_or(|chosen| chosen.context() == stream.context())
+    }
+
+    pub(crate) fn chosen_stream(&self) -> Option<Stream> {
+        lock(&self.cell).sides.chosen_stream()
+    }
+
+    pub(crate) fn host_is_foreign(&self) -> bool {
+        lock(&self.cell).sides.host_is_foreign()
+    }
+
+    pub(crate) fn prefetch(&self, stream: &Stream) -> Result<()> {
+        self.admit(Intent::Read)?.sides.prefetch(stream)
+    }
+
     /// New, zeroed memory that will use the same stream.
     pub(crate) fn sibling(&self, size: usize) -> Self {
         let memory = Self::new(size);
@@ -149,8 +177,9 @@ impl SyncedMemory {
     /// Whether new values belong on the GPU: the old ones are there, or it was chosen for them.
     pub(crate) fn lives_on_device(&self) -> bool {
         let sides = &lock(&self.cell).sides;
-        matches!(sides.head(), Head::AtGpu | Head::Synced)
-            || sides.head() == Head::Uninitialized && sides.stream.is_some()
+        let is_there = matches!(sides.head(), Head::AtGpu | Head::Synced)
+            || sides.head() == Head::Uninitialized && sides.stream.is_some();
+        sides.device_is_foreign() || is_there && !sides.host_is_foreign()
     }
 
     pub(crate) fn layout(&self) -> Option<Arc<dyn Layout>> {
@@ -226,10 +255,11 @@ impl SyncedMemory {
         bytes: usize,
         stream: Option<&Stream>,
         intent: Intent,
+        start: impl FnOnce(u64) -> Result<()>,
     ) -> Result<GpuView<'a, T>> {
         let (claim, address) = self.claim(bytes, intent, |sides, intent| {
             let stream = stream.map_or_else(|| sides.own_stream(), |stream| Ok(stream.clone()))?;
-            let address = sides.use_device(&stream, intent)?;
+            let address = sides.use_device(&stream, intent, start)?;
             Ok((Side::Device(stream), address))
         })?;
         Ok(GpuView::new(claim, address, bytes))
@@ -240,7 +270,7 @@ impl SyncedMemory {
         bytes: usize,
         stream: Option<&Stream>,
     ) -> Result<GpuView<'a, T>> {
-        self.claim_device(bytes, stream, Intent::Read)
+        self.claim_device(bytes, stream, Intent::Read, |_| Ok(()))
     }
 
     pub(crate) fn write_device<'a, T>(
@@ -249,7 +279,18 @@ impl SyncedMemory {
         stream: Option<&Stream>,
         intent: Intent,
     ) -> Result<GpuViewMut<'a, T>> {
-        self.claim_device(bytes, stream, intent).map(GpuViewMut)
+        self.claim_device(bytes, stream, intent, |_| Ok(())).map(GpuViewMut)
+    }
+
+    /// Has `queue` start work that writes all of the first `bytes` bytes at the address that it
+    /// is given. If it fails, the old values stay.
+    pub(crate) fn overwrite_device(
+        &self,
+        bytes: usize,
+        stream: &Stream,
+        queue: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        self.claim_device::<u8>(bytes, Some(stream), Intent::Overwrite, queue).map(drop)
     }
 
     pub(crate) fn read_private<'a, T: Element>(

@@ -159,6 +159,19 @@ impl<T> GpuViewMut<'_, T> {
         self.0.address as *mut T
     }
 
+    /// As [`GpuViewMut::upload`], with `fill` writing straight into pinned memory.
+    /// `len` is at most `STAGING_BYTES`.
+    pub(crate) fn upload_with(
+        &self,
+        offset: usize,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        assert!(offset + len <= self.0.bytes);
+        // SAFETY: the range is inside the view, whose stream is behind all other use.
+        unsafe { self.stream().send(self.0.address + offset as u64, len, fill) }?.wait()
+    }
+
     /// Threads may upload at once, to ranges that do not overlap.
     pub(crate) fn upload(&self, offset: usize, from: &[u8]) -> Result<()> {
         assert!(offset + from.len() <= self.0.bytes);

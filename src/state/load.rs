@@ -6,6 +6,7 @@ use super::lazy::Backing;
 use super::stream::{batches, threads_for};
 use super::{BlobReader, FromValue, LazyBlob, Named, Scratch, State, distinct, first_difference};
 use crate::blob::{Blob, RawBlob};
+use crate::device::STAGING_BYTES;
 use crate::element::Contents;
 use crate::error::{ErrorKind, Result, err};
 use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, SyncedMemory};
@@ -64,6 +65,11 @@ fn fill<'a>(
             batch.into_iter().try_for_each(|(reader, range, part)| match part {
                 Destination::Host(bytes) => reader.read_at(range.start, bytes, scratch),
                 Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
+                Destination::Device(view) if range.len() <= STAGING_BYTES => view
+                    .upload_with(range.start, range.len(), |pinned| {
+                        reader.read_at(range.start, pinned, scratch)
+                    })
+                    .map_err(|error| reader.locate(error)),
                 Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
                     reader.read_at(range.start, bytes, scratch)?;
                     view.upload(range.start, bytes).map_err(|error| reader.locate(error))

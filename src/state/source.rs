@@ -161,6 +161,8 @@ pub(crate) struct BlobReader<'a> {
 enum Access {
     Zeros,
     Host(CpuView<'static, u8>),
+    /// Copied span by span, so that what is hashed is what is written, whatever its owner does.
+    Foreign(CpuView<'static, u8>),
     /// Read span by span, so that saving from a GPU needs no copy of it all on the host.
     Device(GpuView<'static, u8>),
     Stored(Arc<dyn Reader>),
@@ -177,6 +179,7 @@ impl<'a> BlobReader<'a> {
             Backing::Memory(memory) => match memory.head() {
                 Head::Uninitialized => Ok(Access::Zeros),
                 Head::AtGpu => memory.read_device(blob.size(), None).map(Access::Device),
+                _ if memory.host_is_foreign() => memory.read_host(blob.size()).map(Access::Foreign),
                 _ => memory.read_host(blob.size()).map(Access::Host),
             },
             Backing::Stored(source, slot) => source.clone().reader(*slot).map(Access::Stored),
@@ -208,7 +211,9 @@ impl<'a> BlobReader<'a> {
             match &self.access {
                 _ if to.is_empty() => {}
                 Access::Zeros => to.fill(0),
-                Access::Host(view) => to.copy_from_slice(&view[offset..offset + to.len()]),
+                Access::Host(view) | Access::Foreign(view) => {
+                    to.copy_from_slice(&view[offset..offset + to.len()])
+                }
                 Access::Device(view) => view.download(offset, to)?,
                 Access::Stored(reader) => reader.read_at(offset, to, scratch)?,
             }

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::numbers::{BLOCK_BYTES, small_codes, widen};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::numbers::{BLOCK_BYTES, small_codes, widen};
 use crate::state::{self, BlobReader, Scratch, Span, State, Value};
 
 /// One flat name under which two states differ.

@@ -1,7 +1,6 @@
 //! Whole jobs: open any source, write any sink, compare, check, summarise.
 
 mod diff;
-mod numbers;
 mod open;
 mod save;
 mod stats;

@@ -1,9 +1,9 @@
 //! A summary of a blob's values.
 
-use super::numbers::{BLOCK_BYTES, power_of_two, widen};
 use crate::blob::Accumulator;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::numbers::{BLOCK_BYTES, power_of_two, widen};
 use crate::simd::vectorised;
 use crate::state::{self, LazyBlob, Span};
 

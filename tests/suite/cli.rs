@@ -143,3 +143,11 @@ fn a_closed_pipe_is_a_quiet_exit() {
         assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     }
 }
+
+#[test]
+fn devices_lists_gpus_or_says_why_there_are_none() {
+    let expected =
+        parablob::gpus().map_or_else(|error| format!("no GPUs: {error}"), |_| "GPU".into());
+    let (found, _) = Folder::new().run("devices", 0);
+    assert!(found.contains(&expected) || found.contains("gpu:0"), "{found}");
+}

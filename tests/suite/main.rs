@@ -3,10 +3,12 @@
 mod blobs;
 mod cli;
 mod damage;
+mod executor;
 mod files;
 mod fixtures;
 mod limits;
 mod proto;
+mod resources;
 mod safetensors;
 mod saving;
 mod states;

@@ -2,6 +2,7 @@
 
 mod bar;
 mod convert;
+mod devices;
 mod diff;
 mod inspect;
 mod source;
@@ -31,6 +32,8 @@ enum Command {
     Inspect(inspect::Inspect),
     Verify(verify::Verify),
     Diff(diff::Diff),
+    /// List the GPUs, or say why there are none
+    Devices,
     #[command(subcommand)]
     Store(store::Store),
 }
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
         Command::Inspect(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Diff(command) => command.run(),
+        Command::Devices => Ok(devices::list().into()),
         Command::Store(command) => command.run(),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;

@@ -7,10 +7,10 @@ use crate::element::sealed::Widen;
 use crate::simd::vectorised;
 
 /// A multiple of every type's width, whose numbers fit in the first-level cache.
-pub(super) const BLOCK_BYTES: usize = 3 << 11;
+pub(crate) const BLOCK_BYTES: usize = 3 << 11;
 
 /// Replaces `out` with the numbers in `bytes`. A complex element gives two.
-pub(super) fn widen(dtype: DType, bytes: &[u8], out: &mut Vec<f64>) {
+pub(crate) fn widen(dtype: DType, bytes: &[u8], out: &mut Vec<f64>) {
     out.clear();
     macro_rules! each {
         ($type:ty) => {{
@@ -47,7 +47,7 @@ pub(super) fn widen(dtype: DType, bytes: &[u8], out: &mut Vec<f64>) {
 }
 
 /// The bit patterns of a type of 8 bits or fewer. The first is in the lowest bits.
-pub(super) fn small_codes(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = u8> {
+pub(crate) fn small_codes(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = u8> {
     let bits = dtype.bits();
     (0..dtype.count_in(bytes.len())).map(move |element| {
         let (byte, shift) = (element * bits / 8, element * bits % 8);
@@ -57,7 +57,7 @@ pub(super) fn small_codes(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = u8
 }
 
 /// The value of one bit pattern of a float of 8 bits or fewer.
-pub(super) fn small_float(dtype: DType, code: u8) -> f64 {
+pub(crate) fn small_float(dtype: DType, code: u8) -> f64 {
     let (mantissa_bits, bias) = match (dtype, code) {
         (DType::F8E4M3, 0x7f | 0xff)
         | (DType::F8E4M3Fnuz | DType::F8E5M2Fnuz, 0x80)
@@ -80,6 +80,6 @@ pub(super) fn small_float(dtype: DType, code: u8) -> f64 {
     if i32::from(code) & sign_bit == 0 { value } else { -value }
 }
 
-pub(super) fn power_of_two(exponent: i32) -> f64 {
+pub(crate) fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }

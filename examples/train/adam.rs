@@ -1,0 +1,40 @@
+//! A parameter with Adam's state.
+
+use parablob::{Blob, Result};
+
+const RATE: f32 = 0.004;
+const DECAYS: [f32; 2] = [0.9, 0.99];
+
+pub struct Parameter {
+    pub name: &'static str,
+    pub value: Blob<f32>,
+    /// Running means of the gradient and of its square.
+    pub moments: [Blob<f32>; 2],
+}
+
+impl Parameter {
+    pub fn zeros(name: &'static str, shape: [usize; 2]) -> Result<Self> {
+        Ok(Self {
+            name,
+            value: Blob::zeros(shape)?,
+            moments: [Blob::zeros(shape)?, Blob::zeros(shape)?],
+        })
+    }
+
+    /// `step` counts from 1.
+    pub fn update(&mut self, gradient: &Blob<f32>, step: u64) -> Result<()> {
+        let [unbias_first, unbias_second] =
+            DECAYS.map(|decay| 1.0 / (1.0 - decay.powf(step as f32)));
+        let [first, second] = &mut self.moments;
+        let (mut first, mut second) = (first.mutable_cpu_data()?, second.mutable_cpu_data()?);
+        let (mut values, gradient) = (self.value.mutable_cpu_data()?, gradient.cpu_data()?);
+        for (((value, first), second), gradient) in
+            values.iter_mut().zip(&mut *first).zip(&mut *second).zip(&*gradient)
+        {
+            *first += (1.0 - DECAYS[0]) * (gradient - *first);
+            *second += (1.0 - DECAYS[1]) * (gradient * gradient - *second);
+            *value -= RATE * *first * unbias_first / ((*second * unbias_second).sqrt() + 1e-8);
+        }
+        Ok(())
+    }
+}

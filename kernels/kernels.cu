@@ -1,0 +1,146 @@
+/* The library's kernels. scripts/ptx.py compiles them to kernels.ptx.
+ *
+ * No thread depends on another, and the code is also C, so the tests' stand-in driver runs this
+ * very source on the host, one thread after the other.
+ */
+#include "parablob_philox.h"
+
+typedef parablob_u32 u32;
+typedef parablob_u64 u64;
+
+#ifndef KERNEL
+#define KERNEL(name) extern "C" __global__ void name(Arguments a)
+#define THREAD ((u64)blockIdx.x * blockDim.x + threadIdx.x)
+#endif
+
+/* `Arguments` in src/device/kernel.rs. */
+typedef struct {
+    u64 out, input, count, threads;
+    u64 key, stream, block, threshold;
+    u64 bits[2];
+    u32 dtype, width, absolute, unused;
+    float scale, shift, low, high;
+} Arguments;
+
+enum { F32, F64, F16, BF16, BOOL, U8, U16, U32, U64, I8, I16, I32, I64 };
+
+#define EACH(i, end) if (THREAD < a.threads) for (u64 i = THREAD; i < (end); i += a.threads)
+
+PARABLOB_INLINE float from_f16(u32 bits) {
+    u32 magnitude = bits & 0x7fff;
+    u32 wide = magnitude < 0x400    ? parablob_bits((float)magnitude * (1.0f / 16777216.0f))
+               : magnitude < 0x7c00 ? (magnitude << 13) + (112 << 23)
+                                    : magnitude << 13 | 0x7f800000;
+    return parablob_float(wide | (bits & 0x8000) << 16);
+}
+
+/* Drops `dropped` low bits, rounding to the nearest and ties to even. */
+PARABLOB_INLINE u32 rounded(u32 bits, u32 dropped) {
+    return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
+
+PARABLOB_INLINE u32 to_f16(float value) {
+    u32 magnitude = parablob_bits(value) & 0x7fffffff;
+    /* The last bit of a number near 0.5 is worth 2^-24, as that of a subnormal half is. */
+    u32 narrow = magnitude > 0x7f800000    ? 0x7e00 | (magnitude >> 13 & 0x3ff)
+                 : magnitude >= 0x47800000 ? 0x7c00
+                 : magnitude >= 0x38800000 ? rounded(magnitude - (112 << 23), 13)
+                                           : parablob_bits(parablob_float(magnitude) + 0.5f) - 0x3f000000;
+    return narrow | (parablob_bits(value) >> 16 & 0x8000);
+}
+
+PARABLOB_INLINE void store_float(Arguments a, u64 i, float value) {
+    u32 bits = parablob_bits(value);
+    switch (a.dtype) {
+    case F32: ((float *)a.out)[i] = value; break;
+    case F64: ((double *)a.out)[i] = value; break;
+    case F16: ((unsigned short *)a.out)[i] = to_f16(value); break;
+    default: ((unsigned short *)a.out)[i] = value != value ? bits >> 16 | 0x40 : rounded(bits, 16);
+    }
+}
+
+PARABLOB_INLINE float load_float(u32 dtype, u64 values, u64 i) {
+    if (dtype == F32) return ((const float *)values)[i];
+    u32 bits = ((const unsigned short *)values)[i];
+    return dtype == F16 ? from_f16(bits) : parablob_float(bits << 16);
+}
+
+PARABLOB_INLINE double load_number(u32 dtype, u64 values, u64 i) {
+    switch (dtype) {
+    case F64: return ((const double *)values)[i];
+    case U8: return ((const unsigned char *)values)[i];
+    case U16: return ((const unsigned short *)values)[i];
+    case U32: return ((const u32 *)values)[i];
+    case U64: return (double)((const u64 *)values)[i];
+    case I8: return ((const signed char *)values)[i];
+    case I16: return ((const short *)values)[i];
+    case I32: return ((const int *)values)[i];
+    case I64: return (double)((const long long *)values)[i];
+    default: return load_float(dtype, values, i);
+    }
+}
+
+PARABLOB_INLINE void store_bits(Arguments a, u64 i, u64 low, u64 high) {
+    switch (a.width) {
+    case 1: ((unsigned char *)a.out)[i] = (unsigned char)low; break;
+    case 2: ((unsigned short *)a.out)[i] = (unsigned short)low; break;
+    case 4: ((u32 *)a.out)[i] = (u32)low; break;
+    case 8: ((u64 *)a.out)[i] = low; break;
+    default: ((u64 *)a.out)[2 * i] = low, ((u64 *)a.out)[2 * i + 1] = high;
+    }
+}
+
+KERNEL(fill) {
+    EACH(i, a.count) store_bits(a, i, a.bits[0], a.bits[1]);
+}
+
+KERNEL(add) {
+    EACH(i, a.count) {
+        if (a.dtype == F64) ((double *)a.out)[i] += ((const double *)a.input)[i];
+        else store_float(a, i, load_float(a.dtype, a.out, i) + load_float(a.dtype, a.input, i));
+    }
+}
+
+/* Each thread leaves the compensated sum of its elements in `out`. */
+KERNEL(sum) {
+    double total = 0, lost = 0;
+    EACH(i, a.count) {
+        double value = load_number(a.dtype, a.input, i);
+        if (a.absolute && value < 0) value = -value;
+        double next = total + value, added = next - total;
+        lost += (total - (next - added)) + (value - added);
+        total = next;
+    }
+    /* After an infinity, the carried error is NaN. */
+    if (THREAD < a.threads) ((double *)a.out)[THREAD] = lost == lost ? total + lost : total;
+}
+
+#define EACH_BLOCK(block) EACH(block, (a.count + 3) / 4)
+#define EACH_WORD(word, block) for (int word = 0; word < 4; word++) if (4 * block + word < a.count)
+
+KERNEL(uniform) {
+    EACH_BLOCK(block) {
+        parablob_block random = parablob_philox(a.key, a.stream, a.block + block);
+        EACH_WORD(word, block) {
+            float value = parablob_unit(random.words[word]) * a.scale + a.shift;
+            store_float(a, 4 * block + word, value < a.low ? a.low : value > a.high ? a.high : value);
+        }
+    }
+}
+
+KERNEL(normal) {
+    EACH_BLOCK(block) {
+        parablob_block random = parablob_philox(a.key, a.stream, a.block + block);
+        float values[4];
+        parablob_normal_pair(random.words[0], random.words[1], values);
+        parablob_normal_pair(random.words[2], random.words[3], values + 2);
+        EACH_WORD(word, block) store_float(a, 4 * block + word, values[word] * a.scale + a.shift);
+    }
+}
+
+KERNEL(mask) {
+    EACH_BLOCK(block) {
+        parablob_block random = parablob_philox(a.key, a.stream, a.block + block);
+        EACH_WORD(word, block) store_bits(a, 4 * block + word, random.words[word] < a.threshold ? a.bits[0] : 0, 0);
+    }
+}

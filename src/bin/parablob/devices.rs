@@ -1,0 +1,18 @@
+use parablob::{Context, GpuInfo, escape};
+
+use crate::text;
+
+pub fn list() -> String {
+    let row = |gpu: &GpuInfo| {
+        vec![
+            Context::Gpu(gpu.ordinal).to_string(),
+            escape(&gpu.name).to_string(),
+            text::size(gpu.bytes),
+        ]
+    };
+    match parablob::gpus() {
+        Ok(gpus) if gpus.is_empty() => "no GPUs: the driver reports none\n".into(),
+        Ok(gpus) => text::table(&["DEVICE", "NAME", ">MEMORY"], gpus.iter().map(row).collect()),
+        Err(error) => format!("no GPUs: {error}\n"),
+    }
+}

@@ -1,0 +1,129 @@
+//! Filling, copying and adding, on whichever side has the values.
+
+use half::{bf16, f16};
+
+use super::Blob;
+use crate::device::{Elements, Stream};
+use crate::dtype::DType;
+use crate::element::{Contents, Element, bytes_of};
+use crate::error::{Result, ensure};
+use crate::memory::{Head, Intent};
+use crate::parallel;
+use crate::simd::vectorised;
+
+const SPAN_BYTES: usize = 1 << 20;
+
+impl<T: Element> Blob<T> {
+    /// Sets every element. A blob that lives on a GPU is filled there, and nothing is copied.
+    pub fn fill(&mut self, value: T) -> Result<()> {
+        if self.raw.memory.lives_on_device() {
+            let stream = self.raw.memory.stream()?;
+            return self.raw.memory.overwrite_device(self.size(), &stream, |address| {
+                // SAFETY: we are given the right to write these elements on the stream.
+                unsafe { stream.fill(self.elements(address), bytes_of(&[value])) }
+            });
+        }
+        let threads = parallel::threads_for(0, self.size());
+        let mut values = self.write_only_cpu_data()?;
+        parallel::for_all(threads, values.chunks_mut(SPAN_BYTES / size_of::<T>()), |span| {
+            span.fill(value)
+        });
+        Ok(())
+    }
+}
+
+impl<T: Contents> Blob<T> {
+    pub(crate) fn elements(&self, address: u64) -> Elements {
+        Elements { address, dtype: self.dtype(), count: self.count() }
+    }
+
+    /// The stream to work on, if either blob's values are on a GPU alone.
+    fn stream_for(&self, other: &Self) -> Result<Option<Stream>> {
+        [self, other]
+            .iter()
+            .find(|blob| blob.head() == Head::AtGpu)
+            .map(|blob| blob.raw.memory.stream())
+            .transpose()
+    }
+
+    /// Copies the values of a blob of the same shape. Blobs that share this one's data see them.
+    /// Values that are only on a GPU are copied there.
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        let on_device =
+            source.head() == Head::AtGpu && self.raw.memory.may_use(&source.raw.memory.stream()?);
+        self.copy_on(source, on_device.then(|| source.raw.memory.stream()).transpose()?.as_ref())
+    }
+
+    pub(crate) fn copy_on(&mut self, source: &Self, stream: Option<&Stream>) -> Result<()> {
+        self.raw.form.expect_same(&source.raw.form)?;
+        let (to, from, size) = (&self.raw.memory, &source.raw.memory, self.size());
+        match stream {
+            _ if self.shares_data_with(source) || size == 0 => {}
+            Some(stream) => {
+                let from = from.read_device::<u8>(size, Some(stream))?;
+                // SAFETY: the views are the rights to read and to write these ranges on the stream.
+                to.overwrite_device(size, stream, |to| unsafe {
+                    stream.device().copy(to, from.as_ptr() as u64, size, stream.handle())
+                })?;
+            }
+            None => {
+                let from = from.read_host(size)?;
+                parallel::copy(&mut to.write_host(size, Intent::Overwrite)?, &from);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the values of a blob of the same shape, of `f16`, `bf16`, `f32` or `f64`. It runs on
+    /// a GPU if either blob's values are only there.
+    pub fn add_from(&mut self, other: &Self) -> Result<()> {
+        self.add_on(other, self.stream_for(other)?.as_ref())
+    }
+
+    pub(crate) fn add_on(&mut self, other: &Self, stream: Option<&Stream>) -> Result<()> {
+        self.raw.form.expect_same(&other.raw.form)?;
+        let (dtype, size) = (self.dtype(), self.size());
+        expect_addable(dtype)?;
+        if let Some(stream) = stream {
+            let from = other.raw.memory.read_device::<u8>(size, Some(stream))?;
+            let to = self.raw.memory.write_device::<u8>(size, Some(stream), Intent::Modify)?;
+            // SAFETY: the views are the rights to read and to write these elements on the stream.
+            return unsafe { stream.add(self.elements(to.as_ptr() as u64), from.as_ptr() as u64) };
+        }
+        let from = other.raw.memory.read_host::<u8>(size)?;
+        let mut to = self.raw.memory.write_host::<u8>(size, Intent::Modify)?;
+        let spans = to.chunks_mut(SPAN_BYTES).zip(from.chunks(SPAN_BYTES));
+        parallel::for_all(parallel::threads_for(0, size), spans, |(to, from)| {
+            add_bytes(dtype, to, from)
+        });
+        Ok(())
+    }
+}
+
+pub(crate) fn expect_addable(dtype: DType) -> Result<()> {
+    ensure!(
+        dtype.is_float() && dtype.bits() >= 16,
+        Unsupported,
+        "elements of {dtype} cannot be added"
+    );
+    Ok(())
+}
+
+pub(crate) fn add_bytes(dtype: DType, to: &mut [u8], from: &[u8]) {
+    macro_rules! add {
+        ($type:ty) => {
+            for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
+                *to = (<$type>::from_le_bytes(*to) + <$type>::from_le_bytes(*from)).to_le_bytes();
+            }
+        };
+    }
+    vectorised(
+        #[inline(always)]
+        || match dtype {
+            DType::F16 => add!(f16),
+            DType::BF16 => add!(bf16),
+            DType::F32 => add!(f32),
+            _ => add!(f64),
+        },
+    );
+}

@@ -1,0 +1,262 @@
+//! Attaching memory and resources to a graph's nodes, and running them.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::add_to::{AddTo, detect_inplace_add_to};
+use super::graph::Indexed;
+use super::memory::plan_memory;
+use super::{Call, ExecType, Graph, OutputRequest};
+use crate::blob::{AnyBlob, Blob};
+use crate::element::{Contents, Element};
+use crate::error::{Result, err};
+use crate::memory::SyncedMemory;
+use crate::resource::{Request, Resource, ResourceManager, stream_of};
+
+/// Which passes an [`Executor`] uses. Results are the same with any choice, provided that an
+/// operator asked to add computes its result and then adds it.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct ExecutorOptions {
+    plan_memory: bool,
+    add_to: bool,
+}
+
+impl Default for ExecutorOptions {
+    fn default() -> Self {
+        Self { plan_memory: true, add_to: true }
+    }
+}
+
+impl ExecutorOptions {
+    /// The defaults: all passes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether values share memory, in place or one after the other.
+    pub fn plan_memory(mut self, plan_memory: bool) -> Self {
+        self.plan_memory = plan_memory;
+        self
+    }
+
+    /// Whether an [`Add`](super::Add) is left to its input's operator where that is possible.
+    #[doc(alias = "detect_inplace_add_to")]
+    pub fn add_to(mut self, add_to: bool) -> Self {
+        self.add_to = add_to;
+        self
+    }
+
+    /// Checks the graph's names, order, shapes and devices, runs the passes, and sets up each
+    /// operator. No operator runs.
+    pub fn build(self, graph: Graph, resources: &ResourceManager) -> Result<Executor> {
+        let graph = graph.index()?;
+        let calls = attach_op_resources(&graph, resources)?;
+        let mut executor = Executor {
+            options: self,
+            graph,
+            calls,
+            values: Vec::new(),
+            plan: Plan::default(),
+            is_attached: false,
+            running: Vec::new(),
+        };
+        executor.attach_op_execs().map(|()| executor)
+    }
+}
+
+/// What the passes decided.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The nodes, in the order in which they run.
+    pub nodes: Vec<NodePlan>,
+    /// The memory for all the values that are not variables.
+    pub bytes: usize,
+}
+
+/// What the passes decided for one node.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NodePlan {
+    /// As in `Add(a, b) -> sum`.
+    pub description: String,
+    /// For each output.
+    #[doc(alias = "addto_entry")]
+    pub requests: Vec<OutputRequest>,
+    /// For each output, the number of its memory.
+    pub storages: Vec<usize>,
+    /// Whether it is an add that another operator does.
+    #[doc(alias = "skip_plus_node")]
+    pub skipped: bool,
+}
+
+/// A graph that is ready to run, any number of times.
+pub struct Executor {
+    options: ExecutorOptions,
+    graph: Indexed,
+    calls: Vec<Call>,
+    /// For each entry.
+    values: Vec<AnyBlob>,
+    plan: Plan,
+    is_attached: bool,
+    /// The asynchronous nodes that have not been finished.
+    running: Vec<usize>,
+}
+
+/// Nodes run one at a time, so the first request for temp space of every node in a context gets
+/// the same copy, and so does the second.
+fn attach_op_resources(graph: &Indexed, manager: &ResourceManager) -> Result<Vec<Call>> {
+    let mut temp_spaces = HashMap::<_, Resource>::new();
+    let attach = |(at, node): (usize, &super::graph::Node)| {
+        let (context, mut resources) = (node.context, Vec::<Resource>::new());
+        let stream = stream_of(context).map_err(|error| graph.locate(at, error))?;
+        for request in node.operator.resources(context) {
+            let key =
+                (context, resources.iter().filter(|earlier| *earlier.request() == request).count());
+            let shares =
+                request == Request::TempSpace && node.operator.exec_type() == ExecType::Sync;
+            let resource = match temp_spaces.get(&key).filter(|_| shares) {
+                Some(shared) => shared.clone(),
+                None => manager.request(context, request)?,
+            };
+            if shares {
+                temp_spaces.insert(key, resource.clone());
+            }
+            resources.push(resource);
+        }
+        Ok(Call { inputs: Vec::new(), outputs: Vec::new(), resources, stream })
+    };
+    graph.nodes.iter().enumerate().map(attach).collect()
+}
+
+impl Executor {
+    /// Builds with all passes: see [`ExecutorOptions::build`].
+    pub fn new(graph: Graph, resources: &ResourceManager) -> Result<Self> {
+        ExecutorOptions::new().build(graph, resources)
+    }
+
+    /// Plans for the variables' shapes as they are now, gives each node its blobs, and sets it up.
+    fn attach_op_execs(&mut self) -> Result<()> {
+        let (graph, specs) = (&self.graph, self.graph.infer()?);
+        let add_to =
+            if self.options.add_to { detect_inplace_add_to(graph) } else { AddTo::nowhere(graph) };
+        let planned = plan_memory(graph, &specs, &add_to, self.options.plan_memory);
+        let memories: Vec<_> =
+            planned.storages.iter().map(|storage| SyncedMemory::new(storage.bytes)).collect();
+        let value = |entry: usize| match planned.storage_of[entry] {
+            Some(storage) => {
+                AnyBlob::from_parts(specs[entry].0.clone(), None, memories[storage].alias())
+            }
+            None => graph.variables[entry].alias(),
+        };
+        self.values = (0..specs.len()).map(value).collect();
+        let bytes = memories.iter().fold(0usize, |sum, memory| sum.saturating_add(memory.size()));
+        self.plan = Plan { nodes: Vec::new(), bytes };
+        for (at, (node, call)) in graph.nodes.iter().zip(&mut self.calls).enumerate() {
+            call.inputs = node.inputs.iter().map(|&entry| value(entry)).collect();
+            call.outputs =
+                node.outputs.iter().map(|&entry| (value(entry), planned.requests[entry])).collect();
+            self.plan.nodes.push(NodePlan {
+                description: graph.describe(at),
+                requests: call.outputs.iter().map(|(_, request)| *request).collect(),
+                storages: node
+                    .outputs
+                    .iter()
+                    .filter_map(|&entry| planned.storage_of[entry])
+                    .collect(),
+                skipped: add_to.skip_plus_node[at],
+            });
+        }
+        for (at, call) in self.calls.iter().enumerate() {
+            self.graph.nodes[at]
+                .operator
+                .setup(call)
+                .map_err(|error| self.graph.locate(at, error))?;
+        }
+        self.is_attached = true;
+        Ok(())
+    }
+
+    /// What the passes decided, for the shapes of the last run or of the building.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Points a variable at another blob. If its type or shape is new, the next run first checks
+    /// and plans the graph again, and sets up each operator again.
+    pub fn bind<T: Contents>(&mut self, name: &str, blob: &Blob<T>) -> Result<()> {
+        let entry =
+            self.graph.entries.get(name).copied().filter(|&entry| self.graph.is_variable(entry));
+        let entry =
+            entry.ok_or_else(|| err!(Missing, "the graph has no such variable").in_blob(name))?;
+        self.is_attached &= self.graph.variables[entry].raw.form == blob.raw.form;
+        (self.graph.variables[entry], self.values[entry]) =
+            (blob.untyped_alias(), blob.untyped_alias());
+        for (node, call) in self.graph.nodes.iter().zip(&mut self.calls) {
+            let inputs =
+                node.inputs.iter().zip(&mut call.inputs).filter(|(input, _)| **input == entry);
+            inputs.for_each(|(_, input)| *input = blob.untyped_alias());
+        }
+        Ok(())
+    }
+
+    /// Runs every node, and stops at the first error. Work on a GPU is queued, not waited for.
+    pub fn run(&mut self) -> Result<()> {
+        if !self.is_attached {
+            self.attach_op_execs()?;
+        }
+        let ran = (0..self.calls.len()).try_for_each(|at| self.run_node(at));
+        let mut finished = Ok(());
+        while let Some(at) = self.running.pop() {
+            finished = finished.and(self.finish(at));
+        }
+        ran.and(finished)
+    }
+
+    fn run_node(&mut self, at: usize) -> Result<()> {
+        if self.plan.nodes[at].skipped {
+            return Ok(());
+        }
+        while let Some(position) =
+            self.running.iter().position(|&other| conflict(&self.calls[at], &self.calls[other]))
+        {
+            let other = self.running.swap_remove(position);
+            self.finish(other)?;
+        }
+        let operator = &mut self.graph.nodes[at].operator;
+        let (is_async, outcome) =
+            (operator.exec_type() == ExecType::Async, operator.run(&self.calls[at]));
+        outcome.map_err(|error| self.graph.locate(at, error))?;
+        self.running.extend(is_async.then_some(at));
+        Ok(())
+    }
+
+    fn finish(&mut self, at: usize) -> Result<()> {
+        self.graph.nodes[at].operator.finish().map_err(|error| self.graph.locate(at, error))
+    }
+
+    /// An alias of one of the graph's outputs. Each run overwrites it, until a reshape.
+    pub fn output<T: Element>(&self, name: &str) -> Result<Blob<T>> {
+        let entry = self.graph.entries.get(name).filter(|entry| self.graph.outputs.contains(entry));
+        let entry = entry.ok_or_else(|| err!(Missing, "the graph has no such output"));
+        entry
+            .and_then(|&entry| self.values[entry].alias().into_typed())
+            .map_err(|error| error.in_blob(name))
+    }
+}
+
+/// Whether either call writes memory that the other uses.
+fn conflict(a: &Call, b: &Call) -> bool {
+    let writes_to = |writer: &Call, user: &Call| {
+        let used = || user.inputs.iter().chain(user.outputs.iter().map(|(blob, _)| blob));
+        writer.outputs.iter().any(|(written, _)| used().any(|blob| blob.shares_data_with(written)))
+    };
+    writes_to(a, b) || writes_to(b, a)
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Executor").field("plan", &self.plan).finish_non_exhaustive()
+    }
+}

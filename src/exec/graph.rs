@@ -1,0 +1,208 @@
+//! A graph as the user names it, and as the passes number it.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::{Operator, Spec};
+use crate::blob::{AnyBlob, Blob};
+use crate::device::Context;
+use crate::element::Contents;
+use crate::error::{Error, Result, ensure, err};
+
+/// Operators, joined by the names of their inputs and outputs.
+///
+/// Nodes run in the order in which they were added, except that one waits for its inputs.
+/// Nothing is checked until the graph is given to an [`Executor`](super::Executor).
+#[derive(Default)]
+pub struct Graph {
+    variables: Vec<(String, AnyBlob)>,
+    nodes: Vec<Node<String>>,
+    outputs: Vec<String>,
+}
+
+/// `E` is how it names an *entry*: a variable, or an output of a node.
+pub(super) struct Node<E = usize> {
+    pub operator: Box<dyn Operator>,
+    pub context: Context,
+    pub inputs: Vec<E>,
+    pub outputs: Vec<E>,
+}
+
+impl Graph {
+    /// A graph with nothing in it.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Names a blob of yours. The graph shares its data, and never writes it.
+    pub fn variable<T: Contents>(&mut self, name: &str, blob: &Blob<T>) -> &mut Self {
+        self.variables.push((name.into(), blob.untyped_alias()));
+        self
+    }
+
+    /// Adds a node.
+    pub fn node(
+        &mut self,
+        operator: impl Operator,
+        context: Context,
+        inputs: &[&str],
+        outputs: &[&str],
+    ) -> &mut Self {
+        let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
+        self.nodes.push(Node {
+            operator: Box::new(operator),
+            context,
+            inputs: owned(inputs),
+            outputs: owned(outputs),
+        });
+        self
+    }
+
+    /// Marks a value that is wanted after a run. The memory of all others is reused.
+    pub fn output(&mut self, name: &str) -> &mut Self {
+        self.outputs.push(name.into());
+        self
+    }
+
+    pub(super) fn index(self) -> Result<Indexed> {
+        let variables = self.variables.iter().map(|(name, _)| (name, None));
+        let results = self
+            .nodes
+            .iter()
+            .enumerate()
+            .flat_map(|(at, node)| node.outputs.iter().map(move |name| (name, Some(at))));
+        let (names, producers): (Vec<_>, Vec<_>) =
+            variables.chain(results).map(|(name, node)| (name.clone(), node)).unzip();
+        let mut entries = HashMap::with_capacity(names.len());
+        for (entry, name) in names.iter().enumerate() {
+            if entries.insert(name.clone(), entry).is_some() {
+                return Err(
+                    err!(AlreadyExists, "the graph has two values of this name").in_blob(name)
+                );
+            }
+        }
+        let number = |names: &[String]| -> Result<Vec<_>> {
+            let find = |name: &String| {
+                entries.get(name).copied().ok_or_else(|| {
+                    err!(Missing, "no variable or node gives this value").in_blob(name)
+                })
+            };
+            names.iter().map(find).collect()
+        };
+        let numbered = self.nodes.into_iter().map(|Node { operator, context, inputs, outputs }| {
+            Ok(Some(Node {
+                operator,
+                context,
+                inputs: number(&inputs)?,
+                outputs: number(&outputs)?,
+            }))
+        });
+        let nodes = in_order(numbered.collect::<Result<_>>()?, &producers, &names)?;
+        let outputs = number(&self.outputs)?;
+        let variables = self.variables.into_iter().map(|(_, blob)| blob).collect();
+        Ok(Indexed { names, entries, variables, nodes, outputs })
+    }
+}
+
+/// A depth-first sort with a stack of its own, since an unrolled network is very deep.
+fn in_order(
+    mut nodes: Vec<Option<Node>>,
+    producers: &[Option<usize>],
+    names: &[String],
+) -> Result<Vec<Node>> {
+    let (mut sorted, mut started) = (Vec::with_capacity(nodes.len()), vec![false; nodes.len()]);
+    let mut stack: Vec<_> = (0..nodes.len()).rev().map(|at| (at, 0)).collect();
+    while let Some((at, next_input)) = stack.pop() {
+        let Some(node) = &nodes[at] else { continue };
+        started[at] = true;
+        let Some(&input) = node.inputs.get(next_input) else {
+            sorted.extend(nodes[at].take());
+            continue;
+        };
+        stack.push((at, next_input + 1));
+        if let Some(producer) = producers[input].filter(|&producer| nodes[producer].is_some()) {
+            if started[producer] {
+                return Err(err!(
+                    InvalidInput,
+                    "the graph has a cycle: this value depends on itself"
+                )
+                .in_blob(&names[input]));
+            }
+            stack.push((producer, 0));
+        }
+    }
+    Ok(sorted)
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("nodes", &self.nodes.len())
+            .field("outputs", &self.outputs)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A graph whose nodes are in order. The first entries are its variables.
+pub(super) struct Indexed {
+    pub names: Vec<String>,
+    pub entries: HashMap<String, usize>,
+    pub variables: Vec<AnyBlob>,
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<usize>,
+}
+
+impl Indexed {
+    pub fn is_variable(&self, entry: usize) -> bool {
+        entry < self.variables.len()
+    }
+
+    /// For each entry, the number of node inputs and graph outputs that it is.
+    pub fn references(&self) -> Vec<usize> {
+        let mut references = vec![0; self.names.len()];
+        self.nodes
+            .iter()
+            .flat_map(|node| &node.inputs)
+            .chain(&self.outputs)
+            .for_each(|&entry| references[entry] += 1);
+        references
+    }
+
+    /// Asks each operator in turn what its outputs will be.
+    pub fn infer(&self) -> Result<Vec<Spec>> {
+        let mut specs: Vec<_> =
+            self.variables.iter().map(|blob| Some(Spec(blob.raw.form.clone()))).collect();
+        specs.resize(self.names.len(), None);
+        for (at, node) in self.nodes.iter().enumerate() {
+            let inputs: Vec<_> =
+                node.inputs.iter().filter_map(|&entry| specs[entry].clone()).collect();
+            let infer = || {
+                let outputs = node.operator.outputs(&inputs)?;
+                ensure!(
+                    outputs.len() == node.outputs.len(),
+                    Mismatch,
+                    "it has {} outputs, and {} are named",
+                    outputs.len(),
+                    node.outputs.len()
+                );
+                Ok(outputs)
+            };
+            let outputs = infer().map_err(|error| self.locate(at, error))?;
+            node.outputs.iter().zip(outputs).for_each(|(&entry, spec)| specs[entry] = Some(spec));
+        }
+        Ok(specs.into_iter().flatten().collect())
+    }
+
+    /// As in `Add(a, b) -> sum`.
+    pub fn describe(&self, node: usize) -> String {
+        let Node { operator, inputs, outputs, .. } = &self.nodes[node];
+        let list = |entries: &[usize]| {
+            entries.iter().map(|&entry| &self.names[entry][..]).collect::<Vec<_>>().join(", ")
+        };
+        format!("{}({}) -> {}", operator.name(), list(inputs), list(outputs))
+    }
+
+    pub fn locate(&self, node: usize, error: Error) -> Error {
+        error.context(self.describe(node))
+    }
+}

@@ -1,0 +1,119 @@
+//! cuDNN's dropout descriptor, over a state that is initialised once for each seeding.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::{Mutex, OnceLock};
+
+use cudarc::cudnn::sys;
+
+use super::Dropout;
+use super::streams::RandomStreams;
+use crate::device::{Stream, load_library};
+use crate::error::{Result, ensure};
+use crate::memory::{GpuViewMut, Intent, SyncedMemory};
+use crate::parallel::lock;
+
+#[derive(Debug, Default)]
+pub(super) struct States(Mutex<Option<Initialised>>);
+
+#[derive(Debug)]
+struct Initialised {
+    memory: SyncedMemory,
+    seedings: u64,
+    seed: u64,
+}
+
+/// A cuDNN dropout descriptor, and the sole right to its state until this is dropped.
+#[derive(Debug)]
+pub struct CudnnDropout {
+    descriptor: Descriptor,
+    _states: GpuViewMut<'static, u8>,
+}
+
+#[derive(Debug)]
+struct Descriptor(sys::cudnnDropoutDescriptor_t);
+
+impl CudnnDropout {
+    /// The `cudnnDropoutDescriptor_t`, valid while this lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.descriptor.0.cast()
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: cuDNN made it, and nothing else destroys it.
+        let _ = unsafe { sys::cudnnDestroyDropoutDescriptor(self.0) };
+    }
+}
+
+fn check(status: sys::cudnnStatus_t, action: &str) -> Result<()> {
+    ensure!(
+        status == sys::cudnnStatus_t::CUDNN_STATUS_SUCCESS,
+        Device,
+        "cannot {action}: cuDNN status {}",
+        status as u32
+    );
+    Ok(())
+}
+
+impl Dropout {
+    /// A descriptor for `cudnnDropoutForward`, with the handle set to `stream`.
+    ///
+    /// The first use after a seeding or a restore initialises the state, which is slow; later
+    /// ones only restore the descriptor. That state is cuDNN's own and is in no checkpoint, so a
+    /// resumed run gets other masks than an unbroken one. [`mask`](Self::mask) resumes exactly.
+    ///
+    /// # Safety
+    /// `handle` must be a live `cudnnHandle_t` that no other thread is using, and its context,
+    /// the primary one of the stream's GPU, must be current on this thread.
+    pub unsafe fn cudnn_descriptor(
+        &self,
+        handle: *mut c_void,
+        stream: &Stream,
+        rate: f32,
+    ) -> Result<CudnnDropout> {
+        static INSTALLED: OnceLock<bool> = OnceLock::new();
+        let context = self.generator.context;
+        ensure!(
+            stream.context() == context,
+            Mismatch,
+            "the dropout state is on {context}, and the stream on {}",
+            stream.context()
+        );
+        ensure!((0.0..=1.0).contains(&rate), InvalidInput, "{rate} is not a probability");
+        let installed = INSTALLED.get_or_init(|| {
+            load_library(&["libcudnn.so", "libcudnn.so.9", "cudnn64_9.dll"]).is_some()
+        });
+        ensure!(*installed, Device, "cuDNN is not installed: libcudnn.so.9 was not found");
+
+        let (handle, mut descriptor, mut bytes) = (handle.cast(), null_mut(), 0);
+        // SAFETY: the caller vouches for the handle; the calls write only what they are given.
+        let descriptor = unsafe {
+            check(sys::cudnnSetStream(handle, stream.as_raw().cast()), "set the stream")?;
+            check(sys::cudnnDropoutGetStatesSize(handle, &mut bytes), "size the dropout state")?;
+            check(sys::cudnnCreateDropoutDescriptor(&mut descriptor), "make a descriptor")?;
+            Descriptor(descriptor)
+        };
+        let (mut current, seedings) = (lock(&self.cudnn.0), self.generator.seedings());
+        let (memory, seed, is_new) = match &*current {
+            Some(known) if known.seedings == seedings => (known.memory.alias(), known.seed, false),
+            _ => {
+                (SyncedMemory::new(bytes), RandomStreams::at(self.generator.reserve(1)).key(), true)
+            }
+        };
+        let mut states = memory.write_device::<u8>(memory.size(), Some(stream), Intent::Modify)?;
+        let set = if is_new {
+            sys::cudnnSetDropoutDescriptor
+        } else {
+            sys::cudnnRestoreDropoutDescriptor
+        };
+        // SAFETY: the view is the right to use the state on the handle's stream.
+        let status = unsafe {
+            set(descriptor.0, handle, rate, states.as_mut_ptr().cast(), memory.size(), seed)
+        };
+        check(status, "set the dropout state")?;
+        *current = Some(Initialised { memory, seedings, seed });
+        Ok(CudnnDropout { descriptor, _states: states })
+    }
+}
