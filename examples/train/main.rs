@@ -30,10 +30,10 @@ struct Arguments {
     #[arg(long, default_value = "target/train")]
     dir: PathBuf,
     /// Train until this step
-    #[arg(long, default_value_t = 1000)]
+    #[arg(long, default_value_t = 3000)]
     steps: u64,
     /// Save at every multiple of this step
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, default_value_t = 250, value_parser = clap::value_parser!(u64).range(1..))]
     every: u64,
     /// The text to learn [default: the Apache licence]
     #[arg(long, value_name = "FILE")]

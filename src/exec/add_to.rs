@@ -28,6 +28,8 @@ pub(super) fn detect_inplace_add_to(graph: &Indexed) -> AddTo {
     // For each entry: the last node that has written or read it so far, and where it comes from.
     let (mut last_use, mut origin) = (vec![0; graph.names.len()], vec![None; graph.names.len()]);
     let mut reads = vec![0; graph.names.len()];
+    // A skipped add may come after the operator that adds to its sum, so a chain goes by its start.
+    let mut chain_start = Vec::from_iter(0..graph.names.len());
     for (at, node) in graph.nodes.iter().enumerate() {
         let mut written_by = at;
         if let (true, &[left, right]) =
@@ -48,7 +50,8 @@ pub(super) fn detect_inplace_add_to(graph: &Indexed) -> AddTo {
                     && maker.operator.can_add_to(output)
                 {
                     (found.addto_entry[added], found.skip_plus_node[at], written_by) =
-                        (Some(base), true, producer);
+                        (Some(chain_start[base]), true, producer);
+chain_start[node.outputs[0]] = chain_start[base];
                     break;
                 }
             }

@@ -156,7 +156,9 @@ fn draws_are_pinned() {
         drawn::<f32>(6, |blob| resources.dropout(Cpu, "pinned")?.mask(blob, 0.5)),
         resources.parallel_random(Cpu, "pinned").unwrap().next_streams().get(7).next_u64(),
     );
-    assert_eq!(found, "PINNED");
+    assert_eq!(found, "[1, 3, 4, 0, 2] [0.81530535, 0.7552128, 0.8725415] [-1.9656414, 0.6231206, -0.4591951] \
+         [0.18516381, 0.3060559, 3.0470214] [0, 1, 0, 0, 1, 0, 0, 1] [92, -55, 26] \
+         [0.0, 0.0, 2.0, 0.0, 0.0, 0.0] 8651519730095730571");
 }
 
 #[test]
