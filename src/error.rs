@@ -112,6 +112,11 @@ impl Error {
         }
     }
 
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
     /// Puts words before the message.
     pub(crate) fn context(mut self, words: impl fmt::Display) -> Self {
         self.0.message = format!("{words}: {}", self.0.message);

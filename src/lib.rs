@@ -82,6 +82,6 @@ pub use store::{
     StoreVerification,
 };
 pub use tools::{
-    Change, Difference, ExportReport, OpenOptions, SaveOptions, Stats, Writer, diff, load, open,
-    open_mapped, save,
+    Change, Difference, ExportReport, OpenOptions, Overflows, SaveOptions, Stats, Writer, diff,
+    load, open, open_mapped, save,
 };

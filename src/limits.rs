@@ -21,6 +21,9 @@ pub struct Limits {
     pub nesting: usize,
     /// The number of a blob's axes. Default: 32.
     pub rank: usize,
+    /// The bytes of values that a foreign file may describe without holding them, as broadcast
+    /// views, overlapping views and sparse arrays do. Default: 4 GiB.
+    pub expansion_bytes: usize,
 }
 
 impl Default for Limits {
@@ -30,8 +33,13 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub(crate) const DEFAULT: Self =
-        Self { index_bytes: 1 << 30, entries: 1 << 24, nesting: 128, rank: 32 };
+    pub(crate) const DEFAULT: Self = Self {
+        index_bytes: 1 << 30,
+        entries: 1 << 24,
+        nesting: 128,
+        rank: 32,
+        expansion_bytes: 4 << 30,
+    };
 
     pub(crate) fn check_index_bytes(&self, bytes: usize) -> Result<()> {
         ensure!(
@@ -59,6 +67,16 @@ impl Limits {
             Limit,
             "the tree is deeper than the nesting limit of {}",
             self.nesting
+        );
+        Ok(())
+    }
+
+    pub(crate) fn check_expansion(&self, bytes: usize) -> Result<()> {
+        ensure!(
+            bytes <= self.expansion_bytes,
+            Limit,
+            "the values are {bytes} bytes larger than what is stored, past the expansion_bytes limit of {}",
+            self.expansion_bytes
         );
         Ok(())
     }

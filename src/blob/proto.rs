@@ -44,9 +44,7 @@ impl ProtoFields {
                     limits.check_rank(dims.len())
                 })?,
                 (DTYPE, Field::Varint(code)) => dtype = DType::from_code(code)?,
-                (VERSION, Field::Varint(zigzag)) => {
-                    version = Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
-                }
+                (VERSION, Field::Varint(zigzag)) => version = Some(wire::unzigzag(zigzag)),
                 (PIECES, Field::Delimited(piece)) => {
                     pieces += 1;
                     limits.check_entries(pieces)?;

@@ -7,7 +7,7 @@ use super::Checkpoint;
 use crate::error::{Error, Result, ensure};
 use crate::format::GoodChunks;
 use crate::parallel::lock;
-use crate::state::{self, Named};
+use crate::state::{self, Named, State, Value};
 
 /// What [`Checkpoint::verify`] found.
 #[derive(Clone, Debug)]
@@ -43,6 +43,26 @@ impl Checkpoint {
     /// Damage is reported in the result. An error means that the check could not be made.
     pub fn verify(&self) -> Result<Verification> {
         self.verify_unless(None)
+    }
+
+    /// Reads every blob, and returns the state without those that are damaged, with an error for
+    /// each of those. A file whose index is damaged does not open, so it cannot be salvaged.
+    pub fn salvage(&self) -> Result<(State, Vec<Error>)> {
+        ensure!(
+            self.settings.verify,
+            InvalidInput,
+            "the checkpoint was opened with verification off"
+        );
+        let (storages, ties) = state::distinct(self.blobs());
+        let (damage, mut ties, mut lost) =
+            (damaged_blobs(&storages, self.settings.threads)?, ties.into_iter(), Vec::new());
+        let whole = self.select(|name, value| {
+            let error = matches!(value.untagged(), Value::Blob(_))
+                .then(|| damage.get(&ties.next()?))
+                .flatten();
+            error.inspect(|&error| lost.push(error.clone().in_blob(name))).is_none()
+        });
+        Ok((whole, lost))
     }
 
     /// As [`Checkpoint::verify`], passing over chunks that are known to be good.

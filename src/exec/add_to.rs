@@ -51,7 +51,7 @@ pub(super) fn detect_inplace_add_to(graph: &Indexed) -> AddTo {
                 {
                     (found.addto_entry[added], found.skip_plus_node[at], written_by) =
                         (Some(chain_start[base]), true, producer);
-chain_start[node.outputs[0]] = chain_start[base];
+                    chain_start[node.outputs[0]] = chain_start[base];
                     break;
                 }
             }

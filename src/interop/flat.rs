@@ -7,10 +7,11 @@ use super::Format;
 use crate::error::{IoContext, Result, err};
 use crate::format::{WriteSettings, check_limits};
 use crate::progress;
-use crate::state::{self, Named, Span, State};
+use crate::shape::Form;
+use crate::state::{self, Named, Span, State, Value};
 
-pub(super) struct Flat<'a> {
-    state: &'a State,
+pub(crate) struct Flat<'a> {
+    pub state: &'a State,
     pub blobs: Vec<Named<'a>>,
 }
 
@@ -25,13 +26,38 @@ impl<'a> Flat<'a> {
         Ok(Self { state, blobs })
     }
 
+    /// For a format of one nameless blob.
+    pub(super) fn only_blob(&self) -> Result<&Named<'a>> {
+        match &self.blobs[..] {
+            [only] => Ok(only),
+            all => Err(err!(
+                Unsupported,
+                "the format holds one blob, and there are {}; select one",
+                all.len()
+            )),
+        }
+    }
+
+    /// Whether the state is a list of blobs, whose names are only their positions.
+    pub(super) fn is_list(&self) -> bool {
+        matches!(self.state.root().untagged(), Value::List(items) if items.iter().all(|item| matches!(item.untagged(), Value::Blob(_))))
+    }
+
+    /// Works something out for every blob, before any is written.
+    pub(super) fn each<T>(&self, work: impl Fn(&str, &Form) -> Result<T>) -> Result<Vec<T>> {
+        self.blobs
+            .iter()
+            .map(|(name, blob)| work(name, &blob.form).map_err(|error| error.in_blob(name)))
+            .collect()
+    }
+
     pub fn left_out(&self, format: Format) -> Vec<String> {
         let mut left_out: Vec<_> =
             self.state.plain_values().into_iter().map(|(name, _)| name).collect();
         left_out.extend(
             self.blobs
                 .iter()
-                .filter(|(_, blob)| blob.version().is_some())
+                .filter(|(_, blob)| blob.version().is_some() && format != Format::SingaCheckpoint)
                 .map(|(name, _)| format!("the version of {name}")),
         );
         if format != Format::Safetensors {

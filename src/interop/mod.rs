@@ -1,9 +1,17 @@
 //! Other people's formats.
 
+mod archive;
+mod cursor;
 mod detect;
 mod flat;
-mod raw;
+mod import;
+mod mxnet;
+mod numpy;
+mod protobuf;
+mod pytorch;
+mod readers;
 mod safetensors;
+mod tags;
 
 use std::fmt;
 use std::io::Write;
@@ -11,11 +19,12 @@ use std::path::Path;
 use std::str::FromStr;
 
 pub(crate) use detect::detect;
+pub(crate) use flat::Flat;
+pub(crate) use import::{Imported, Opening};
 
-use crate::error::{Error, Result, err};
+use crate::error::{Error, Result, ensure, err};
 use crate::format::WriteSettings;
-use crate::state::{ReadSettings, State};
-use crate::storage::Input;
+use protobuf::{caffe, onnx, singa};
 
 macro_rules! formats {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $extensions:expr;)+) => {
@@ -47,6 +56,28 @@ formats! {
     Pblob = "pblob", ["pblob"];
     /// A safetensors file, or the `index.json` of a sharded model.
     Safetensors = "safetensors", ["safetensors"];
+    /// A lone `BlobProto` of Apache SINGA 0.1 to 0.3.
+    SingaBlob = "blobproto", ["blobproto"];
+    /// A checkpoint of SINGA 0.1 to 0.3.
+    SingaCheckpoint = "blobprotos", ["blobprotos", "singa"];
+    /// A snapshot of SINGA 1.0 and later. It is only read.
+    SingaSnapshot = "singa-snapshot", [];
+    /// Caffe's weights. Writing them needs a [template](crate::SaveOptions::template).
+    CaffeModel = "caffemodel", ["caffemodel", "caffe"];
+    /// A lone `BlobProto` of Caffe.
+    CaffeBlob = "binaryproto", ["binaryproto"];
+    /// Caffe's optimizer state. It is only read.
+    CaffeSolver = "solverstate", ["solverstate"];
+    /// MXNet's list of arrays.
+    Mxnet = "mxnet", ["params", "nd"];
+    /// One NumPy array.
+    Npy = "npy", ["npy"];
+    /// A zip archive of NumPy arrays.
+    Npz = "npz", ["npz"];
+    /// What `torch.save` writes. It is only read.
+    Pytorch = "pytorch", ["pt", "pth", "ckpt", "torch"];
+    /// An ONNX model's weights. They are only read.
+    Onnx = "onnx", ["onnx"];
 }
 
 impl Format {
@@ -60,7 +91,7 @@ impl Format {
 
     /// Whether the format holds numbers, strings and other plain values, and not only blobs.
     pub fn holds_plain_values(self) -> bool {
-        self == Self::Pblob
+        matches!(self, Self::Pblob | Self::Pytorch | Self::CaffeSolver)
     }
 }
 
@@ -88,41 +119,59 @@ impl FromStr for Format {
     }
 }
 
-/// What a reader is given.
-pub(crate) struct Opening<'a> {
-    pub input: &'a Input,
-    pub settings: &'a ReadSettings,
-    /// Opens a file that this one names, if the name stays inside this one's folder.
-    pub open_sibling: &'a dyn Fn(&str) -> Result<Input>,
-}
-
-/// What a reader gives.
-#[derive(Default)]
-pub(crate) struct Imported {
-    pub state: State,
-    /// Things that the user should know, which did not stop the reading.
-    pub warnings: Vec<String>,
-    pub has_checksums: bool,
-}
-
 pub(crate) fn read(format: Format, opening: &Opening<'_>) -> Result<Imported> {
-    match format {
+    let read = match format {
         Format::Pblob => unreachable!("our own format is not an import"),
-        Format::Safetensors => safetensors::read(opening),
-    }
+        Format::Safetensors => safetensors::read,
+        Format::SingaBlob => singa::read_blob,
+        Format::SingaCheckpoint => singa::read_checkpoint,
+        Format::SingaSnapshot => singa::read_snapshot,
+        Format::CaffeModel => caffe::read_model,
+        Format::CaffeBlob => caffe::read_blob,
+        Format::CaffeSolver => caffe::read_solver,
+        Format::Mxnet => mxnet::read,
+        Format::Npy => numpy::read_npy,
+        Format::Npz => numpy::read_npz,
+        Format::Pytorch => pytorch::read,
+        Format::Onnx => onnx::read,
+    };
+    read(opening).map_err(|error| match error.kind() {
+        crate::ErrorKind::AlreadyExists => error.with_kind(crate::ErrorKind::Damaged),
+        _ => error,
+    })
 }
 
-/// Writes a state in a foreign format. Returns what that format could not hold.
+/// Writes blobs in a foreign format. Returns the template's blobs that kept their values.
 pub(crate) fn write(
     format: Format,
-    state: &State,
+    flat: &Flat<'_>,
+    template: Option<&Opening<'_>>,
     out: &mut dyn Write,
     settings: &WriteSettings,
 ) -> Result<Vec<String>> {
-    let flat = flat::Flat::new(state, settings)?;
-    match format {
-        Format::Pblob => unreachable!("our own format is not an export"),
-        Format::Safetensors => safetensors::write(&flat.blobs, state.metadata(), out, settings)?,
-    }
-    Ok(flat.left_out(format))
+    ensure!(
+        !settings.compress || format == Format::Npz,
+        Unsupported,
+        "{format} has no compression"
+    );
+    let write = match format {
+        Format::Safetensors => safetensors::write,
+        Format::SingaBlob => singa::write_blob,
+        Format::SingaCheckpoint => singa::write_checkpoint,
+        Format::CaffeBlob => caffe::write_blob,
+        Format::Mxnet => mxnet::write,
+        Format::Npy => numpy::write_npy,
+        Format::Npz => numpy::write_npz,
+        Format::CaffeModel => {
+            let template = template.ok_or_else(|| {
+                err!(
+                    InvalidInput,
+                    "a .caffemodel also describes its layers, so writing one needs a template"
+                )
+            })?;
+            return caffe::write_model(flat, template, out, settings);
+        }
+        _ => return Err(err!(Unsupported, "parablob reads {format}, but does not write it")),
+    };
+    write(flat, out, settings).map(|()| Vec::new())
 }

@@ -112,6 +112,13 @@ impl HostBuffer {
         Some(Self::new(bytes.as_ptr().cast_mut(), bytes.len(), Origin::Mapped, map.clone()))
     }
 
+    /// A part of a file's pages.
+    pub fn mapped_part(&self, offset: usize, len: usize) -> Option<Self> {
+        let part =
+            self.bytes().get(offset..offset + len).filter(|_| self.origin == Origin::Mapped)?;
+        Some(Self::new(part.as_ptr().cast_mut(), len, Origin::Mapped, self.owner.clone()))
+    }
+
     /// Gives back the `Vec` that was adopted, if it was one of `T`.
     ///
     /// # Safety

@@ -52,10 +52,9 @@ impl LazyBlob {
         form: Form,
         origin: &Arc<Origin>,
         name: &str,
-        reader: impl Reader + 'static,
+        reader: Arc<dyn Reader>,
     ) -> Self {
-        let source =
-            LoneSource { origin: origin.clone(), name: name.to_owned(), reader: Arc::new(reader) };
+        let source = LoneSource { origin: origin.clone(), name: name.to_owned(), reader };
         Self::stored(form, None, Arc::new(source), 0)
     }
 
@@ -116,6 +115,7 @@ impl LazyBlob {
         let region = Region::new(&self.form, ranges).map_err(|error| self.locate(error))?;
         let form = Form::new(dtype, &region.extent)?;
         let reader = BlobReader::open("", self)?;
+        reader.check_whole()?;
         let mut buffer = HostBuffer::zeroed(form.bytes)?;
         let run = region.run_length(dims);
         // A chunk that two jobs share is decoded twice, so a job is several chunks long.

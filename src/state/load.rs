@@ -163,7 +163,7 @@ impl State {
     /// Every target must be in the state with its type and shape, and every blob of the state
     /// must have a target; that is checked before anything is written. A target that lives on
     /// a GPU is filled there. If a read then fails, the targets hold a mixture of old values,
-    /// new ones and zeros, but never a damaged one.
+    /// new ones and zeros, but from a `.pblob` file never a damaged one.
     ///
     /// ```
     /// # use parablob::{Blob, State, Target};

@@ -5,6 +5,7 @@ mod int;
 mod lazy;
 mod load;
 mod names;
+mod select;
 mod shard;
 mod source;
 mod stream;

@@ -69,6 +69,12 @@ pub(crate) trait Reader: Send + Sync {
     /// Fills `to`, whose ends lie between elements. Checks whatever the format lets it check.
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()>;
 
+    /// Checks a checksum that covers all the values, before only a part of them is read.
+    /// Without this call, it is checked by the read that completes a pass over them.
+    fn check_whole(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Where a read from `offset` should end to waste no work, if that matters.
     fn span_end(&self, _offset: usize) -> Option<usize> {
         None
@@ -225,6 +231,13 @@ impl<'a> BlobReader<'a> {
             .inspect_err(|_| to.fill(0))
     }
 
+    pub fn check_whole(&self) -> Result<()> {
+        match &self.access {
+            Access::Stored(reader) => reader.check_whole().map_err(|error| self.locate(error)),
+            _ => Ok(()),
+        }
+    }
+
     pub fn span_end(&self, offset: usize) -> usize {
         let preferred = match &self.access {
             Access::Stored(reader) => reader.span_end(offset),
@@ -235,7 +248,9 @@ impl<'a> BlobReader<'a> {
 
     pub fn mapped(&self) -> Option<HostBuffer> {
         match &self.access {
-            Access::Stored(reader) => reader.mapped(),
+            Access::Stored(reader) => reader.mapped().filter(|pages| {
+                pages.start().addr().get().is_multiple_of(self.blob.dtype().word_bytes())
+            }),
             _ => None,
         }
     }

@@ -184,6 +184,7 @@ impl Write for RealFile {
 impl NewFile for RealFile {
     fn finish(&mut self) -> io::Result<()> {
         self.writer.flush()?;
+        self.writer = Box::new(io::sink());
         let sync = || if self.durable { self.file.sync_all() } else { Ok(()) };
         sync()?;
         if let Some(path) = self.unnamed.take() {

@@ -184,6 +184,10 @@ impl Write for Pending {
 }
 
 impl Upload for Pending {
+    fn finish(&mut self) -> Result<()> {
+        self.file.finish().cannot("write").map_err(|error| error.in_file(&self.destination))
+    }
+
     fn commit(&mut self) -> Result<()> {
         let Folder { disk, path: folder } = &self.folder;
         let mut commit = || {

@@ -111,6 +111,11 @@ impl Input {
         &self.0.path
     }
 
+    /// How much is worth reading for a small request.
+    pub fn read_ahead(&self) -> usize {
+        self.0.file.read_ahead()
+    }
+
     pub fn id(&self) -> usize {
         self.0.id
     }
@@ -119,6 +124,7 @@ impl Input {
         error.in_file(self.path())
     }
 
+    #[inline]
     pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
         let check = || {
             let inside = offset.checked_add(len).is_some_and(|end| end <= self.len());

@@ -63,6 +63,11 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A file being written. Dropping it before its commit removes it.
 pub(crate) trait Upload: Write + Send {
+    /// Does the slow part of the commit, and frees the buffers. Nothing more may be written.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn commit(&mut self) -> Result<()>;
 }
 

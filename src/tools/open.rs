@@ -148,23 +148,16 @@ impl OpenOptions {
         storage: Option<Arc<dyn Storage>>,
         prepare: &dyn Fn(&mut Input) -> Result<()>,
     ) -> Result<Checkpoint> {
+        let opening =
+            Opening { input: &input, settings: &self.settings, storage: storage.as_ref(), prepare };
         let format = self
             .format
-            .map_or_else(|| interop::detect(&input), Ok)
+            .map_or_else(|| interop::detect(&opening), Ok)
             .map_err(|error| input.locate(error))?;
         if format == Format::Pblob {
             let (file, state) = PblobFile::open(input, storage, &self.settings)?;
             return Ok(Checkpoint::from_pblob(file, state, Vec::new()));
         }
-        let open_sibling = |name: &str| {
-            let storage = storage
-                .as_ref()
-                .ok_or_else(|| err!(NotFound, "it needs the file \"{name}\" beside it"))?;
-            let mut sibling = storage.open(storage::confined(name)?)?;
-            prepare(&mut sibling).map(|()| sibling)
-        };
-        let opening =
-            Opening { input: &input, settings: &self.settings, open_sibling: &open_sibling };
         let imported = interop::read(format, &opening).map_err(|error| input.locate(error))?;
         Ok(Checkpoint::from_import(imported, format, input.path(), &self.settings))
     }
@@ -172,7 +165,13 @@ impl OpenOptions {
 
 /// The file to open for a path that may be a model's folder.
 fn model_file(path: &Path) -> Result<PathBuf> {
-    const USUAL: [&str; 3] = ["model.pblob", "model.safetensors.index.json", "model.safetensors"];
+    const USUAL: [&str; 5] = [
+        "model.pblob",
+        "model.safetensors.index.json",
+        "model.safetensors",
+        "pytorch_model.bin.index.json",
+        "pytorch_model.bin",
+    ];
     if !path.is_dir() {
         return Ok(path.to_owned());
     }

@@ -1,14 +1,14 @@
 //! Saving a whole state, in our format or another.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::error::{IoContext, Result, ensure};
 use crate::format::{Encoder, WriteSettings};
-use crate::interop::{self, Format};
+use crate::interop::{self, Flat, Format, Opening};
 use crate::limits::Limits;
 use crate::progress::Progress;
-use crate::state::State;
+use crate::state::{ReadSettings, State};
 use crate::storage;
 
 /// Saves a state as a `.pblob` file, whatever the extension of `path`.
@@ -38,6 +38,7 @@ pub fn save(state: &State, path: impl AsRef<Path>) -> Result<()> {
 #[must_use]
 pub struct SaveOptions {
     pub(crate) settings: WriteSettings,
+    template: Option<PathBuf>,
 }
 
 /// What became of a state in another format.
@@ -46,6 +47,8 @@ pub struct SaveOptions {
 pub struct ExportReport {
     /// What the format could not hold: the flat names of plain values, then versions and metadata.
     pub left_out: Vec<String>,
+    /// The blobs of the [template](SaveOptions::template) for which the state had no new values.
+    pub kept_from_template: Vec<String>,
 }
 
 impl SaveOptions {
@@ -86,6 +89,13 @@ impl SaveOptions {
         self
     }
 
+    /// For writing a `.caffemodel`: the model that is copied, with the state's values in place
+    /// of its own. Each blob must have a counterpart there, of its name, type and shape.
+    pub fn template(mut self, path: impl Into<PathBuf>) -> Self {
+        self.template = Some(path.into());
+        self
+    }
+
     /// As [`save`], with these options.
     pub fn save(&self, state: &State, path: impl AsRef<Path>) -> Result<()> {
         self.export(state, path, Format::Pblob).map(drop)
@@ -116,13 +126,31 @@ impl SaveOptions {
         mut sink: impl Write,
         format: Format,
     ) -> Result<ExportReport> {
+        ensure!(
+            self.template.is_none() || format == Format::CaffeModel,
+            InvalidInput,
+            "only a .caffemodel is written from a template"
+        );
         if format == Format::Pblob {
             Encoder::new(&mut sink as &mut dyn Write, &self.settings)?.write_state(state, None)?;
             return Ok(ExportReport::default());
         }
-        ensure!(!self.settings.compress, Unsupported, "{format} has no compression");
-        let left_out = interop::write(format, state, &mut sink, &self.settings)?;
+        let flat = Flat::new(state, &self.settings)?;
+        let template = self
+            .template
+            .as_deref()
+            .map(|path| storage::resolve(path).and_then(|(storage, name)| storage.open(&name)))
+            .transpose()?;
+        let settings = ReadSettings { limits: self.settings.limits, ..ReadSettings::DEFAULT };
+        let template = template.as_ref().map(|input| Opening {
+            input,
+            settings: &settings,
+            storage: None,
+            prepare: &|_| Ok(()),
+        });
+        let kept_from_template =
+            interop::write(format, &flat, template.as_ref(), &mut sink, &self.settings)?;
         sink.flush().cannot("write")?;
-        Ok(ExportReport { left_out })
+        Ok(ExportReport { left_out: flat.left_out(format), kept_from_template })
     }
 }

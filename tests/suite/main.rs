@@ -1,15 +1,19 @@
 //! Tests of the public interface. They are one program, because linking is most of a test's cost.
 
 mod blobs;
+mod builders;
 mod cli;
+mod convert;
 mod damage;
 mod executor;
 mod files;
 mod fixtures;
+mod foreign;
 mod limits;
 mod proto;
 mod resources;
 mod safetensors;
+mod samples;
 mod saving;
 mod states;
 mod store;

@@ -1,9 +1,10 @@
 use std::io::{self, BufWriter, IsTerminal};
 use std::path::PathBuf;
 
-use parablob::{Error, ErrorKind, Format, Progress, Result, SaveOptions, escape};
+use parablob::{DType, Error, ErrorKind, Format, Progress, Result, SaveOptions, escape};
 
 use crate::bar::with_bar;
+use crate::patterns::Patterns;
 use crate::source::{Reading, total_bytes};
 use crate::{Outcome, text};
 
@@ -22,6 +23,20 @@ pub struct Convert {
     /// Write this format, whatever the extension
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
+    /// Cast every float blob to this type, rounding to the nearest
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<DType>,
+    #[command(flatten)]
+    patterns: Patterns,
+    /// Write safetensors shards of at most this size, such as 5GB, and their index
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size::parse_size(text).map_err(|cause| cause.to_string()))]
+    shard_size: Option<u64>,
+    /// For a .caffemodel: the model to copy, with the new values in place of its own
+    #[arg(long, value_name = "FILE")]
+    template: Option<PathBuf>,
+    /// Write the blobs that are whole, and list those that are damaged
+    #[arg(long)]
+    salvage: bool,
 }
 
 impl Convert {
@@ -39,19 +54,39 @@ impl Convert {
                 self.dst.display()
             ))
         })?;
+        if self.shard_size.is_some() && (to_stdout || format != Format::Safetensors) {
+            return Err(usage("only safetensors files are written in shards".into()));
+        }
         let source = self.reading.open(&self.src, &Progress::new())?;
+        let (state, lost) =
+            if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
+        lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
+        let state = self.patterns.apply(state)?;
+        let (state, overflows) = match self.dtype {
+            Some(dtype) => state.cast(dtype)?,
+            None => (state, Default::default()),
+        };
         let progress = Progress::new();
         let options = SaveOptions::new().compress(self.compress).progress(&progress);
+        let options = self.template.into_iter().fold(options, SaveOptions::template);
         let report =
-            with_bar(
-                &progress,
-                total_bytes(&source, format == Format::Pblob),
-                || match to_stdout {
-                    true => options.export_to(&source, BufWriter::new(io::stdout().lock()), format),
-                    false => options.export(&source, &self.dst, format),
-                },
-            )?;
+            with_bar(&progress, total_bytes(&state, format == Format::Pblob), || {
+                match self.shard_size {
+                    Some(size) => options.export_shards(&state, &self.dst, size as usize),
+                    None if to_stdout => {
+                        options.export_to(&state, BufWriter::new(io::stdout().lock()), format)
+                    }
+                    None => options.export(&state, &self.dst, format),
+                }
+            })?;
+        let overflows: Vec<_> = overflows
+            .counts()
+            .into_iter()
+            .map(|(name, count)| format!("{name} ({count})"))
+            .collect();
+        note_list("values overflow in the cast, and became infinite or the largest", &overflows);
         note_list(&format!("{format} cannot hold these, so they are left out"), &report.left_out);
+        note_list("these keep the template's values", &report.kept_from_template);
         Ok(Outcome::default())
     }
 }

@@ -5,6 +5,7 @@ mod convert;
 mod devices;
 mod diff;
 mod inspect;
+mod patterns;
 mod source;
 mod store;
 mod text;

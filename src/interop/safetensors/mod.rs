@@ -13,14 +13,14 @@ use serde_json::value::RawValue;
 
 pub(super) use shards::is_index;
 
-use super::flat::write_values;
-use super::raw::RawReader;
+use super::flat::{Flat, write_values};
+use super::readers::Data;
 use super::{Imported, Opening};
 use crate::dtype::DType;
 use crate::error::{IoContext, Result, ensure, err};
 use crate::format::WriteSettings;
 use crate::shape::Form;
-use crate::state::{LazyBlob, Named, Origin, ReadSettings, State};
+use crate::state::{LazyBlob, Origin, ReadSettings, State};
 use crate::storage::Input;
 
 const LARGEST_HEADER: usize = 100_000_000;
@@ -91,7 +91,7 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
                 form.bytes
             );
             ranges.push((start, end, name));
-            let reader = RawReader::new(input, data.saturating_add(start), &form)?;
+            let reader = Data::raw(input, data.saturating_add(start), form.bytes)?.reader;
             Ok(LazyBlob::from_reader(form, &origin, name, reader))
         };
         state.insert(name, blob().map_err(|error: crate::Error| error.in_blob(name))?)?;
@@ -117,12 +117,8 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
     Ok(state)
 }
 
-pub(super) fn write(
-    blobs: &[Named<'_>],
-    metadata: &BTreeMap<String, String>,
-    out: &mut dyn Write,
-    settings: &WriteSettings,
-) -> Result<()> {
+pub(super) fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
+    let (blobs, metadata) = (&flat.blobs, flat.state.metadata());
     // The format allows no padding, so wide types go first and every blob ends up aligned.
     let mut order: Vec<_> = (0..blobs.len()).collect();
     order.sort_by_key(|&at| Reverse(blobs[at].1.dtype().bits()));

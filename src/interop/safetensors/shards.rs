@@ -5,8 +5,8 @@ use serde::Deserialize;
 
 use super::{LARGEST_HEADER, is_file, read_file};
 use crate::error::{Result, ensure, err};
-use crate::interop::Opening;
-use crate::state::{Key, Map, State, Value};
+use crate::interop::{self, Format, Opening};
+use crate::state::{Key, Map, State};
 use crate::storage::Input;
 
 #[derive(Deserialize)]
@@ -37,21 +37,15 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<State> {
     let mut shards = IndexMap::<&str, Map>::new();
     for (name, file) in &weight_map {
         if !shards.contains_key(file.as_str()) {
-            let input = (opening.open_sibling)(file).map_err(|error| error.in_blob(name))?;
-            let read = || {
-                ensure!(
-                    is_file(&input.read_vec(0, input.len().min(4096))?)
-                        || crate::interop::detect(&input).map(|_| false)?,
-                    Foreign,
-                    "this shard is not a safetensors file"
-                );
-                read_file(&input, opening.settings)
-            };
-            let mut shard = read().map_err(|error| input.locate(error))?;
+            let input = opening.open_sibling(file).map_err(|error| error.in_blob(name))?;
+            let mut shard = read_shard(&Opening { input: &input, ..*opening })
+                .map_err(|error| input.locate(error))?;
             state.metadata_mut().append(shard.metadata_mut());
-            let Value::Map(tensors) = shard.into() else {
-                unreachable!("a safetensors file is a map")
-            };
+            let mut tensors = Map::new();
+            shard
+                .blobs()
+                .into_iter()
+                .try_for_each(|(name, blob)| tensors.insert(name, blob.clone()))?;
             shards.insert(file, tensors);
         }
         let blob = shards[file.as_str()].get(name).ok_or_else(|| {
@@ -66,4 +60,19 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<State> {
         }
     }
     Ok(state)
+}
+
+/// Models that are older than safetensors have the same index, over PyTorch's files.
+fn read_shard(opening: &Opening<'_>) -> Result<State> {
+    let input = opening.input;
+    if is_file(&input.read_vec(0, input.len().min(4096))?) {
+        return read_file(input, opening.settings);
+    }
+    let format = interop::detect(opening)?;
+    ensure!(
+        format == Format::Pytorch,
+        Foreign,
+        "this shard is neither a safetensors file nor PyTorch's"
+    );
+    Ok(interop::read(format, opening)?.state)
 }

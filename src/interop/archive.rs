@@ -1,0 +1,314 @@
+//! Zip archives, whose entries are read on demand and checked against their CRCs.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::sync::Mutex;
+
+use bytes::Bytes;
+use flate2::read::DeflateDecoder;
+use indexmap::IndexMap;
+use zip::{CompressionMethod, ZipArchive, result::ZipError};
+
+use super::cursor::Cursor;
+use super::import::Importer;
+use super::readers::Data;
+use crate::error::{Error, Result, ensure, err};
+use crate::memory::HostBuffer;
+use crate::parallel::lock;
+use crate::state::{Reader, Scratch};
+use crate::storage::Input;
+
+/// Deflate cannot do better.
+const BEST_RATIO: usize = 1032;
+/// How much that an inflating reader has stepped over is kept, for threads that are a little behind.
+const MOST_KEPT: usize = 64 << 20;
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    input: Input,
+    offset: usize,
+    stored: usize,
+    pub len: usize,
+    is_deflated: bool,
+    pub crc: Option<u32>,
+}
+
+fn zip_error(error: ZipError) -> Error {
+    match error {
+        ZipError::Io(cause) => Error::io("read", cause),
+        ZipError::UnsupportedArchive(cause) => {
+            err!(Unsupported, "the zip archive cannot be read: {cause}")
+        }
+        other => err!(Damaged, "the zip archive is damaged or cut short: {other}"),
+    }
+}
+
+pub(super) fn names(input: &Input) -> Result<Vec<String>> {
+    let archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
+    archive.file_names().map(|name| Ok(name.map_err(zip_error)?.into_owned())).collect()
+}
+
+pub(super) fn entries(
+    importer: &mut Importer<'_>,
+    verify: bool,
+) -> Result<IndexMap<String, Entry>> {
+    let input = importer.input;
+    let mut archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
+    importer.limits.check_entries(archive.len())?;
+    let (mut entries, mut total) = (IndexMap::new(), 0usize);
+    for index in 0..archive.len() {
+        let file = archive.by_index_raw(index).map_err(zip_error)?;
+        let (name, method) = (file.name().map_err(zip_error)?.into_owned(), file.compression());
+        let entry = Entry {
+            input: input.clone(),
+            offset: file.data_start().unwrap_or(u64::MAX) as usize,
+            stored: file.compressed_size() as usize,
+            len: file.size() as usize,
+            is_deflated: method == CompressionMethod::DEFLATE,
+            crc: verify.then_some(file.crc32()),
+        };
+        let check = || {
+            let is_plain =
+                (entry.is_deflated || method == CompressionMethod::STORE) && !file.encrypted();
+            ensure!(
+                is_plain,
+                Unsupported,
+                "the entry is encrypted, or compressed by another method than deflate"
+            );
+            input.check_range(entry.offset, entry.stored)?;
+            let fits = if entry.is_deflated {
+                entry.len / BEST_RATIO <= entry.stored
+            } else {
+                entry.len == entry.stored
+            };
+            ensure!(fits, Damaged, "{} stored bytes cannot give {}", entry.stored, entry.len);
+            Ok(())
+        };
+        check().map_err(|error| error.in_blob(&name))?;
+        total = total.saturating_add(entry.stored);
+        if !name.ends_with('/') {
+            entries.insert(name, entry);
+        }
+    }
+    // Entries that overlap make an archive larger than its file.
+    importer.expand(total.saturating_sub(input.len()))?;
+    Ok(entries)
+}
+
+impl Entry {
+    /// The first bytes, unchecked.
+    pub fn head(&self, len: usize) -> Result<Vec<u8>> {
+        let mut head = vec![0; len.min(self.len)];
+        Self { crc: None, ..self.clone() }.data(0).reader.read_at(
+            0,
+            &mut head,
+            &mut Scratch::default(),
+        )?;
+        Ok(head)
+    }
+
+    /// The contents from `start` on. The CRC is checked by the read that completes a pass.
+    pub fn data(&self, start: usize) -> Data {
+        match self.is_deflated {
+            true => Data::new(
+                Deflated { entry: self.clone(), start, state: Mutex::default() },
+                self.len - start,
+            ),
+            false => Data::new(
+                Stored { entry: self.clone(), start, progress: Mutex::default() },
+                self.len - start,
+            ),
+        }
+    }
+
+    fn check(&self, found: u32) -> Result<()> {
+        ensure!(self.crc.is_none_or(|crc| crc == found), Damaged, "the zip entry fails its CRC");
+        Ok(())
+    }
+}
+
+struct Stored {
+    entry: Entry,
+    start: usize,
+    progress: Mutex<Progress>,
+}
+
+/// CRCs can be joined, so each thread sums what it reads, and no pass of our own is needed.
+#[derive(Default)]
+struct Progress {
+    /// The end and the CRC of each range that has been read, by its start.
+    ranges: BTreeMap<usize, (usize, crc32fast::Hasher)>,
+    verdict: Option<Result<()>>,
+}
+
+impl Stored {
+    fn sum(&self, range: std::ops::Range<usize>) -> Result<crc32fast::Hasher> {
+        let (mut crc, mut buffer) = (crc32fast::Hasher::new(), vec![0; range.len().min(1 << 18)]);
+        for start in range.clone().step_by(1 << 18) {
+            let part = &mut buffer[..(range.end - start).min(1 << 18)];
+            self.entry.input.read_at(self.entry.offset + start, part)?;
+            crc.update(part);
+        }
+        Ok(crc)
+    }
+
+    fn note(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if let Some(verdict) =
+            self.entry.crc.map_or(Some(Ok(())), |_| lock(&self.progress).verdict.clone())
+        {
+            return verdict;
+        }
+        let mut crc = self.sum(0..if offset == 0 { self.start } else { 0 })?;
+        crc.update(bytes);
+        let Progress { ranges, verdict } = &mut *lock(&self.progress);
+        ranges.insert(offset, (offset + bytes.len(), crc));
+        let Some((mut end, mut crc)) = ranges.remove(&0) else { return Ok(()) };
+        while let Some((next_end, next)) = ranges.remove(&end) {
+            crc.combine(&next);
+            end = next_end;
+        }
+        if self.start + end < self.entry.len {
+            ranges.insert(0, (end, crc));
+            return Ok(());
+        }
+        ranges.clear();
+        verdict.insert(self.entry.check(crc.finalize())).clone()
+    }
+}
+
+impl Reader for Stored {
+    fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        self.entry.input.read_buffered(self.entry.offset + self.start + offset, to, scratch)?;
+        self.note(offset, to)
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        let verdict = &mut lock(&self.progress).verdict;
+        if verdict.is_none() && self.entry.crc.is_some() {
+            *verdict = Some(self.entry.check(self.sum(0..self.entry.len)?.finalize()));
+        }
+        verdict.clone().unwrap_or(Ok(()))
+    }
+
+    fn mapped(&self) -> Option<HostBuffer> {
+        self.entry.input.mapped(self.entry.offset + self.start, self.entry.len - self.start, 1)
+    }
+
+    fn check_mapped(&self, offset: usize, span: &[u8]) -> Result<()> {
+        self.note(offset, span)
+    }
+}
+
+struct Deflated {
+    entry: Entry,
+    start: usize,
+    state: Mutex<Inflation>,
+}
+
+#[derive(Default)]
+struct Inflation {
+    decoder: Option<flate2::CrcReader<DeflateDecoder<Compressed>>>,
+    position: usize,
+    /// What was stepped over and has not been asked for, by its position.
+    skipped: BTreeMap<usize, Bytes>,
+    is_checked: bool,
+}
+
+/// What is left of an entry's stored bytes.
+struct Compressed(Entry);
+
+impl Read for Compressed {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        let Entry { input, offset, stored, .. } = &mut self.0;
+        let len = to.len().min(*stored);
+        input.read_at(*offset, &mut to[..len]).map_err(io::Error::other)?;
+        (*offset, *stored) = (*offset + len, *stored - len);
+        Ok(len)
+    }
+}
+
+impl Inflation {
+    fn inflate(&mut self, entry: &Entry, to: &mut [u8]) -> Result<()> {
+        let start = || flate2::CrcReader::new(DeflateDecoder::new(Compressed(entry.clone())));
+        let (mut decoder, position) =
+            (self.decoder.take().unwrap_or_else(start), std::mem::take(&mut self.position));
+        decoder.read_exact(to).map_err(|cause| {
+            cause
+                .downcast()
+                .unwrap_or_else(|cause| err!(Damaged, "the zip entry does not inflate: {cause}"))
+        })?;
+        if position + to.len() < entry.len {
+            (self.decoder, self.position) = (Some(decoder), position + to.len());
+            return Ok(());
+        }
+        entry.check(decoder.crc().sum()).map(|()| self.is_checked = true)
+    }
+
+    /// Fills as much of `to` as was stepped over, and returns how much that is.
+    fn recall(&mut self, offset: usize, to: &mut [u8]) -> usize {
+        let holder = self
+            .skipped
+            .range(..=offset)
+            .next_back()
+            .filter(|(start, bytes)| offset < *start + bytes.len());
+        let Some((start, mut before)) =
+            holder.map(|(start, _)| *start).and_then(|start| self.skipped.remove_entry(&start))
+        else {
+            return 0;
+        };
+        let mut wanted = before.split_off(offset - start);
+        let after = wanted.split_off(wanted.len().min(to.len()));
+        to[..wanted.len()].copy_from_slice(&wanted);
+        // Copies, so that a small remainder does not keep a large buffer alive.
+        let rests = [(start, before), (offset + wanted.len(), after)]
+            .into_iter()
+            .filter(|(_, rest)| !rest.is_empty());
+        self.skipped.extend(rests.map(|(start, rest)| {
+            (start, if rest.len() < 4096 { Bytes::copy_from_slice(&rest) } else { rest })
+        }));
+        wanted.len()
+    }
+
+    fn skip_to(&mut self, entry: &Entry, offset: usize, kept_from: usize) -> Result<()> {
+        if offset < self.position {
+            (self.decoder, self.position) = (None, 0);
+        }
+        while self.position < offset {
+            let (start, end) =
+                (self.position, if self.position < kept_from { kept_from } else { offset });
+            let mut bytes = vec![0; (end.min(offset) - start).min(1 << 20)];
+            self.inflate(entry, &mut bytes)?;
+            if start >= kept_from {
+                self.skipped.insert(start, bytes.into());
+            }
+            if self.position == 0 {
+                break;
+            }
+        }
+        self.skipped.retain(|start, _| offset.abs_diff(*start) <= MOST_KEPT);
+        Ok(())
+    }
+}
+
+impl Reader for Deflated {
+    fn read_at(&self, offset: usize, mut to: &mut [u8], _: &mut Scratch) -> Result<()> {
+        let (state, mut offset) = (&mut *lock(&self.state), self.start + offset);
+        while let recalled @ 1.. = state.recall(offset, to) {
+            (offset, to) = (offset + recalled, &mut to[recalled..]);
+        }
+        if to.is_empty() {
+            return Ok(());
+        }
+        state.skip_to(&self.entry, offset, offset.saturating_sub(MOST_KEPT).max(self.start))?;
+        state.inflate(&self.entry, to)
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        let state = &mut *lock(&self.state);
+        if state.is_checked || self.entry.crc.is_none() {
+            Ok(())
+        } else {
+            state.skip_to(&self.entry, self.entry.len, usize::MAX)
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What every reader of a foreign format is given, and what it gives back.
+
+use std::sync::Arc;
+
+use super::readers::Data;
+use crate::dtype::DType;
+use crate::error::{Result, ensure, err};
+use crate::limits::Limits;
+use crate::shape::Form;
+use crate::state::{LazyBlob, Origin, ReadSettings, State, Value};
+use crate::storage::{self, Input, Storage};
+
+pub(crate) struct Opening<'a> {
+    pub input: &'a Input,
+    pub settings: &'a ReadSettings,
+    /// The folder that the file is in, if it is in one.
+    pub storage: Option<&'a Arc<dyn Storage>>,
+    /// What is to be done with each further file, such as mapping it.
+    pub prepare: &'a dyn Fn(&mut Input) -> Result<()>,
+}
+
+impl Opening<'_> {
+    /// Opens a file that this one names, if the name stays inside this one's folder.
+    pub(super) fn open_sibling(&self, name: &str) -> Result<Input> {
+        let path = storage::confined(name)?;
+        let mut sibling = self
+            .storage
+            .ok_or_else(|| err!(NotFound, "it needs the file \"{name}\" beside it"))?
+            .open(path)?;
+        (self.prepare)(&mut sibling).map(|()| sibling)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Imported {
+    pub state: State,
+    /// Things that the user should know, which did not stop the reading.
+    pub warnings: Vec<String>,
+    pub has_checksums: bool,
+}
+
+/// One file's blobs and warnings as they are found, within the limits.
+pub(super) struct Importer<'a> {
+    pub input: &'a Input,
+    pub limits: Limits,
+    origin: Arc<Origin>,
+    warnings: indexmap::IndexSet<String>,
+    blobs: usize,
+    name_bytes: usize,
+    expanded: usize,
+}
+
+impl<'a> Importer<'a> {
+    pub fn new(opening: &Opening<'a>) -> Self {
+        Self {
+            input: opening.input,
+            limits: opening.settings.limits,
+            origin: Origin::new(opening.input.path(), opening.settings),
+            warnings: Default::default(),
+            blobs: 0,
+            name_bytes: 0,
+            expanded: 0,
+        }
+    }
+
+    pub fn form(&self, dtype: DType, dims: &[usize]) -> Result<Form> {
+        self.limits.check_rank(dims.len())?;
+        ensure!(
+            dims.iter().all(|&dim| dim as isize >= 0),
+            Damaged,
+            "the shape has a negative length"
+        );
+        Form::stored(dtype, dims)
+    }
+
+    pub fn blob(&mut self, name: &str, form: Form, data: Data) -> Result<LazyBlob> {
+        ensure!(
+            data.len == form.bytes,
+            Damaged,
+            "{form} needs {} bytes of data, found {}",
+            form.bytes,
+            data.len
+        );
+        (self.blobs, self.name_bytes) = (self.blobs + 1, self.name_bytes + name.len());
+        self.limits.check_entries(self.blobs)?;
+        self.limits.check_index_bytes(self.name_bytes)?;
+        Ok(LazyBlob::from_reader(form, &self.origin, name, data.reader))
+    }
+
+    /// Counts bytes of values that the file describes and does not hold.
+    pub fn expand(&mut self, bytes: usize) -> Result<()> {
+        self.expanded = self.expanded.saturating_add(bytes);
+        self.limits.check_expansion(self.expanded)
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        const MOST: usize = 100;
+        if self.warnings.len() < MOST {
+            self.warnings.insert(warning);
+        }
+    }
+
+    /// Stands for something that is no blob of ours, so that an export lists it as left out.
+    pub fn unreadable(&mut self, name: &str, what: impl std::fmt::Display) -> Value {
+        self.warn(format!("\"{name}\" is not read: {what}"));
+        Value::tagged("unreadable", what.to_string())
+    }
+
+    pub fn finish(self, root: impl Into<Value>) -> Imported {
+        Imported {
+            state: State::from_root(root),
+            warnings: self.warnings.into_iter().collect(),
+            has_checksums: false,
+        }
+    }
+
+    /// Protobuf messages parse as each other, so one with no blobs is most likely another format.
+    pub fn finish_nonempty(self, root: impl Into<Value>, format: &str) -> Result<Imported> {
+        ensure!(self.blobs > 0, Foreign, "read as {format}, the file holds no blobs");
+        Ok(self.finish(root))
+    }
+}

@@ -1,0 +1,180 @@
+//! NumPy's `.npy` and `.npz`, which MXNet 2 also uses for its `.params`.
+
+mod header;
+
+use std::io::Write;
+
+use indexmap::IndexMap;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipWriter};
+
+pub(super) use header::{MAGIC, parse_descriptor};
+
+use super::archive::{self, Entry};
+use super::flat::{Flat, write_values};
+use super::import::Importer;
+use super::readers::{Data, Sparse};
+use super::{Imported, Opening};
+use crate::dtype::DType;
+use crate::error::{Error, ErrorKind, IoContext, Result, ensure, err};
+use crate::format::WriteSettings;
+use crate::shape::Form;
+use crate::state::{Map, Value};
+
+/// Puts column-major values in row-major order.
+pub(super) fn from_column_major(data: Data, form: &Form) -> Result<Data> {
+    ensure!(
+        data.len == form.bytes,
+        Damaged,
+        "{form} needs {} bytes of data, found {}",
+        form.bytes,
+        data.len
+    );
+    let strides: Vec<_> = form
+        .dims
+        .iter()
+        .scan(1, |stride, &dim| Some(std::mem::replace(stride, *stride * dim)))
+        .collect();
+    data.strided(form.dtype.bits() / 8, 0, &form.dims, &strides)
+}
+
+/// One array, from its first bytes and a way to get what follows its header.
+fn array(
+    importer: &Importer<'_>,
+    head: impl Fn(usize) -> Result<Vec<u8>>,
+    rest: impl FnOnce(usize, &Form) -> Result<Data>,
+) -> Result<(Form, Data)> {
+    let literal = header::literal_range(&head(header::PREAMBLE_BYTES)?)?;
+    let header = header::parse(
+        head(literal.end)?
+            .get(literal.clone())
+            .ok_or_else(|| err!(Truncated, "the .npy header is cut short"))?,
+    )?;
+    let form = importer.form(header.dtype, &header.dims)?;
+    let data = rest(literal.end, &form)?;
+    let data = if header.is_column_major { from_column_major(data, &form)? } else { data };
+    Ok((form, data.swapped_if(header.is_big_endian, header.dtype)))
+}
+
+pub(super) fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
+    let (mut importer, input, mut extra) = (Importer::new(opening), opening.input, 0);
+    let (form, data) = array(
+        &importer,
+        |len| input.read_vec(0, len.min(input.len())),
+        |start, form| {
+            Data::raw(input, start, form.bytes)
+                .inspect(|_| extra = input.len() - start - form.bytes)
+        },
+    )?;
+    if extra > 0 {
+        importer.warn(format!("{extra} bytes follow the array, and are not read"));
+    }
+    let blob = importer.blob("blob", form, data)?;
+    Ok(importer.finish(Value::tagged(super::tags::NDARRAY, blob)))
+}
+
+fn entry_array(importer: &Importer<'_>, entry: &Entry) -> Result<(Form, Data)> {
+    array(importer, |len| entry.head(len), |start, _| Ok(entry.data(start)))
+}
+
+pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
+    let mut importer = Importer::new(opening);
+    let (entries, mut root) =
+        (archive::entries(&mut importer, opening.settings.verify)?, Map::new());
+    for (file, entry) in &entries {
+        let name = file.strip_suffix(".npy").unwrap_or(file);
+        let is_sparse = |folder: &str| {
+            ["format", "shape", "indices"]
+                .iter()
+                .all(|part| entries.contains_key(&format!("{folder}/{part}.npy")))
+        };
+        let (name, found) = match name.rsplit_once('/') {
+            Some((folder, "data")) if is_sparse(folder) => {
+                (folder, sparse(&mut importer, &entries, folder))
+            }
+            Some((folder, "format" | "shape" | "indices" | "indptr")) if is_sparse(folder) => {
+                continue;
+            }
+            _ => (name, entry_array(&importer, entry)),
+        };
+        let value = match found.and_then(|(form, data)| importer.blob(name, form, data)) {
+            Ok(blob) => Value::tagged(super::tags::NDARRAY, blob),
+            // A header that we cannot use may be a damaged one.
+            Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Foreign) => {
+                entry.data(0).reader.check_whole().map_err(|error| error.in_blob(name))?;
+                importer.unreadable(name, error)
+            }
+            Err(error) => return Err(error.in_blob(name)),
+        };
+        root.insert(name, value)?;
+    }
+    Ok(Imported { has_checksums: true, ..importer.finish(root) })
+}
+
+/// A folder of arrays, as MXNet 2 writes a sparse one.
+fn sparse(
+    importer: &mut Importer<'_>,
+    entries: &IndexMap<String, Entry>,
+    folder: &str,
+) -> Result<(Form, Data)> {
+    let part = |part: &str| {
+        let found =
+            entries.get(&format!("{folder}/{part}.npy")).map(|entry| entry_array(importer, entry));
+        found.transpose().map(|array| array.map(|(form, data)| (form.dtype, data)))
+    };
+    let required = |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
+    let ((dtype, values), (shape_type, shape)) = (required("data")?, required("shape")?);
+    let (indices, row_pointers) = (required("indices")?, part("indptr")?);
+    ensure!(shape_type == DType::I64, Unsupported, "the shape of a sparse array is {shape_type}");
+    importer.limits.check_rank(shape.len / 8)?;
+    let dims: Vec<_> = shape
+        .read(0..shape.len)?
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&dim| usize::from_le_bytes(dim))
+        .collect();
+    let form = importer.form(dtype, &dims)?;
+    Ok((form.clone(), Sparse { form, values, indices, row_pointers }.into_dense(importer)?))
+}
+
+pub(super) fn write_npy(
+    flat: &Flat<'_>,
+    out: &mut dyn Write,
+    settings: &WriteSettings,
+) -> Result<()> {
+    let (name, blob) = flat.only_blob()?;
+    out.write_all(&header::encode(&blob.form).map_err(|error| error.in_blob(name))?)
+        .cannot("write")?;
+    write_values(&flat.blobs, out, settings, |_, _| Ok(()))
+}
+
+pub(super) fn write_npz(
+    flat: &Flat<'_>,
+    out: &mut dyn Write,
+    settings: &WriteSettings,
+) -> Result<()> {
+    let headers = flat.each(|name, form| {
+        let stays_inside =
+            crate::storage::confined(&format!("{name}.npy")).is_ok() && name.len() < 65_000;
+        ensure!(
+            stays_inside,
+            Unsupported,
+            "this name cannot be that of a file in an archive; rename it"
+        );
+        header::encode(form)
+    })?;
+    let failed = |error| Error::io("write", std::io::Error::from(error));
+    let method =
+        if settings.compress { CompressionMethod::DEFLATE } else { CompressionMethod::STORE };
+    let mut archive = ZipWriter::new_stream(out);
+    write_values(&flat.blobs, &mut archive, settings, |archive, at| {
+        let (name, blob) = &flat.blobs[at];
+        let options = SimpleFileOptions::default()
+            .compression_method(method)
+            .large_file(blob.size() >= 1 << 31);
+        archive.start_file(format!("{name}.npy"), options).map_err(failed)?;
+        archive.write_all(&headers[at]).cannot("write")
+    })?;
+    archive.finish().map(drop).map_err(failed)
+}

@@ -1,0 +1,261 @@
+//! ONNX: initializers and Constant nodes, in the file or beside it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::expect_signature;
+use super::fields::{self, Field};
+use super::repeated::{Repeated, Scalar};
+use crate::dtype::DType::{self, *};
+use crate::error::{Result, ensure, err};
+use crate::interop::cursor::Cursor;
+use crate::interop::import::Importer;
+use crate::interop::readers::Data;
+use crate::interop::{Format, Imported, Opening};
+use crate::parallel::lock;
+use crate::state::{Map, Reader, Scratch, Value};
+use crate::storage::Storage;
+
+struct Model<'a, 'o> {
+    opening: &'o Opening<'a>,
+    importer: Importer<'a>,
+    initializers: Vec<(String, Value)>,
+    constants: Vec<(String, Value)>,
+    external_files: HashMap<(String, Option<String>), Data>,
+    /// The bytes of external files that no tensor has claimed yet.
+    unclaimed: usize,
+}
+
+pub(in crate::interop) fn read(opening: &Opening<'_>) -> Result<Imported> {
+    expect_signature(opening, Format::Onnx)?;
+    let mut model = Model {
+        opening,
+        importer: Importer::new(opening),
+        initializers: Vec::new(),
+        constants: Vec::new(),
+        external_files: HashMap::new(),
+        unclaimed: 0,
+    };
+    fields::each_delimited(
+        &mut Cursor::new(opening.input),
+        &(0..opening.input.len()),
+        7,
+        |cursor, graph| model.graph(cursor, &graph, 0),
+    )?;
+    let (mut map, mut uses) = (Map::new(), HashMap::<String, usize>::new());
+    for (name, value) in model.initializers.into_iter().chain(model.constants) {
+        // The branches of an If may each have a value of one name.
+        let count = uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+        map.insert(if *count == 1 { name } else { format!("{name}#{count}") }, value)?;
+    }
+    model.importer.finish_nonempty(map, "ONNX")
+}
+
+/// An element type, and the field that holds its values if they are not raw.
+fn element_type(code: u64) -> Option<(DType, u64, Scalar)> {
+    let dtype = match code {
+        1..=7 => [F32, U8, I8, U16, I16, I32, I64][code as usize - 1],
+        9..=20 => {
+            [Bool, F16, F64, U32, U64, C64, C128, BF16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz]
+                [code as usize - 9]
+        }
+        21 | 22 | 25 | 26 => U8,
+        23 => F4,
+        24 => F8E8M0,
+        _ => return None,
+    };
+    Some(match dtype {
+        F32 | C64 => (dtype, 4, Scalar::Fixed(4)),
+        F64 | C128 => (dtype, 10, Scalar::Fixed(8)),
+        I64 => (dtype, 7, Scalar::Varint(8)),
+        U32 | U64 => (dtype, 11, Scalar::Varint(dtype.word_bytes())),
+        _ => (dtype, 5, Scalar::Varint(dtype.word_bytes())),
+    })
+}
+
+impl Model<'_, '_> {
+    fn graph(&mut self, cursor: &mut Cursor<'_>, graph: &Range<usize>, depth: usize) -> Result<()> {
+        self.importer.limits.check_nesting(depth)?;
+        fields::each(cursor, graph, |cursor, number, field| {
+            match (number, field) {
+                (1, Field::Delimited(node)) => self.node(cursor, &node, depth)?,
+                (5, Field::Delimited(tensor)) => {
+                    let name = fields::text(cursor, &tensor, 8)?;
+                    let value = self
+                        .tensor(cursor, &name, &tensor)
+                        .map_err(|error| error.in_blob(&name))?;
+                    self.initializers.push((name, value));
+                }
+                (15, Field::Delimited(sparse)) => {
+                    fields::each_delimited(cursor, &sparse, 1, |cursor, values| {
+                        let name = fields::text(cursor, &values, 8)?;
+                        self.initializers
+                            .push((name.clone(), self.importer.unreadable(&name, "it is sparse")));
+                        Ok(())
+                    })?
+                }
+                _ => {}
+            }
+            self.importer.limits.check_entries(self.initializers.len() + self.constants.len())
+        })
+    }
+
+    fn node(&mut self, cursor: &mut Cursor<'_>, node: &Range<usize>, depth: usize) -> Result<()> {
+        let output = (fields::text(cursor, node, 4)? == "Constant")
+            .then(|| fields::text(cursor, node, 2))
+            .transpose()?;
+        fields::each_delimited(cursor, node, 5, |cursor, attribute| {
+            if let Some(name) = &output {
+                let value =
+                    self.constant(cursor, name, &attribute).map_err(|error| error.in_blob(name))?;
+                self.constants.push((name.clone(), value));
+            }
+            fields::each(cursor, &attribute, |cursor, number, field| match (number, field) {
+                (6 | 11, Field::Delimited(subgraph)) => self.graph(cursor, &subgraph, depth + 1),
+                _ => Ok(()),
+            })
+        })
+    }
+
+    fn constant(
+        &mut self,
+        cursor: &mut Cursor<'_>,
+        name: &str,
+        attribute: &Range<usize>,
+    ) -> Result<Value> {
+        let (dtype, number, is_list) = match &fields::text(cursor, attribute, 1)?[..] {
+            "value_float" => (F32, 2, false),
+            "value_int" => (I64, 3, false),
+            "value_floats" => (F32, 7, true),
+            "value_ints" => (I64, 8, true),
+            kind => {
+                let mut value = None;
+                fields::each_delimited(cursor, attribute, 5, |cursor, tensor| {
+                    self.tensor(cursor, name, &tensor).map(|tensor| value = Some(tensor))
+                })?;
+                return Ok(value
+                    .unwrap_or_else(|| self.importer.unreadable(name, format!("it is a {kind}"))));
+            }
+        };
+        let values = Repeated::find(
+            cursor,
+            attribute,
+            number,
+            if dtype == F32 { Scalar::Fixed(4) } else { Scalar::Varint(8) },
+        )?;
+        let form = self.importer.form(dtype, &[dtype.count_in(values.len)][..is_list.into()])?;
+        Ok(self.importer.blob(name, form, values.into_data()?)?.into())
+    }
+
+    fn tensor(
+        &mut self,
+        cursor: &mut Cursor<'_>,
+        name: &str,
+        tensor: &Range<usize>,
+    ) -> Result<Value> {
+        let (mut dims, mut code, mut raw, mut is_external, mut external) =
+            (Vec::new(), 0, None, false, HashMap::new());
+        fields::each(cursor, tensor, |cursor, number, field| {
+            match (number, field) {
+                (1, field) => fields::push_dims(cursor, field, &mut dims, &self.importer.limits)?,
+                (2, Field::Varint(value)) => code = value,
+                (9, Field::Delimited(range)) => raw = Some(Repeated::raw(cursor.input, range)),
+                (13, Field::Delimited(pair)) => drop(
+                    external
+                        .insert(fields::text(cursor, &pair, 1)?, fields::text(cursor, &pair, 2)?),
+                ),
+                (14, Field::Varint(location)) => is_external = location == 1,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        let count = self.importer.form(U8, &dims)?.count();
+        let Some((dtype, number, scalar)) =
+            element_type(code).filter(|(dtype, ..)| dtype.bytes_for(count).is_ok())
+        else {
+            return Ok(self
+                .importer
+                .unreadable(name, format!("its ONNX element type, {code}, is not one of ours")));
+        };
+        if let 21 | 22 | 25 | 26 = code {
+            self.importer.warn(
+                "integers of 4 and 2 bits are read as the bytes that they are packed in".into(),
+            );
+            dims = vec![count.div_ceil(if code < 25 { 2 } else { 4 })];
+        }
+        let form = self.importer.form(dtype, &dims)?;
+        let data = match raw {
+            _ if is_external => self.external(&external, form.bytes)?,
+            Some(raw) => raw.into_data()?,
+            None => Repeated::find(cursor, tensor, number, scalar)?.into_data()?,
+        };
+        Ok(self.importer.blob(name, form, data)?.into())
+    }
+
+    fn external(&mut self, pairs: &HashMap<String, String>, bytes: usize) -> Result<Data> {
+        let location = pairs
+            .get("location")
+            .ok_or_else(|| err!(Damaged, "its external data has no location"))?;
+        let number = |key: &str, default: usize| {
+            pairs.get(key).map_or(Ok(default), |text| {
+                text.parse().map_err(|_| err!(Damaged, "its external {key} is \"{text}\""))
+            })
+        };
+        let key = (
+            location.clone(),
+            pairs.get("checksum").filter(|_| self.opening.settings.verify).cloned(),
+        );
+        if !self.external_files.contains_key(&key) {
+            let len = self.opening.open_sibling(location)?.len();
+            let storage = self.opening.storage.expect("it has opened a file").clone();
+            self.external_files.insert(
+                key.clone(),
+                Data::new(
+                    External {
+                        storage,
+                        name: location.into(),
+                        unchecked_sha1: Mutex::new(key.1.clone()),
+                    },
+                    len,
+                ),
+            );
+            self.unclaimed = self.unclaimed.saturating_add(len);
+        }
+        self.importer.expand(bytes.saturating_sub(self.unclaimed))?;
+        self.unclaimed = self.unclaimed.saturating_sub(bytes);
+        self.external_files[&key].part(number("offset", 0)?, number("length", bytes)?)
+    }
+}
+
+/// A model may have a file for each of thousands of tensors, so none is kept open.
+struct External {
+    storage: Arc<dyn Storage>,
+    name: PathBuf,
+    unchecked_sha1: Mutex<Option<String>>,
+}
+
+impl Reader for External {
+    fn read_at(&self, offset: usize, to: &mut [u8], _: &mut Scratch) -> Result<()> {
+        self.check_whole()?;
+        self.storage.open(&self.name)?.read_at(offset, to)
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        let mut unchecked = lock(&self.unchecked_sha1);
+        let Some(expected) = &*unchecked else { return Ok(()) };
+        let (input, mut sha1) = (self.storage.open(&self.name)?, sha1_smol::Sha1::new());
+        for start in (0..input.len()).step_by(1 << 20) {
+            sha1.update(&input.read_vec(start, (input.len() - start).min(1 << 20))?);
+        }
+        ensure!(
+            sha1.digest().to_string().eq_ignore_ascii_case(expected),
+            Damaged,
+            "{} fails its SHA-1",
+            self.name.display()
+        );
+        *unchecked = None;
+        Ok(())
+    }
+}

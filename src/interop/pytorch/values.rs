@@ -1,0 +1,355 @@
+//! A pickle's objects as a state tree. A fixed list of names is understood; any other call
+//! becomes a tagged value that holds what it was given.
+
+use std::collections::HashMap;
+
+use super::pickle::{Call, Id, Object, Pickle};
+use super::tensors::{self, Tensors};
+use crate::error::{Result, err};
+use crate::interop::import::Importer;
+use crate::interop::tags;
+use crate::state::{Key, LazyBlob, Map, Value};
+
+pub(super) struct Converter<'p, 'i, 'a> {
+    pickle: &'p Pickle,
+    importer: &'i mut Importer<'a>,
+    tensors: Tensors<'p>,
+    arrays: HashMap<Id, Option<LazyBlob>>,
+    /// The objects that are being converted, the outermost first.
+    open: Vec<Id>,
+    /// The flat name so far.
+    name: String,
+    /// An object that is referred to twice is converted twice, so the results are counted.
+    values: usize,
+    bytes: usize,
+}
+
+impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
+    pub fn new(pickle: &'p Pickle, importer: &'i mut Importer<'a>, tensors: Tensors<'p>) -> Self {
+        Self {
+            pickle,
+            importer,
+            tensors,
+            arrays: HashMap::new(),
+            open: Vec::new(),
+            name: String::new(),
+            values: 0,
+            bytes: 0,
+        }
+    }
+
+    /// How often, on average, one object may be referred to. Past this the graph is a bomb.
+    const MOST_USES: usize = 64;
+
+    fn charge(&mut self, bytes: usize) -> Result<()> {
+        self.bytes += bytes;
+        self.importer.limits.check_index_bytes(self.bytes)
+    }
+
+    pub fn value(&mut self, id: Id) -> Result<Value> {
+        if self.open.contains(&id) {
+            self.importer.warn("an object contains itself; the inner reference is left out".into());
+            return Ok(Value::tagged("cycle", Value::Null));
+        }
+        self.values += 1;
+        self.importer.limits.check_entries(self.values)?;
+        self.importer.limits.check_nesting(self.open.len())?;
+        if self.values > (1 << 20).max(Self::MOST_USES * self.pickle.objects.len()) {
+            return Err(err!(
+                Limit,
+                "the pickle's shared objects expand more than {} times",
+                Self::MOST_USES
+            ));
+        }
+        self.charge(self.name.len())?;
+        self.open.push(id);
+        let value = self.convert(id).map_err(|error| {
+            if error.blob().is_some() || self.name.is_empty() {
+                error
+            } else {
+                error.in_blob(&self.name)
+            }
+        });
+        self.open.pop();
+        value
+    }
+
+    fn convert(&mut self, id: Id) -> Result<Value> {
+        let object = &self.pickle.objects[id];
+        self.charge(match object {
+            Object::Str(text) | Object::Global(text) => text.len(),
+            Object::Bytes(bytes) | Object::ByteArray(bytes) => bytes.len(),
+            Object::Int(int) if int.to::<i64>().is_none() => int.to_le_bytes().len(),
+            _ => 0,
+        })?;
+        Ok(match object {
+            Object::None => Value::Null,
+            Object::Bool(value) => Value::Bool(*value),
+            Object::Int(value) => value.clone().into(),
+            Object::Float(value) => Value::Float(*value),
+            Object::Str(text) => text.into(),
+            Object::Bytes(bytes) => Value::Bytes(bytes.clone()),
+            Object::ByteArray(bytes) => Value::tagged(tags::BYTEARRAY, &bytes[..]),
+            Object::List(items) => self.list(items)?,
+            Object::Tuple(items) => Value::tagged(tags::TUPLE, self.list(items)?),
+            Object::Set(items) => Value::tagged(tags::SET, self.list(items)?),
+            Object::FrozenSet(items) => Value::tagged(tags::FROZENSET, self.list(items)?),
+            Object::Dict(entries) => self.map(entries)?.into(),
+            Object::Global(name) if tensors::dtype_named(name).is_some() => {
+                Value::tagged(tags::DTYPE, &name["torch.".len()..])
+            }
+            Object::Global(name) => Value::tagged("class", name),
+            &Object::Persistent(inner) => match self.pickle.sequence(inner)? {
+                &[kind, class, ..] if self.pickle.text(kind)? == "module" => self.value(class)?,
+                _ => self.tensors.storage(self.importer, &self.name, id)?.into(),
+            },
+            Object::Call(_) => {
+                let (callee, arguments, call) = self
+                    .pickle
+                    .call(id)
+                    .ok_or_else(|| err!(Damaged, "a call in the pickle has no arguments"))?;
+                self.charge(callee.len())?;
+                match self.known(id, callee, arguments, call)? {
+                    Some(value) => value,
+                    None => self.unknown(callee, arguments, call)?,
+                }
+            }
+        })
+    }
+
+    fn child(
+        &mut self,
+        part: &dyn std::fmt::Display,
+        convert: impl FnOnce(&mut Self) -> Result<Value>,
+    ) -> Result<Value> {
+        let length = self.name.len();
+        self.name += &format!("{}{part}", if length == 0 { "" } else { "." });
+        let value = convert(self);
+        self.name.truncate(length);
+        value
+    }
+
+    fn list(&mut self, items: &[Id]) -> Result<Value> {
+        items
+            .iter()
+            .enumerate()
+            .map(|(at, &item)| self.child(&at, |this| this.value(item)))
+            .collect::<Result<_>>()
+            .map(Value::List)
+    }
+
+    fn map(&mut self, entries: &[Id]) -> Result<Map> {
+        let mut map = Map::new();
+        for (at, pair) in entries.chunks_exact(2).enumerate() {
+            let key = key_of(&self.value(pair[0])?).unwrap_or_else(|| {
+                self.importer
+                    .warn("a dict has a key that is an object; its position stands for it".into());
+                Key::List(vec!["object".into(), at.into()])
+            });
+            let value = self.child(&key, |this| this.value(pair[1]))?;
+            match map.get_mut(key.clone()) {
+                Some(earlier) => *earlier = value,
+                None => map.insert(key, value)?,
+            }
+        }
+        Ok(map)
+    }
+
+    /// A dict's subclass: its entries may be in its arguments, and its attributes in its state.
+    fn dict(&mut self, arguments: &[Id], call: &Call) -> Result<Map> {
+        let mut entries = match arguments.first().map(|&id| &self.pickle.objects[id]) {
+            Some(Object::Dict(entries)) => entries.clone(),
+            // Python 2 passed a list of pairs.
+            Some(Object::List(pairs)) => {
+                let pairs = pairs.iter().map(|&pair| {
+                    self.pickle
+                        .sequence(pair)?
+                        .first_chunk::<2>()
+                        .copied()
+                        .ok_or_else(|| err!(Damaged, "a dict's entry is not a pair"))
+                });
+                pairs.collect::<Result<Vec<_>>>()?.concat()
+            }
+            _ => Vec::new(),
+        };
+        entries.extend(&call.entries);
+        let mut map = self.map(&entries)?;
+        if let Some(Object::Dict(attributes)) = call.state.map(|id| &self.pickle.objects[id]) {
+            self.map(attributes)?.into_entries().try_for_each(|(key, value)| {
+                map.insert(key, Value::tagged(tags::ATTRIBUTE, value))
+            })?;
+        }
+        Ok(map)
+    }
+
+    fn known(
+        &mut self,
+        id: Id,
+        callee: &str,
+        arguments: &[Id],
+        call: &Call,
+    ) -> Result<Option<Value>> {
+        let pickle = self.pickle;
+        let (module, name) = callee.rsplit_once('.').unwrap_or(("", callee));
+        let family = match module {
+            "builtins" | "__builtin__" => "builtins",
+            "pathlib" | "pathlib._local" => "pathlib",
+            _ if module.starts_with("numpy.") => return self.numpy(id, name, arguments, call),
+            _ => module,
+        };
+        let graded = |value: Value, flag: Option<&Id>| match flag {
+            Some(&flag) if pickle.is_true(flag) => Value::tagged(tags::REQUIRES_GRAD, value),
+            _ => value,
+        };
+        Ok(Some(match (family, name, arguments) {
+            (
+                "torch._utils",
+                "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3",
+                _,
+            ) => graded(
+                self.tensors
+                    .tensor(self.importer, &self.name, arguments, name.ends_with('3'))?
+                    .into(),
+                arguments.get(4),
+            ),
+            (
+                "torch._utils",
+                "_rebuild_parameter" | "_rebuild_parameter_with_state",
+                &[data, ..],
+            ) => Value::tagged(tags::PARAMETER, graded(self.value(data)?, arguments.get(1))),
+            (
+                "torch._tensor",
+                "_rebuild_from_type_v2" | "_rebuild_from_type",
+                &[rebuild, _, inner, _],
+            ) => match pickle.text(rebuild)? {
+                rebuild if rebuild.starts_with("torch._utils._rebuild_tensor") => {
+                    return self.known(id, rebuild, pickle.sequence(inner)?, call);
+                }
+                _ => return Ok(None),
+            },
+            ("torch", "Size", &[dims]) => {
+                Value::tagged(tags::SIZE, self.list(pickle.sequence(dims)?)?)
+            }
+            ("torch", "device", &[kind]) => Value::tagged(tags::DEVICE, self.value(kind)?),
+            ("torch", "device", &[kind, index]) => {
+                self.charge(pickle.text(kind)?.len())?;
+                Value::tagged(
+                    tags::DEVICE,
+                    format!("{}:{}", pickle.text(kind)?, pickle.size(index)?),
+                )
+            }
+            ("collections", "OrderedDict", _) => {
+                Value::tagged(tags::ORDERED_DICT, self.dict(arguments, call)?)
+            }
+            ("collections", "Counter", _) => {
+                Value::tagged(tags::COUNTER, self.dict(arguments, call)?)
+            }
+            ("collections", "defaultdict", _) => self.dict(&[], call)?.into(),
+            ("argparse", "Namespace", []) => Value::tagged(
+                tags::NAMESPACE,
+                call.state.map_or(Ok(Map::new().into()), |state| self.value(state))?,
+            ),
+            ("builtins", "set", &[items]) => {
+                Value::tagged(tags::SET, self.list(pickle.sequence(items)?)?)
+            }
+            ("builtins", "frozenset", &[items]) => {
+                Value::tagged(tags::FROZENSET, self.list(pickle.sequence(items)?)?)
+            }
+            ("builtins", "complex", [_, _]) => Value::tagged(tags::COMPLEX, self.list(arguments)?),
+            ("builtins", "bytearray", []) => Value::tagged(tags::BYTEARRAY, &[][..]),
+            ("builtins", "bytearray", &[bytes]) => {
+                Value::tagged(tags::BYTEARRAY, self.value(bytes)?)
+            }
+            ("builtins", "bytes", []) | ("_codecs", "encode", _) => {
+                let Some(bytes) = tensors::bytes_of(pickle, id) else { return Ok(None) };
+                self.charge(bytes.len())?;
+                Value::Bytes(bytes)
+            }
+            ("pathlib", "PosixPath" | "WindowsPath" | "Path", parts) => {
+                let parts =
+                    parts.iter().map(|&part| pickle.text(part)).collect::<Result<Vec<_>>>()?;
+                self.charge(parts.iter().map(|part| part.len() + 1).sum())?;
+                Value::tagged(
+                    tags::PATH,
+                    std::path::PathBuf::from_iter(parts).to_string_lossy().into_owned(),
+                )
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    fn numpy(
+        &mut self,
+        id: Id,
+        name: &str,
+        arguments: &[Id],
+        call: &Call,
+    ) -> Result<Option<Value>> {
+        let (pickle, limits) = (self.pickle, self.importer.limits);
+        let (parts, dims, is_column_major) =
+            match (name, arguments, call.state.and_then(|state| pickle.sequence(state).ok())) {
+                ("_reconstruct", _, Some(&[_, dims, dtype, order, bytes])) => {
+                    ([dtype, bytes], pickle.sizes(dims, &limits)?, pickle.is_true(order))
+                }
+                ("_frombuffer", &[bytes, dtype, dims, order], _) => {
+                    ([dtype, bytes], pickle.sizes(dims, &limits)?, pickle.text(order)? == "F")
+                }
+                ("scalar", &[dtype, bytes], _) => ([dtype, bytes], Vec::new(), false),
+                _ => return Ok(None),
+            };
+        if !self.arrays.contains_key(&id) {
+            let array =
+                tensors::array(pickle, self.importer, &self.name, parts, &dims, is_column_major)?;
+            self.charge(array.as_ref().map_or(0, LazyBlob::size))?;
+            self.arrays.insert(id, array);
+        }
+        Ok(self.arrays[&id].clone().map(|blob| {
+            Value::tagged(if name == "scalar" { tags::NUMPY_SCALAR } else { tags::NDARRAY }, blob)
+        }))
+    }
+
+    /// The one thing that the object was given, or a map of the several.
+    fn unknown(&mut self, callee: &str, arguments: &[Id], call: &Call) -> Result<Value> {
+        self.importer.warn(format!(
+            "{callee} is not known, and was not run; what it was given is kept as a tagged value"
+        ));
+        let state = call.state.filter(
+            |&id| !matches!(&self.pickle.objects[id], Object::Dict(entries) if entries.is_empty()),
+        );
+        let given = [
+            ("arguments", !arguments.is_empty()),
+            ("state", state.is_some()),
+            ("items", !call.items.is_empty()),
+            ("entries", !call.entries.is_empty()),
+        ];
+        let given: Vec<_> =
+            given.into_iter().filter_map(|(part, is_given)| is_given.then_some(part)).collect();
+        let convert = |this: &mut Self, part: &str| match (part, state) {
+            ("arguments", _) => this.list(arguments),
+            ("state", Some(state)) => this.value(state),
+            ("items", _) => this.list(&call.items),
+            _ => this.map(&call.entries).map(Value::Map),
+        };
+        let inner = match given[..] {
+            [] => Value::Null,
+            [part] => convert(self, part)?,
+            _ => {
+                let mut map = Map::new();
+                given.iter().try_for_each(|&part| {
+                    map.insert(part, self.child(&part, |this| convert(this, part))?)
+                })?;
+                map.into()
+            }
+        };
+        // The prefix keeps a file from passing off its own name as one of our tags.
+        Ok(Value::tagged(format!("pickle:{callee}"), inner))
+    }
+}
+
+fn key_of(value: &Value) -> Option<Key> {
+    match value {
+        Value::Tagged(tag, inner) if tag == tags::TUPLE => key_of(inner),
+        Value::List(items) => items.iter().map(key_of).collect::<Option<_>>().map(Key::List),
+        plain => plain.clone().try_into().ok(),
+    }
+}

@@ -1,0 +1,21 @@
+//! The tags that stand for Python's types. The Python package reads and writes the same ones,
+//! and docs/python.md lists them.
+
+pub const TUPLE: &str = "tuple";
+pub const SET: &str = "set";
+pub const FROZENSET: &str = "frozenset";
+pub const BYTEARRAY: &str = "bytearray";
+pub const COMPLEX: &str = "complex";
+pub const ORDERED_DICT: &str = "collections.OrderedDict";
+pub const COUNTER: &str = "collections.Counter";
+/// On an entry of a map that is really an attribute of it, such as a state dict's `_metadata`.
+pub const ATTRIBUTE: &str = "attribute";
+pub const NAMESPACE: &str = "argparse.Namespace";
+pub const PATH: &str = "pathlib.Path";
+pub const NDARRAY: &str = "numpy.ndarray";
+pub const NUMPY_SCALAR: &str = "numpy.generic";
+pub const SIZE: &str = "torch.Size";
+pub const DTYPE: &str = "torch.dtype";
+pub const DEVICE: &str = "torch.device";
+pub const PARAMETER: &str = "torch.nn.Parameter";
+pub const REQUIRES_GRAD: &str = "requires_grad";

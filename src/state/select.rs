@@ -1,0 +1,54 @@
+//! Choosing and renaming a state's values by their flat names.
+
+use super::{Map, State, Value, names};
+use crate::error::Result;
+
+impl State {
+    /// The same tree, with only the blobs and plain values that `keeps` accepts by name.
+    /// In a list, null takes the place of what is left out, so that the others keep their names.
+    pub fn select(&self, mut keeps: impl FnMut(&str, &Value) -> bool) -> State {
+        let mut decisions = Vec::new();
+        names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
+            decisions.push(keeps(name, value))
+        });
+        let root =
+            kept(&self.root, &mut decisions.into_iter()).unwrap_or_else(|| Map::new().into());
+        State { root, metadata: self.metadata.clone() }
+    }
+
+    /// A flat map of the same blobs and plain values under new names, which must all differ.
+    pub fn rename(&self, mut new_name: impl FnMut(&str) -> String) -> Result<State> {
+        let (mut map, mut outcome) = (Map::new(), Ok(()));
+        names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
+            outcome = outcome.clone().and_then(|()| map.insert(new_name(name), value.clone()));
+        });
+        outcome.map(|()| State { root: map.into(), metadata: self.metadata.clone() })
+    }
+}
+
+/// `None` if nothing under the value is kept.
+fn kept(value: &Value, decisions: &mut impl Iterator<Item = bool>) -> Option<Value> {
+    match value {
+        Value::Tagged(tag, inner) => kept(inner, decisions).map(|inner| Value::tagged(tag, inner)),
+        Value::List(items) | Value::PerRank(items) if !items.is_empty() => {
+            let items: Vec<_> = items.iter().map(|item| kept(item, decisions)).collect();
+            items.iter().find(|item| item.is_some())?;
+            let items = items.into_iter().map(Value::from).collect();
+            Some(if matches!(value, Value::List(_)) {
+                Value::List(items)
+            } else {
+                Value::PerRank(items)
+            })
+        }
+        Value::Map(map) if !map.is_empty() => {
+            let mut rest = Map::new();
+            for (key, item) in
+                map.iter().filter_map(|(key, item)| Some((key, kept(item, decisions)?)))
+            {
+                rest.insert(key.clone(), item).expect("the keys of a map differ");
+            }
+            (!rest.is_empty()).then(|| rest.into())
+        }
+        leaf => decisions.next().unwrap_or(true).then(|| leaf.clone()),
+    }
+}

@@ -1,0 +1,207 @@
+//! Casting floats as they are read.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::numbers::{BLOCK_BYTES, power_of_two, widen};
+use crate::parallel::lock;
+use crate::shape::Form;
+use crate::simd::vectorised;
+use crate::state::{BlobReader, LazyBlob, Reader, Scratch, State};
+
+/// The values that were too large for a [`State::cast`], counted as its blobs are read.
+#[derive(Clone, Debug, Default)]
+pub struct Overflows(Arc<Mutex<BTreeMap<String, BTreeMap<usize, u64>>>>);
+
+impl Overflows {
+    /// For each blob that has had any, by its flat name, how many.
+    pub fn counts(&self) -> BTreeMap<String, u64> {
+        lock(&self.0)
+            .iter()
+            .map(|(name, by_offset)| (name.clone(), by_offset.values().sum()))
+            .collect()
+    }
+}
+
+impl State {
+    /// The same tree, in which each float blob is cast as it is read. Other blobs stay as they are.
+    ///
+    /// Rounding is to the nearest, with ties to even, in one step. A value that is too large
+    /// becomes infinite or, in a type with no infinity, its largest value.
+    ///
+    /// ```
+    /// # use parablob::{Blob, DType, State, f16};
+    /// let (halves, overflows) = State::from_root(Blob::from(vec![0.1f32, 1e9])).cast(DType::F16)?;
+    /// assert_eq!(halves.get::<Blob<f16>>("blob")?.to_vec()?[1], f16::INFINITY);
+    /// assert_eq!(overflows.counts()["blob"], 1);
+    /// # Ok::<(), parablob::Error>(())
+    /// ```
+    pub fn cast(&self, dtype: DType) -> Result<(State, Overflows)> {
+        let is_target = dtype == DType::F64 || Target::of(dtype).is_some();
+        ensure!(
+            is_target,
+            Unsupported,
+            "a cast gives f64, f32, f16, bf16 or a signed 8-bit float, not {dtype}"
+        );
+        let (overflows, mut storages) = (Overflows::default(), HashMap::<_, LazyBlob>::new());
+        let cast = |(name, blob): (String, &LazyBlob)| {
+            if !blob.dtype().is_float() || blob.dtype() == dtype {
+                return Ok(blob.clone());
+            }
+            let form = Form::new(dtype, blob.shape())?;
+            let storage = storages.entry(blob.identity()).or_insert_with(|| {
+                let reader = Cast {
+                    name: name.clone(),
+                    source: blob.clone(),
+                    dtype,
+                    overflows: overflows.clone(),
+                };
+                LazyBlob::from_reader(form.clone(), &Arc::default(), &name, Arc::new(reader))
+            });
+            let mut cast = storage.clone();
+            (cast.form, cast.version) = (form, blob.version);
+            Ok(cast)
+        };
+        let blobs = self.blobs().into_iter().map(cast).collect::<Result<Vec<_>>>()?;
+        Ok((self.with_blobs(blobs), overflows))
+    }
+}
+
+struct Cast {
+    name: String,
+    source: LazyBlob,
+    dtype: DType,
+    overflows: Overflows,
+}
+
+impl Reader for Cast {
+    fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        let (from, source) = (self.source.dtype(), BlobReader::open(&self.name, &self.source)?);
+        let [start, len] =
+            [offset, to.len()].map(|bytes| from.bytes_for(self.dtype.count_in(bytes)));
+        let overflows = scratch.with_buffer(len?, |values, scratch| {
+            source.read_at(start?, values, scratch)?;
+            let blocks = values
+                .chunks(BLOCK_BYTES)
+                .zip(to.chunks_mut(from.count_in(BLOCK_BYTES) * self.dtype.word_bytes()));
+            let mut numbers = Vec::new();
+            Ok(blocks
+                .map(|(values, to)| cast_block(from, values, self.dtype, to, &mut numbers))
+                .sum::<u64>())
+        })?;
+        if overflows > 0 {
+            // By offset, so that reading twice does not count twice.
+            lock(&self.overflows.0).entry(self.name.clone()).or_default().insert(offset, overflows);
+        }
+        Ok(())
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        BlobReader::open(&self.name, &self.source)?.check_whole()
+    }
+}
+
+/// Returns the number of overflows.
+fn cast_block(
+    from: DType,
+    values: &[u8],
+    dtype: DType,
+    to: &mut [u8],
+    numbers: &mut Vec<f64>,
+) -> u64 {
+    if from == DType::F32 && dtype.bits() == 16 {
+        return vectorised(
+            #[inline(always)]
+            || halve(values.as_chunks().0, dtype, to.as_chunks_mut().0),
+        );
+    }
+    widen(from, values, numbers);
+    let (target, width, mut overflows) = (Target::of(dtype), dtype.word_bytes(), 0);
+    for (element, &number) in to.chunks_mut(width).zip(&*numbers) {
+        let (bits, overflowed) =
+            target.as_ref().map_or((number.to_bits(), false), |target| target.round(number));
+        element.copy_from_slice(&bits.to_le_bytes()[..width]);
+        overflows += u64::from(overflowed);
+    }
+    overflows
+}
+
+/// The casts that nearly everybody wants, in vector instructions.
+#[inline(always)]
+fn halve(values: &[[u8; 4]], dtype: DType, to: &mut [[u8; 2]]) -> u64 {
+    let infinity = if dtype == DType::F16 { 0x7c00 } else { 0x7f80 };
+    if dtype == DType::F16 {
+        let (mut wide, mut narrow) = ([0.0; BLOCK_BYTES / 4], [f16::ZERO; BLOCK_BYTES / 4]);
+        wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = f32::from_le_bytes(*value));
+        narrow.convert_from_f32_slice(&wide);
+        to.iter_mut().zip(&narrow).for_each(|(to, half)| *to = half.to_le_bytes());
+    } else {
+        for (to, value) in to.iter_mut().zip(values) {
+            let bits = u32::from_le_bytes(*value);
+            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+            *to = (if f32::from_bits(bits).is_nan() { bits >> 16 | 0x40 } else { rounded } as u16)
+                .to_le_bytes();
+        }
+    }
+    let overflowed = |(value, to): (&[u8; 4], &[u8; 2])| {
+        f32::from_le_bytes(*value).is_finite() & (u16::from_le_bytes(*to) & 0x7fff == infinity)
+    };
+    values.iter().zip(&*to).map(|pair| u32::from(overflowed(pair))).sum::<u32>().into()
+}
+
+/// A signed float type, by its bit patterns.
+struct Target {
+    mantissa_bits: i32,
+    bias: i32,
+    sign: u64,
+    largest: u64,
+    /// The pattern after the largest, or else the largest itself.
+    infinity: u64,
+    nan: u64,
+}
+
+impl Target {
+    fn of(dtype: DType) -> Option<Self> {
+        let (mantissa_bits, bias, largest, has_infinity, nan) = match dtype {
+            DType::F32 => (23, 127, 0x7f7f_ffff, true, 0x7fc0_0000),
+            DType::F16 => (10, 15, 0x7bff, true, 0x7e00),
+            DType::BF16 => (7, 127, 0x7f7f, true, 0x7fc0),
+            DType::F8E5M2 => (2, 15, 0x7b, true, 0x7f),
+            DType::F8E4M3 => (3, 7, 0x7e, false, 0x7f),
+            DType::F8E4M3Fnuz => (3, 8, 0x7f, false, 0x80),
+            DType::F8E5M2Fnuz => (2, 16, 0x7f, false, 0x80),
+            _ => return None,
+        };
+        Some(Self {
+            mantissa_bits,
+            bias,
+            sign: 1 << (dtype.bits() - 1),
+            largest,
+            infinity: largest + u64::from(has_infinity),
+            nan,
+        })
+    }
+
+    /// The nearest pattern, and whether the number was too large for any.
+    fn round(&self, number: f64) -> (u64, bool) {
+        if number.is_nan() {
+            return (self.nan, false);
+        }
+        let lowest = 1 - self.bias;
+        let exponent = ((number.abs().to_bits() >> 52) as i32 - 1023).clamp(lowest, 200);
+        let steps =
+            (number.abs() * power_of_two(self.mantissa_bits - exponent)).round_ties_even() as u64;
+        // Patterns count up through the subnormals and each exponent in turn, so a carry is right.
+        let magnitude = steps.saturating_add(((exponent - lowest) as u64) << self.mantissa_bits);
+        let overflows =
+            magnitude > self.largest && (number.is_finite() || self.infinity == self.largest);
+        // Where the negative zero's pattern is NaN, there is no negative zero.
+        let is_negative = number.is_sign_negative() && (magnitude > 0 || self.nan != self.sign);
+        (magnitude.min(self.infinity) | if is_negative { self.sign } else { 0 }, overflows)
+    }
+}

@@ -1,0 +1,155 @@
+//! Casting, selecting, renaming, sharding and salvaging.
+
+use parablob::{AnyBlob, Blob, DType, SaveOptions, State, Value, bf16, f16};
+
+use crate::support::*;
+
+fn cast(blob: impl Into<Value>, dtype: DType) -> (AnyBlob, u64) {
+    let (state, overflows) = State::from_root(blob).cast(dtype).unwrap();
+    (state.get("blob").unwrap(), overflows.counts().values().sum())
+}
+
+fn as_f64(blob: AnyBlob) -> Vec<f64> {
+    cast(blob, DType::F64).0.into_typed().unwrap().into_vec().unwrap()
+}
+
+#[test]
+fn casts_round_to_the_nearest_and_ties_to_even() {
+    use DType::*;
+    for dtype in [F16, BF16, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz] {
+        let width = dtype.bits() / 8;
+        let patterns: Vec<_> = (0..1u32 << (dtype.bits() - 1))
+            .flat_map(|bits| bits.to_le_bytes()[..width].to_vec())
+            .collect();
+        let mut ladder =
+            as_f64(AnyBlob::from_bytes(dtype, [patterns.len() / width], &patterns).unwrap());
+        ladder.retain(|value| value.is_finite());
+        let (mut inputs, mut expected) = (Vec::new(), Vec::new());
+        for (at, pair) in ladder.windows(2).enumerate() {
+            let middle = (pair[0] + pair[1]) / 2.0;
+            inputs.extend([
+                pair[1],
+                middle,
+                -middle,
+                (middle as f32).next_down().into(),
+                (middle as f32).next_up().into(),
+            ]);
+            expected.extend([pair[1], pair[at % 2], -pair[at % 2], pair[0], pair[1]]);
+        }
+        let singles: Vec<_> = inputs.iter().map(|&value| value as f32).collect();
+        for (found, overflows) in
+            [cast(Blob::from(singles), dtype), cast(Blob::from(inputs), dtype)]
+        {
+            assert!(as_f64(found) == expected && overflows == 0, "{dtype}");
+        }
+    }
+    // Through f32, this would round to a tie and then down.
+    assert_eq!(
+        as_f64(cast(Blob::from(vec![1.0 + 2f64.powi(-8) + 2f64.powi(-40)]), BF16).0),
+        [1.0 + 2f64.powi(-7)]
+    );
+    for (dtype, large, count) in
+        [(F16, f64::INFINITY, 1), (BF16, f64::INFINITY, 1), (F8E4M3, 448.0, 2)]
+    {
+        let (found, overflows) =
+            cast(Blob::from(vec![-f32::MAX, f32::INFINITY, f32::from_bits(0x7f80_0001)]), dtype);
+        let found = as_f64(found);
+        assert!(
+            found[..2] == [-large, large] && found[2].is_nan() && overflows == count,
+            "{dtype}"
+        );
+    }
+}
+
+#[test]
+fn convert_casts_floats_only_and_reports_overflow() {
+    let folder = Folder::new();
+    let weight = Blob::from(vec![0.1f32, 1e9]);
+    let mut state = state_of([("w", &weight), ("tied", &weight)]);
+    state.insert("n", Blob::from(vec![1i64 << 40])).unwrap();
+    folder.save("a.pblob", &state);
+    assert_mentions(
+        &folder.run("convert a.pblob b.pblob --dtype f16", 0).1,
+        &["overflow", "w (1)"],
+    );
+    let halves = Blob::from(vec![f16::from_f32(0.1), f16::INFINITY]);
+    let expected = state_of([
+        ("w", Value::from(&halves)),
+        ("tied", halves.into()),
+        ("n", state.value("n").unwrap().clone()),
+    ]);
+    assert_same(&expected, &parablob::open(folder.join("b.pblob")).unwrap());
+    assert_mentions(&folder.run("convert a.pblob b.pblob --dtype i8", 2).1, &["not i8"]);
+}
+
+#[test]
+fn convert_selects_and_renames_by_pattern() {
+    let (folder, blob) = (Folder::new(), || Value::from(Blob::from(vec![bf16::ONE])));
+    let model = state_of([("module.a.weight", blob()), ("module.a.bias", blob())]);
+    folder.save(
+        "a.pblob",
+        &state_of([
+            ("model", model.into()),
+            ("moments", vec![blob(), blob()].into()),
+            ("epoch", Value::from(3)),
+        ]),
+    );
+    let names = |flags: &str| {
+        folder.run(&format!("convert a.pblob b.pblob {flags}"), 0);
+        let file = parablob::open(folder.join("b.pblob")).unwrap();
+        (
+            file.blobs().into_iter().map(|(name, _)| name).collect::<Vec<_>>().join(" "),
+            file.value("epoch").is_ok(),
+        )
+    };
+    assert_eq!(names("--exclude model.* --exclude *.0"), ("moments.1".into(), true));
+    assert_eq!(
+        names("--include model.* --rename *.module.*.bias=*_* --rename model.module.*=*"),
+        ("a.weight model_a".into(), false)
+    );
+    assert_mentions(
+        &folder.run("convert a.pblob b.pblob --include modle.*", 2).1,
+        &["no name matches"],
+    );
+    assert_mentions(&folder.run("convert a.pblob b.pblob --rename moments.?=m", 2).1, &["twice"]);
+}
+
+#[test]
+fn convert_writes_shards_that_open_through_their_index() {
+    let folder = Folder::new();
+    folder.save(
+        "a.pblob",
+        &state_of(
+            [("a", 100), ("b", 150), ("c", 900), ("d", 1)]
+                .map(|(name, count)| (name, Blob::from(weights(1, count)))),
+        ),
+    );
+    folder.run("convert a.pblob model.safetensors --shard-size 1kB", 0);
+    assert_eq!(
+        folder.names()[3..],
+        ["model-00003-of-00003.safetensors", "model.safetensors.index.json"]
+    );
+    folder.run("diff a.pblob model.safetensors.index.json", 0);
+    folder.run("convert . model.safetensors --shard-size 1kB", 0);
+    folder.run("diff a.pblob .", 0);
+    folder.run("convert a.pblob model.npz --shard-size 1kB", 2);
+}
+
+#[test]
+fn salvage_writes_what_is_whole_and_lists_the_rest() {
+    let (folder, bad) = (Folder::new(), Blob::from(vec![1234.5f32; 500]));
+    let good = [("good", Value::from(Blob::from(vec![1u8; 9]))), ("epoch", 3.into())];
+    let mut bytes = encoded(
+        &state_of([("bad", (&bad).into()), ("tied", bad.into())].into_iter().chain(good.clone())),
+        &SaveOptions::new(),
+    );
+    let at = find(&bytes, &1234.5f32.to_le_bytes());
+    bytes[at] ^= 1;
+    folder.write("a.pblob", bytes);
+    folder.run("convert a.pblob b.pblob", 2);
+    assert_mentions(
+        &folder.run("convert a.pblob b.pblob --salvage", 0).1,
+        &["\"bad\"", "\"tied\""],
+    );
+    assert_same(&state_of(good), &parablob::open(folder.join("b.pblob")).unwrap());
+}

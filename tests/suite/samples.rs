@@ -1,0 +1,55 @@
+//! Public files in other people's formats, which are kept outside the repository.
+
+use std::path::PathBuf;
+
+use parablob::ErrorKind;
+use sha2::{Digest, Sha256};
+
+use crate::support::*;
+
+#[test]
+fn public_samples_give_their_expected_values() {
+    let default = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../shared/samples");
+    let samples = std::env::var_os("PARABLOB_SAMPLES").map_or(default, PathBuf::from);
+    if !samples.exists() {
+        // Not `eprintln`, whose output a passing test hides.
+        let note = format!(
+            "SKIPPED public_samples_give_their_expected_values: there is no {}\n",
+            samples.display()
+        );
+        return std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
+    }
+    let mut files = 0;
+    for list in ["expected.json", "expected_generated.json"] {
+        let list: serde_json::Map<_, _> =
+            serde_json::from_slice(&std::fs::read(samples.join(list)).unwrap()).unwrap();
+        for (path, expected) in list {
+            // From memory, so that no name or extension can help.
+            let file = opened(&std::fs::read(samples.join(&path)).unwrap())
+                .unwrap_or_else(|error| panic!("{path}: {error}"));
+            let (found, expected) = (file.blobs(), expected.as_array().unwrap());
+            assert_eq!(found.len(), expected.len(), "{path}");
+            for ((name, blob), expected) in found.into_iter().zip(expected) {
+                let hash = format!("{:x}", Sha256::digest(bytes_of(blob)));
+                let found = serde_json::json!([
+                    name,
+                    blob.dtype().name(),
+                    blob.shape(),
+                    hash,
+                    blob.version()
+                ]);
+                assert_eq!(
+                    found,
+                    serde_json::json!(
+                        ["name", "dtype", "shape", "sha256", "version"].map(|key| &expected[key])
+                    ),
+                    "{path}"
+                );
+            }
+            files += 1;
+        }
+    }
+    assert_eq!(files, 28);
+    let irregular = parablob::open(samples.join("caffe-irregular/bigdl_test_persist.caffemodel"));
+    assert!(assert_fails(irregular, ErrorKind::Damaged, &["bytes of data"]).blob().is_some());
+}
