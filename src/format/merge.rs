@@ -61,6 +61,8 @@ struct Part<'a> {
     first_file: usize,
     /// The storage that each list of its own storages and boxes went into, so that ties survive.
     seen: HashMap<Vec<(usize, Region)>, usize>,
+    /// The other way round.
+    filled: HashMap<usize, Vec<(usize, Region)>>,
 }
 
 impl Merger {
@@ -83,8 +85,13 @@ impl Merger {
         let absent = Input::from_bytes(Bytes::new(), &receipt.file);
         let (file, state) = PblobFile::from_index(absent, (index, 0), None, &self.settings)?;
         let rank = receipt.rank as usize;
-        let mut part =
-            Part { rank, file: &file, first_file: 1 + self.files.len(), seen: HashMap::new() };
+        let mut part = Part {
+            rank,
+            file: &file,
+            first_file: 1 + self.files.len(),
+            seen: HashMap::new(),
+            filled: HashMap::new(),
+        };
         for position in 0..file.files.len() {
             self.files.push(file.file_name(position)?.to_owned());
         }
@@ -197,6 +204,8 @@ impl Merger {
         boxes: &[(Region, &LazyBlob)],
         part: &mut Part<'_>,
     ) -> Result<LazyBlob> {
+        let filled = boxes.iter().filter(|(_, blob)| blob.size() > 0);
+        let identity: Vec<_> = filled.map(|(region, blob)| (slot(blob), region.clone())).collect();
         let blob = match known {
             Some(blob) => {
                 blob.form
@@ -205,11 +214,9 @@ impl Merger {
                 blob
             }
             None => {
-                let identity =
-                    boxes.iter().map(|(region, blob)| (slot(blob), region.clone())).collect();
                 let tied = part.seen.get(&identity).copied().filter(|&storage| {
                     let first = &self.storages[storage].form;
-                    *first == form || boxes[0].0.extent.is_empty()
+                    !identity.is_empty() && (*first == form || boxes[0].0.extent.is_empty())
                 });
                 let storage = tied.unwrap_or(self.storages.len());
                 let blob = LazyBlob::stored(
@@ -221,11 +228,19 @@ impl Merger {
                 if tied.is_some() {
                     return Ok(blob);
                 }
-                part.seen.insert(identity, storage);
+                part.seen.insert(identity.clone(), storage);
                 self.storages.push(Storage { form, boxes: IndexMap::new(), pieces: Vec::new() });
                 blob
             }
         };
+        let is_consistent =
+            part.filled.entry(slot(&blob)).or_insert_with(|| identity.clone()) == &identity;
+        ensure!(
+            is_consistent,
+            Mismatch,
+            "it is tied to another blob on an earlier rank, and not on rank {}",
+            part.rank
+        );
         let storage = &mut self.storages[slot(&blob)];
         for (region, values) in boxes {
             let Some(mut piece) = piece_of(values, part)? else { continue };

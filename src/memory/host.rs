@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::{MmapMut, MmapRaw};
 
 use super::BufferPool;
 use crate::element::Element;
@@ -106,10 +106,10 @@ impl HostBuffer {
     }
 
     /// Pages of a file, if they have this alignment.
-    pub fn mapped(map: &Arc<Mmap>, range: Range<usize>, alignment: usize) -> Option<Self> {
-        let bytes =
-            map.get(range).filter(|bytes| bytes.as_ptr().addr().is_multiple_of(alignment))?;
-        Some(Self::new(bytes.as_ptr().cast_mut(), bytes.len(), Origin::Mapped, map.clone()))
+    pub fn mapped(map: &Arc<MmapRaw>, range: Range<usize>, alignment: usize) -> Option<Self> {
+        let start = map.as_mut_ptr().wrapping_add(range.start);
+        let fits = range.end <= map.len() && start.addr().is_multiple_of(alignment);
+        fits.then(|| Self::new(start, range.len(), Origin::Mapped, map.clone()))
     }
 
     /// A part of a file's pages.

@@ -1,18 +1,16 @@
 //! A blob in a state tree.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::source::{LoneSource, ReadSettings};
-use super::{BlobReader, Origin, Reader, Source, chunk_bytes, load};
+use super::source::{Derived, LoneSource, ReadSettings};
+use super::{Origin, Reader, Source, load};
 use crate::blob::{AnyBlob, Blob};
 use crate::dtype::DType;
 use crate::element::Contents;
 use crate::error::{Error, Result};
-use crate::memory::{BufferPool, HostBuffer, SyncedMemory};
-use crate::parallel;
-use crate::shape::{Form, Region};
+use crate::memory::{BufferPool, SyncedMemory};
+use crate::shape::Form;
 
 /// A reference to a blob's values, in memory or in a file. Its type and shape are at hand;
 /// its values are read on request. Clones refer to the same values.
@@ -100,48 +98,14 @@ impl LazyBlob {
         Ok(AnyBlob::from_parts(self.form.clone(), self.version, memory))
     }
 
-    /// Reads a box: a range on each of the first axes, and all of the rest. Only the chunks
-    /// under the box are read, and each of those is verified.
-    ///
-    /// ```
-    /// # use parablob::{Blob, LazyBlob};
-    /// let matrix = LazyBlob::from(&Blob::from_vec([2, 3], vec![0, 1, 2, 3, 4, 5])?);
-    /// let columns = matrix.read_box(&[0..2, 1..3])?.into_typed::<i32>()?;
-    /// assert_eq!(columns.to_vec()?, [1, 2, 4, 5]);
-    /// # Ok::<(), parablob::Error>(())
-    /// ```
-    pub fn read_box(&self, ranges: &[Range<usize>]) -> Result<AnyBlob> {
-        let (dtype, dims) = (self.dtype(), self.shape());
-        let region = Region::new(&self.form, ranges).map_err(|error| self.locate(error))?;
-        let form = Form::new(dtype, &region.extent)?;
-        let reader = BlobReader::open("", self)?;
-        reader.check_whole()?;
-        let mut buffer = HostBuffer::zeroed(form.bytes)?;
-        let run = region.run_length(dims);
-        // A chunk that two jobs share is decoded twice, so a job is several chunks long.
-        let job_bytes = 4 * chunk_bytes(dtype);
-        let threads = parallel::threads_for(self.settings().threads, form.bytes);
-        parallel::for_each(
-            threads,
-            buffer.bytes_mut().chunks_mut(job_bytes).enumerate(),
-            |(job, mut rest), scratch| {
-                let mut position = dtype.count_in(job * job_bytes);
-                while !rest.is_empty() {
-                    let count = (run - position % run).min(dtype.count_in(rest.len()));
-                    let part = rest
-                        .split_off_mut(..dtype.bytes_for(count)?)
-                        .expect("the count is within the rest");
-                    reader.read_at(
-                        dtype.bytes_for(region.to_outer(dims, position))?,
-                        part,
-                        scratch,
-                    )?;
-                    position += count;
-                }
-                Ok(())
-            },
-        )?;
-        Ok(AnyBlob::from_parts(form, self.version, SyncedMemory::from_host(buffer)))
+    /// A blob whose values `wrap` makes from this one's. Errors have this one's file and name.
+    pub(crate) fn derive(
+        &self,
+        form: Form,
+        wrap: impl Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync + 'static,
+    ) -> Self {
+        let origin = self.origin().cloned().unwrap_or_default();
+        Self::stored(form, self.version, Arc::new(Derived { inner: self.clone(), origin, wrap }), 0)
     }
 
     /// Its position among the storages of its file.
@@ -202,7 +166,10 @@ impl LazyBlob {
         match &self.backing {
             Backing::Memory(_) => error,
             Backing::Stored(source, slot) => {
-                source.origin().locate(error).in_blob(&source.name(*slot))
+                match (source.origin().locate(error), source.name(*slot)) {
+                    (error, name) if name.is_empty() => error,
+                    (error, name) => error.in_blob(&name),
+                }
             }
         }
     }

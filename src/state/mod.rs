@@ -7,6 +7,7 @@ mod load;
 mod names;
 mod select;
 mod shard;
+mod slice;
 mod source;
 mod stream;
 mod value;

@@ -111,6 +111,32 @@ impl Source for LoneSource {
     }
 }
 
+pub(super) struct Derived<F> {
+    pub inner: LazyBlob,
+    pub origin: Arc<Origin>,
+    pub wrap: F,
+}
+
+impl<F: Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync> Source for Derived<F> {
+    fn origin(&self) -> &Arc<Origin> {
+        &self.origin
+    }
+
+    fn name(&self, _: usize) -> String {
+        match &self.inner.backing {
+            Backing::Stored(source, slot) => source.name(*slot),
+            Backing::Memory(_) => String::new(),
+        }
+    }
+
+    fn reader(self: Arc<Self>, _: usize) -> Result<Arc<dyn Reader>> {
+        Ok((self.wrap)(match Access::open(&self.inner)? {
+            Access::Stored(reader) => reader,
+            in_memory => Arc::new(in_memory),
+        }))
+    }
+}
+
 /// One thread's buffers, for the length of one operation.
 #[derive(Default)]
 pub(crate) struct Scratch {
@@ -174,6 +200,35 @@ enum Access {
     Stored(Arc<dyn Reader>),
 }
 
+impl Access {
+    fn open(blob: &LazyBlob) -> Result<Self> {
+        match &blob.backing {
+            Backing::Memory(memory) => match memory.head() {
+                Head::Uninitialized => Ok(Self::Zeros),
+                Head::AtGpu => memory.read_device(blob.size(), None).map(Self::Device),
+                _ if memory.host_is_foreign() => memory.read_host(blob.size()).map(Self::Foreign),
+                _ => memory.read_host(blob.size()).map(Self::Host),
+            },
+            Backing::Stored(source, slot) => source.clone().reader(*slot).map(Self::Stored),
+        }
+    }
+}
+
+impl Reader for Access {
+    fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        match self {
+            _ if to.is_empty() => {}
+            Self::Zeros => to.fill(0),
+            Self::Host(view) | Self::Foreign(view) => {
+                to.copy_from_slice(&view[offset..offset + to.len()])
+            }
+            Self::Device(view) => view.download(offset, to)?,
+            Self::Stored(reader) => reader.read_at(offset, to, scratch)?,
+        }
+        Ok(())
+    }
+}
+
 fn locate(name: &str, blob: &LazyBlob, error: Error) -> Error {
     let error = blob.locate(error);
     if name.is_empty() { error } else { error.in_blob(name) }
@@ -181,16 +236,11 @@ fn locate(name: &str, blob: &LazyBlob, error: Error) -> Error {
 
 impl<'a> BlobReader<'a> {
     pub fn open(name: &'a str, blob: &'a LazyBlob) -> Result<Self> {
-        let access = match &blob.backing {
-            Backing::Memory(memory) => match memory.head() {
-                Head::Uninitialized => Ok(Access::Zeros),
-                Head::AtGpu => memory.read_device(blob.size(), None).map(Access::Device),
-                _ if memory.host_is_foreign() => memory.read_host(blob.size()).map(Access::Foreign),
-                _ => memory.read_host(blob.size()).map(Access::Host),
-            },
-            Backing::Stored(source, slot) => source.clone().reader(*slot).map(Access::Stored),
-        };
-        Ok(Self { name, blob, access: access.map_err(|error| locate(name, blob, error))? })
+        Ok(Self {
+            name,
+            blob,
+            access: Access::open(blob).map_err(|error| locate(name, blob, error))?,
+        })
     }
 
     pub fn locate(&self, error: Error) -> Error {
@@ -213,29 +263,11 @@ impl<'a> BlobReader<'a> {
 
     /// Fills `to`. On failure it is zeroed, so that damaged bytes are never seen.
     pub fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        let mut read = || {
-            match &self.access {
-                _ if to.is_empty() => {}
-                Access::Zeros => to.fill(0),
-                Access::Host(view) | Access::Foreign(view) => {
-                    to.copy_from_slice(&view[offset..offset + to.len()])
-                }
-                Access::Device(view) => view.download(offset, to)?,
-                Access::Stored(reader) => reader.read_at(offset, to, scratch)?,
-            }
-            Ok(())
-        };
-        read()
+        self.access
+            .read_at(offset, to, scratch)
             .map_err(|error| self.locate(error))
             .and_then(|()| self.accept(to))
             .inspect_err(|_| to.fill(0))
-    }
-
-    pub fn check_whole(&self) -> Result<()> {
-        match &self.access {
-            Access::Stored(reader) => reader.check_whole().map_err(|error| self.locate(error)),
-            _ => Ok(()),
-        }
     }
 
     pub fn span_end(&self, offset: usize) -> usize {

@@ -19,6 +19,10 @@ pub(crate) struct Folder {
 const TEMPORARY_PREFIX: &str = ".parablob-";
 const TEMPORARY_SUFFIX: &str = ".tmp";
 
+pub(super) fn temporary_name() -> String {
+    format!("{TEMPORARY_PREFIX}{:016x}{TEMPORARY_SUFFIX}", random_id())
+}
+
 pub(crate) fn is_temporary(name: &str) -> bool {
     let id =
         name.strip_prefix(TEMPORARY_PREFIX).and_then(|rest| rest.strip_suffix(TEMPORARY_SUFFIX));
@@ -31,7 +35,7 @@ impl Folder {
     }
 
     fn temporary_path(&self) -> PathBuf {
-        self.path.join(format!("{TEMPORARY_PREFIX}{:016x}{TEMPORARY_SUFFIX}", random_id()))
+        self.path.join(temporary_name())
     }
 
     /// Removes what killed saves left here. Failing to is no reason to fail this save.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use memmap2::Mmap;
+use memmap2::{MmapOptions, MmapRaw};
 
 use crate::error::{Error, IoContext, Result, ensure};
 use crate::memory::{HostBuffer, resize_buffer};
@@ -67,7 +67,7 @@ struct Opened {
     path: PathBuf,
     /// Never 0, and never reused.
     id: usize,
-    map: Option<Arc<Mmap>>,
+    map: Option<Arc<MmapRaw>>,
 }
 
 impl Input {
@@ -95,10 +95,10 @@ impl Input {
         let opened = Arc::get_mut(&mut self.0).expect("it was just opened");
         if let Some(file) = opened.file.local_file() {
             // SAFETY: the caller's promise.
-            let map = unsafe { Mmap::map(file) }
+            let map = unsafe { MmapOptions::new().no_reserve_swap().map_copy(file) }
                 .cannot("map")
                 .map_err(|error| error.in_file(&opened.path))?;
-            opened.map = Some(Arc::new(map));
+            opened.map = Some(Arc::new(map.into()));
         }
         Ok(())
     }

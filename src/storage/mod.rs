@@ -5,6 +5,8 @@ mod direct;
 mod disk;
 mod folder;
 mod input;
+#[cfg(feature = "s3")]
+mod s3;
 #[cfg(test)]
 pub(crate) mod simulated;
 
@@ -76,14 +78,45 @@ pub(crate) type Guard = Box<dyn Any + Send>;
 
 /// Splits a path into the storage that holds it and its name there.
 pub(crate) fn resolve(path: &Path) -> Result<(Arc<dyn Storage>, PathBuf)> {
-    let name = path
-        .file_name()
-        .ok_or_else(|| err!(InvalidInput, "this is not the name of a file").in_file(path))?;
-    Ok((folder(path.parent().unwrap_or(Path::new("")))?, name.into()))
+    let (parent, name) = match path.to_str().filter(|_| is_remote(path)) {
+        Some(url) => url
+            .rsplit_once('/')
+            .filter(|(parent, _)| is_remote(parent.as_ref()))
+            .map(|(parent, name)| (parent.as_ref(), name.as_ref())),
+        None => path.file_name().map(|name| (path.parent().unwrap_or(Path::new("")), name)),
+    }
+    .filter(|(_, name)| !name.is_empty())
+    .ok_or_else(|| err!(InvalidInput, "this is not the name of a file").in_file(path))?;
+    Ok((folder(parent)?, name.into()))
+}
+
+/// The scheme and the rest, if the path is a URL.
+fn url(path: &Path) -> Option<(&str, &str)> {
+    path.to_str()?
+        .split_once("://")
+        .filter(|(scheme, _)| scheme.len() > 1 && scheme.bytes().all(|c| c.is_ascii_alphanumeric()))
+}
+
+pub(crate) fn is_remote(path: &Path) -> bool {
+    url(path).is_some()
+}
+
+/// The threads to read with, where 0 is the default. Requests mostly wait, so more than the cores pay.
+pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
+    if requested == 0 && is_remote(path) { 32 } else { requested }
 }
 
 pub(crate) fn folder(path: &Path) -> Result<Arc<dyn Storage>> {
-    Ok(Arc::new(Folder::new(Arc::new(RealDisk), path)))
+    match url(path) {
+        None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
+        #[cfg(feature = "s3")]
+        Some(("s3", location)) => Ok(Arc::new(s3::Prefix::new(location)?)),
+        #[cfg(not(feature = "s3"))]
+        Some(("s3", _)) => Err(err!(Unsupported, "this build lacks the s3 feature").in_file(path)),
+        Some((scheme, _)) => {
+            Err(err!(Unsupported, "{scheme}:// is not supported; only local paths and s3:// are"))
+        }
+    }
 }
 
 /// Starts an atomic replacement of the file at `path`.

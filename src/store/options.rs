@@ -147,7 +147,11 @@ impl StoreOptions {
             InvalidInput,
             "max_deltas must be under {LONGEST_CHAIN}"
         );
-        let log = Log { storage, path: path.to_owned(), reading: self.reading.clone() };
+        let reading = ReadSettings {
+            threads: storage::reading_threads(path, self.reading.threads),
+            ..self.reading.clone()
+        };
+        let log = Log { storage, path: path.to_owned(), reading };
         if self.create { log.create_if_missing() } else { log.view().map(drop) }?;
         Ok(Store::new(log, self.clone()))
     }

@@ -120,6 +120,15 @@ impl Engine {
     ) -> Result<Option<Saved>> {
         for _ in 0..MOST_TRIES {
             let view = self.log.view()?;
+            if let Some(ours) = view.step(step.step).filter(|found| found.file == entry.file) {
+                // A try that seemed to fail has landed after all.
+                self.log.storage.sync()?;
+                return Ok(Some(Saved {
+                    step: Step::from_entry(ours),
+                    pruned: Vec::new(),
+                    warnings: view.warnings(),
+                }));
+            }
             let mut steps = view.root.steps.clone();
             let live = root::live_files(&view.root.steps);
             let is_taken = view

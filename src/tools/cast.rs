@@ -12,7 +12,7 @@ use crate::numbers::{BLOCK_BYTES, power_of_two, widen};
 use crate::parallel::lock;
 use crate::shape::Form;
 use crate::simd::vectorised;
-use crate::state::{BlobReader, LazyBlob, Reader, Scratch, State};
+use crate::state::{LazyBlob, Reader, Scratch, State};
 
 /// The values that were too large for a [`State::cast`], counted as its blobs are read.
 #[derive(Clone, Debug, Default)]
@@ -55,13 +55,16 @@ impl State {
             }
             let form = Form::new(dtype, blob.shape())?;
             let storage = storages.entry(blob.identity()).or_insert_with(|| {
-                let reader = Cast {
-                    name: name.clone(),
-                    source: blob.clone(),
-                    dtype,
-                    overflows: overflows.clone(),
-                };
-                LazyBlob::from_reader(form.clone(), &Arc::default(), &name, Arc::new(reader))
+                let (from, overflows) = (blob.dtype(), overflows.clone());
+                blob.derive(form.clone(), move |source| {
+                    Arc::new(Cast {
+                        name: name.clone(),
+                        source,
+                        from,
+                        dtype,
+                        overflows: overflows.clone(),
+                    })
+                })
             });
             let mut cast = storage.clone();
             (cast.form, cast.version) = (form, blob.version);
@@ -74,14 +77,15 @@ impl State {
 
 struct Cast {
     name: String,
-    source: LazyBlob,
+    source: Arc<dyn Reader>,
+    from: DType,
     dtype: DType,
     overflows: Overflows,
 }
 
 impl Reader for Cast {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        let (from, source) = (self.source.dtype(), BlobReader::open(&self.name, &self.source)?);
+        let (from, source) = (self.from, &self.source);
         let [start, len] =
             [offset, to.len()].map(|bytes| from.bytes_for(self.dtype.count_in(bytes)));
         let overflows = scratch.with_buffer(len?, |values, scratch| {
@@ -102,7 +106,7 @@ impl Reader for Cast {
     }
 
     fn check_whole(&self) -> Result<()> {
-        BlobReader::open(&self.name, &self.source)?.check_whole()
+        self.source.check_whole()
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, err};
+use crate::error::{Error, ErrorKind, Result, err};
 use crate::format::PblobFile;
 use crate::interop::{self, Format, Opening};
 use crate::limits::Limits;
@@ -99,6 +99,7 @@ impl OpenOptions {
 
     /// Opens a file so that its uncompressed blobs are the file's own pages, with no copy.
     /// They are verified when they are fetched, and copied when they are first written.
+    /// The mapping is private, so nothing that is done to its pages reaches the file.
     ///
     /// # Safety
     /// The file must not be changed in place or truncated while the checkpoint or any blob from
@@ -126,9 +127,13 @@ impl OpenOptions {
             return Ok(step);
         }
         let (storage, name) = storage::resolve(&model_file(path)?)?;
-        let mut input = storage.open(&name)?;
+        let mut input = storage.open(&name).map_err(|error| match error.kind() {
+            ErrorKind::NotFound if Store::exists(path) => whole_store(path),
+            _ => error,
+        })?;
         prepare(&mut input)?;
-        self.open_input(input, Some(storage), prepare)
+        let threads = storage::reading_threads(path, self.settings.threads);
+        self.clone().threads(threads).open_input(input, Some(storage), prepare)
     }
 
     /// Opens `STORE@STEP` or `STORE@latest`. A file that really has such a name comes first.
@@ -176,13 +181,15 @@ fn model_file(path: &Path) -> Result<PathBuf> {
         return Ok(path.to_owned());
     }
     let found = USUAL.iter().map(|name| path.join(name)).find(|file| file.exists());
-    found.ok_or_else(|| {
-        match Store::exists(path) {
-            true => {
-                err!(InvalidInput, "this is a store; name a step, as in {}@latest", path.display())
-            }
-            false => err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")),
+    found.ok_or_else(|| match Store::exists(path) {
+        true => whole_store(path),
+        false => {
+            err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")).in_file(path)
         }
-        .in_file(path)
     })
+}
+
+fn whole_store(path: &Path) -> Error {
+    err!(InvalidInput, "this is a store; name a step, as in {}@latest", path.display())
+        .in_file(path)
 }

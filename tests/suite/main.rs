@@ -12,6 +12,8 @@ mod foreign;
 mod limits;
 mod proto;
 mod resources;
+#[cfg(feature = "s3")]
+mod s3;
 mod safetensors;
 mod samples;
 mod saving;
