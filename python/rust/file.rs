@@ -1,0 +1,201 @@
+//! Saving a file, and reading an open checkpoint.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use parablob::{Checkpoint, LazyBlob, OpenOptions, Progress, SaveOptions, State, Value};
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::errors::Raise;
+use crate::from_python::{Encoder, to_value};
+use crate::to_python::to_object;
+use crate::waiting::interruptible;
+
+pub fn state_of(
+    object: &Bound<'_, PyAny>,
+    hook: &Bound<'_, PyAny>,
+    metadata: BTreeMap<String, String>,
+) -> PyResult<State> {
+    let mut state = State::from_root(to_value(object, hook)?);
+    *state.metadata_mut() = metadata;
+    Ok(state)
+}
+
+#[pyfunction]
+pub fn save(
+    object: &Bound<'_, PyAny>,
+    hook: &Bound<'_, PyAny>,
+    path: PathBuf,
+    metadata: BTreeMap<String, String>,
+    compress: bool,
+    durable: bool,
+) -> PyResult<()> {
+    let (state, progress) = (state_of(object, hook, metadata)?, Progress::new());
+    let options = SaveOptions::new().compress(compress).durable(durable).progress(&progress);
+    interruptible(object.py(), &progress, || options.save(&state, path))
+}
+
+/// A box, as a start and an end on each of the first axes.
+type Bounds = Vec<(usize, usize)>;
+
+#[pyclass(frozen, module = "parablob._native")]
+pub struct File {
+    checkpoint: Checkpoint,
+    progress: Progress,
+}
+
+impl From<Checkpoint> for File {
+    fn from(checkpoint: Checkpoint) -> Self {
+        Self { checkpoint, progress: Progress::new() }
+    }
+}
+
+impl File {
+    fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
+        let Some(bounds) = bounds else { return self.checkpoint.value(name).cloned() };
+        let ranges: Vec<Range<_>> = bounds.into_iter().map(|(start, end)| start..end).collect();
+        let slice = self.checkpoint.get::<LazyBlob>(name)?.slice(&ranges)?;
+        Ok(match self.checkpoint.value(name)? {
+            Value::Tagged(tag, _) if tag == "numpy.ndarray" => Value::tagged(tag, slice),
+            _ => slice.into(),
+        })
+    }
+}
+
+#[pymethods]
+impl File {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        format: Option<&str>,
+        verify: bool,
+        mmap: bool,
+    ) -> PyResult<Self> {
+        let (format, progress) = (format.map(str::parse).transpose().raise()?, Progress::new());
+        let options = format
+            .into_iter()
+            .fold(OpenOptions::new().verify(verify).progress(&progress), OpenOptions::format);
+        let opened = py.detach(|| {
+            if mmap {
+                // SAFETY: `load` passes on to its caller the rule that a mapped file must not change.
+                unsafe { options.open_mapped(path) }
+            } else {
+                options.open(path)
+            }
+        });
+        Ok(Self { checkpoint: opened.raise()?, progress })
+    }
+
+    #[getter]
+    fn format(&self) -> &'static str {
+        self.checkpoint.format().name()
+    }
+
+    #[getter]
+    fn metadata(&self) -> &BTreeMap<String, String> {
+        self.checkpoint.metadata()
+    }
+
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        self.checkpoint
+            .warnings()
+            .iter()
+            .map(|warning| parablob::escape(warning).to_string())
+            .collect()
+    }
+
+    /// The flat names of the tensors, then those of the plain values.
+    fn names(&self) -> Vec<String> {
+        let blobs = self.checkpoint.blobs().into_iter().map(|(name, _)| name);
+        blobs.chain(self.checkpoint.plain_values().into_iter().map(|(name, _)| name)).collect()
+    }
+
+    fn __contains__(&self, name: &str) -> bool {
+        self.checkpoint.value(name).is_ok()
+    }
+
+    fn describe(&self, name: &str) -> PyResult<(&'static str, Vec<usize>)> {
+        self.checkpoint
+            .get::<LazyBlob>(name)
+            .map(|blob| (blob.dtype().name(), blob.shape().to_vec()))
+            .raise()
+    }
+
+    /// The number of ranks, if this is a value per rank.
+    fn ranks(&self, name: &str) -> PyResult<Option<usize>> {
+        Ok(if let Value::PerRank(values) = self.checkpoint.value(name).raise()? {
+            Some(values.len())
+        } else {
+            None
+        })
+    }
+
+    /// After an interruption, this file can read nothing more.
+    fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        to_object(interruptible(hook.py(), &self.progress, || self.checkpoint.load())?.root(), hook)
+    }
+
+    fn read<'py>(
+        &self,
+        hook: &Bound<'py, PyAny>,
+        name: &str,
+        bounds: Option<Bounds>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        to_object(
+            hook.py()
+                .detach(|| State::from_root(self.sliced(name, bounds)?).load())
+                .raise()?
+                .root(),
+            hook,
+        )
+    }
+
+    /// Fills tensors by name. Returns the names that are missing, and those that are unused.
+    fn load_into<'py>(
+        &self,
+        py: Python<'py>,
+        targets: Vec<(String, Bound<'py, PyCapsule>)>,
+        strict: bool,
+    ) -> PyResult<(Vec<String>, Vec<String>)> {
+        let none = py.None().into_bound(py);
+        let mut encoder = Encoder::new(&none);
+        let blobs =
+            targets.into_iter().map(|(name, capsule)| Ok((name, encoder.blob(&capsule, true)?)));
+        let mut blobs = blobs.collect::<parablob::Result<Vec<_>>>().raise()?;
+        let targets = blobs.iter_mut().map(|(name, blob)| (&*name, blob));
+        let report = py.detach(|| {
+            if strict {
+                self.checkpoint.load_into(targets).map(|()| Default::default())
+            } else {
+                self.checkpoint.load_matching(targets)
+            }
+        });
+        report.map(|report| (report.missing, report.unused)).raise()
+    }
+
+    /// Fills each tensor with a box of a saved one, all in one parallel pass.
+    fn load_boxes<'py>(
+        &self,
+        py: Python<'py>,
+        targets: Vec<(String, Bounds, Bound<'py, PyCapsule>)>,
+    ) -> PyResult<()> {
+        let none = py.None().into_bound(py);
+        let (mut encoder, mut boxes, mut blobs) = (Encoder::new(&none), State::new(), Vec::new());
+        for (name, bounds, capsule) in targets {
+            let label = if boxes.value(&name).is_ok() {
+                format!("{name}#{}", blobs.len())
+            } else {
+                name.clone()
+            };
+            self.sliced(&name, Some(bounds))
+                .and_then(|slice| boxes.insert(&label, slice))
+                .raise()?;
+            blobs.push((label, encoder.blob(&capsule, true).raise()?));
+        }
+        py.detach(|| boxes.load_into(blobs.iter_mut().map(|(name, blob)| (&*name, blob)))).raise()
+    }
+}

@@ -1,0 +1,261 @@
+//! Python objects to a state tree. Built-in types are handled here, and all others by a hook.
+
+use std::collections::HashMap;
+
+use parablob::{AnyBlob, DType, Error, ErrorKind, Int, Key, LazyBlob, Limits, Map, Value, escape};
+use pyo3::exceptions::{PyException, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+
+use crate::dlpack::Borrowed;
+use crate::errors::exception;
+
+pub const TUPLE: &str = "tuple";
+/// These two are kinds of value in a file, and tags only on their way to and from Python.
+pub const PER_RANK: &str = "parablob.per_rank";
+const OWN: &str = "parablob.own";
+
+/// A value under a type name. A name that nothing is registered for loads as one of these.
+#[pyclass(frozen, get_all, module = "parablob")]
+pub struct Tagged {
+    tag: String,
+    value: Py<PyAny>,
+}
+
+#[pymethods]
+impl Tagged {
+    #[new]
+    fn new(tag: String, value: Py<PyAny>) -> Self {
+        Self { tag, value }
+    }
+
+    fn __eq__(&self, other: &Bound<'_, Self>) -> PyResult<bool> {
+        Ok(self.tag == other.get().tag && self.value.bind(other.py()).eq(&other.get().value)?)
+    }
+
+    fn __getnewargs__(&self) -> (&str, &Py<PyAny>) {
+        (&self.tag, &self.value)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("Tagged({:?}, {})", self.tag, self.value.bind(py).repr()?))
+    }
+}
+
+/// One rank's boxes of a tensor: the whole shape, and each box's origin and values.
+#[pyclass(frozen, module = "parablob._native")]
+pub struct Boxes {
+    shape: Vec<usize>,
+    boxes: Vec<(Vec<usize>, Py<PyAny>)>,
+}
+
+#[pymethods]
+impl Boxes {
+    #[new]
+    fn new(shape: Vec<usize>, boxes: Vec<(Vec<usize>, Py<PyAny>)>) -> Self {
+        Self { shape, boxes }
+    }
+}
+
+/// A failure, and the path to it from the inside out.
+struct Failure {
+    cause: Result<Error, PyErr>,
+    path: Vec<String>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { cause: Ok(error), path: Vec::new() }
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self { cause: Err(error), path: Vec::new() }
+    }
+}
+
+impl Failure {
+    fn under(mut self, part: impl ToString) -> Self {
+        self.path.push(part.to_string());
+        self
+    }
+
+    fn into_exception(mut self, py: Python<'_>) -> PyErr {
+        self.path.reverse();
+        let name = self.path.join(".");
+        let place =
+            if name.is_empty() { "the root".into() } else { format!("\"{}\"", escape(&name)) };
+        match self.cause {
+            Ok(error) => exception(
+                &format!("{:?}", error.kind()),
+                format!("{place}: {error}"),
+                None,
+                Some(&name),
+                None,
+            ),
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                let raised = exception(
+                    "Unsupported",
+                    format!("{place}: {}", error.value(py)),
+                    None,
+                    Some(&name),
+                    None,
+                );
+                raised.set_cause(py, Some(error));
+                raised
+            }
+            Err(interruption) => interruption,
+        }
+    }
+}
+
+pub struct Encoder<'a, 'py> {
+    hook: &'a Bound<'py, PyAny>,
+    /// The objects that are being converted, by address.
+    open: Vec<usize>,
+    /// Tensors over the same bytes are tied. Each blob keeps its tensor, and so its address, alive.
+    storages: HashMap<(usize, DType, usize), AnyBlob>,
+}
+
+pub fn to_value(object: &Bound<'_, PyAny>, hook: &Bound<'_, PyAny>) -> PyResult<Value> {
+    Encoder::new(hook).value(object).map_err(|failure| failure.into_exception(object.py()))
+}
+
+impl<'a, 'py> Encoder<'a, 'py> {
+    pub fn new(hook: &'a Bound<'py, PyAny>) -> Self {
+        Self { hook, open: Vec::new(), storages: HashMap::new() }
+    }
+
+    pub fn blob(
+        &mut self,
+        capsule: &Bound<'py, PyCapsule>,
+        must_be_writable: bool,
+    ) -> parablob::Result<AnyBlob> {
+        let tensor = Borrowed::from_capsule(capsule)?;
+        if must_be_writable && !tensor.is_writable {
+            return Err(Error::new(ErrorKind::InvalidInput, "the array is read-only"));
+        }
+        let key = (tensor.start.addr(), tensor.dtype, tensor.shape.iter().product());
+        if let Some(first) = self.storages.get(&key).filter(|first| first.size() > 0) {
+            let mut tied = first.alias();
+            return tied.reshape(&tensor.shape).map(|()| tied);
+        }
+        tensor.into_blob(capsule).inspect(|blob| drop(self.storages.insert(key, blob.alias())))
+    }
+
+    fn value(&mut self, object: &Bound<'py, PyAny>) -> Result<Value, Failure> {
+        if let Some(scalar) = scalar(object)? {
+            return Ok(scalar.into());
+        } else if self.open.contains(&object.as_ptr().addr()) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "there is a cycle: this object contains itself",
+            )
+            .into());
+        } else if self.open.len() > 2 * Limits::default().nesting {
+            return Err(
+                Error::new(ErrorKind::Limit, "the tree is deeper than the nesting limit").into()
+            );
+        }
+        self.open.push(object.as_ptr().addr());
+        let value = self.container(object);
+        self.open.pop();
+        value
+    }
+
+    fn container(&mut self, object: &Bound<'py, PyAny>) -> Result<Value, Failure> {
+        Ok(if let Ok(capsule) = object.cast_exact::<PyCapsule>() {
+            self.blob(capsule, false)?.into()
+        } else if let Ok(dict) = object.cast_exact::<PyDict>() {
+            let mut map = Map::new();
+            // A copy, since a hook may let another thread change the dict.
+            for (key, item) in dict.copy()?.iter() {
+                let key = key_of(&key, 0)?;
+                let value = self.value(&item).map_err(|failure| failure.under(&key))?;
+                map.insert(key, value)?;
+            }
+            map.into()
+        } else if let Ok(list) = object.cast_exact::<PyList>() {
+            Value::List(self.items(list.iter())?)
+        } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
+            Value::tagged(TUPLE, self.items(tuple.iter())?)
+        } else if let Ok(tagged) = object.cast_exact::<Tagged>() {
+            match (&tagged.get().tag[..], self.value(tagged.get().value.bind(object.py()))?) {
+                (PER_RANK, Value::List(items)) => Value::PerRank(items),
+                (OWN, value) => Value::of_this_rank(value),
+                (tag, value) => Value::tagged(tag, value),
+            }
+        } else if let Ok(boxes) = object.cast_exact::<Boxes>() {
+            let mut blobs = Vec::<(_, LazyBlob)>::new();
+            for (origin, tensor) in &boxes.get().boxes {
+                blobs.push((
+                    origin,
+                    parablob::FromValue::from_value(&self.value(tensor.bind(object.py()))?)?,
+                ));
+            }
+            Value::boxes(&boxes.get().shape, blobs)?
+        } else {
+            self.value(&self.hook.call1((object,))?)?
+        })
+    }
+
+    fn items(
+        &mut self,
+        items: impl Iterator<Item = Bound<'py, PyAny>>,
+    ) -> Result<Vec<Value>, Failure> {
+        items
+            .enumerate()
+            .map(|(at, item)| self.value(&item).map_err(|failure| failure.under(at)))
+            .collect()
+    }
+}
+
+/// Only the exact types, since a subclass would come back as its base.
+fn scalar(object: &Bound<'_, PyAny>) -> PyResult<Option<Key>> {
+    Ok(Some(if let Ok(text) = object.cast_exact::<PyString>() {
+        Key::Str(text.to_str()?.into())
+    } else if object.is_none() {
+        Key::Null
+    } else if let Ok(flag) = object.cast_exact::<PyBool>() {
+        Key::Bool(flag.is_true())
+    } else if let Ok(float) = object.cast_exact::<PyFloat>() {
+        Key::Float(float.value())
+    } else if let Ok(bytes) = object.cast_exact::<PyBytes>() {
+        Key::Bytes(bytes.as_bytes().into())
+    } else if !object.is_exact_instance_of::<PyInt>() {
+        return Ok(None);
+    } else if let Ok(small) = object.extract::<i64>() {
+        small.into()
+    } else {
+        let length = object.call_method0("bit_length")?.extract::<usize>()? / 8 + 1;
+        let bytes =
+            object.call_method("to_bytes", (length, "little"), Some(&signed(object.py())?))?;
+        Key::Int(Int::from_le_bytes(bytes.extract()?))
+    }))
+}
+
+pub fn signed(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    pyo3::types::IntoPyDict::into_py_dict([("signed", true)], py)
+}
+
+fn key_of(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Key> {
+    match (scalar(object)?, object.cast_exact::<PyTuple>()) {
+        (Some(key), _) => Ok(key),
+        (_, Ok(tuple)) if depth < Limits::default().nesting => tuple
+            .iter()
+            .map(|item| key_of(&item, depth + 1))
+            .collect::<PyResult<_>>()
+            .map(Key::List),
+        _ => Err(PyTypeError::new_err(format!(
+            "a key of the type {} cannot be saved",
+            object.get_type().name()?
+        ))),
+    }
+}
+
+/// A key as it appears in a flat name.
+#[pyfunction]
+pub fn flat_part(key: &Bound<'_, PyAny>) -> PyResult<String> {
+    key_of(key, 0).map(|key| key.to_string())
+}

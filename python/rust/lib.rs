@@ -1,0 +1,25 @@
+//! The native half of the Python package: it converts, and calls the library.
+
+mod dlpack;
+mod errors;
+mod file;
+mod from_python;
+mod store;
+mod to_python;
+mod waiting;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::dlpack::Buffer;
+    #[pymodule_export]
+    use crate::file::{File, save};
+    #[pymodule_export]
+    use crate::from_python::{Boxes, Tagged, flat_part};
+    #[pymodule_export]
+    use crate::store::{Pending, Store};
+
+    #[allow(non_upper_case_globals)]
+    #[pymodule_export]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,232 @@
+"""Saving and loading files."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._decode import Decoder, Framework
+from ._encode import Encoder, array_capsule
+from ._errors import InvalidError, UnsupportedError
+from ._native import flat_part
+
+PathLike = str | os.PathLike[str]
+
+
+def warn_of(messages: list[str]) -> None:
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
+
+
+def save(
+    obj: Any,
+    path: PathLike,
+    compress: bool = False,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    durable: bool = True,
+) -> None:
+    """Saves any nest of tensors, arrays and plain values as a .pblob file.
+
+    The file is replaced atomically and, unless `durable` is false, survives a power cut once this
+    returns. An object that cannot be saved fails before the file is touched.
+    """
+    _native.save(obj, Encoder(), path, dict(metadata or {}), compress, durable)
+
+
+def load(
+    path: PathLike,
+    *,
+    device: Any = None,
+    framework: Framework | None = None,
+    mmap: bool = False,
+    verify: bool = True,
+    format: str | None = None,
+) -> Any:
+    """Loads a checkpoint of any supported format, or a step written `STORE@STEP`.
+
+    Tensors go to `device`, or to the CPU. With `mmap` they are the file's own pages, copied when
+    written; the file may then be replaced or deleted, but must not be changed in place.
+    """
+    decoder, file = Decoder(framework, device), _native.File(path, format, verify, mmap)
+    warn_of(file.warnings)
+    return file.load(decoder)
+
+
+def open(
+    path: PathLike,
+    *,
+    device: Any = None,
+    framework: Framework | None = None,
+    verify: bool = True,
+    format: str | None = None,
+) -> "Checkpoint":
+    """Opens a checkpoint, reading only its index."""
+    return Checkpoint(_native.File(path, format, verify, False), framework, device)
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """The names that a load that is not strict could not pair up."""
+
+    missing: list[str]
+    unused: list[str]
+
+
+def load_into(path: PathLike, target: Any, *, strict: bool = True) -> LoadReport:
+    """Fills the tensors of a module or a nest in place. See `Checkpoint.load_into`."""
+    return open(path).load_into(target, strict=strict)
+
+
+def _tensors(obj: Any, name: str | None) -> Iterator[tuple[str, Any]]:
+    torch = sys.modules.get("torch")
+    if isinstance(obj, np.ndarray) or (torch and isinstance(obj, torch.Tensor)):
+        yield "blob" if name is None else name, obj
+    elif torch and isinstance(obj, torch.nn.Module):
+        yield from _tensors(obj.state_dict(), name)
+    elif isinstance(obj, Mapping | list | tuple):
+        for key, item in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
+            yield from _tensors(
+                item, flat_part(key) if name is None else f"{name}.{flat_part(key)}"
+            )
+
+
+class _ArrayTarget:
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+        self._array = array
+        self._staged = array if is_plain else np.empty(array.shape, array.dtype.newbyteorder("="))
+        self.capsule = array_capsule(self._staged)
+
+    def finish(self) -> None:
+        if self._staged is not self._array:
+            self._array[...] = self._staged
+
+
+def _target(name: str, tensor: Any) -> Any:
+    if isinstance(tensor, np.ndarray):
+        return _ArrayTarget(tensor)
+    import torch
+
+    from ._torch import Target
+
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+        raise UnsupportedError(f"{name!r} has no plain memory to load into")
+    return Target(tensor)
+
+
+class Checkpoint(Mapping[str, Any]):
+    """An open checkpoint: a mapping from flat names to values, which are read when asked for.
+
+    A flat name is a path in the tree, joined by dots. Iteration gives the leaves; the name of a
+    subtree can be looked up too.
+    """
+
+    def __init__(self, file: _native.File, framework: Framework | None, device: Any) -> None:
+        Decoder(framework, device)
+        warn_of(file.warnings)
+        self._opened: _native.File | None = file
+        self._choices = (framework, device)
+
+    @property
+    def _file(self) -> _native.File:
+        if self._opened is None:
+            raise InvalidError("the checkpoint is closed")
+        return self._opened
+
+    @property
+    def format(self) -> str:
+        return self._file.format
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._file.metadata
+
+    def __getitem__(self, name: str) -> Any:
+        return self._read(name, None)
+
+    def _read(self, name: str, bounds: list[tuple[int, int]] | None) -> Any:
+        return self._file.read(Decoder(*self._choices), name, bounds)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._file
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.names())
+
+    def __len__(self) -> int:
+        return len(self._file.names())
+
+    def lazy(self, name: str) -> "LazyTensor":
+        """A tensor's type and shape, and a way to read a part of it."""
+        dtype, shape = self._file.describe(name)
+        return LazyTensor(self, name, dtype, tuple(shape))
+
+    def load_into(self, target: Any, *, strict: bool = True) -> LoadReport:
+        """Fills the tensors and arrays of a module or a nest in place, by flat name.
+
+        Types and shapes are checked before anything is written; so are the names, if `strict`.
+        Plain values are left as they are.
+        """
+        targets = [(name, _target(name, tensor)) for name, tensor in _tensors(target, None)]
+        report = LoadReport(
+            *self._file.load_into([(name, each.capsule) for name, each in targets], strict)
+        )
+        missing = set(report.missing)
+        for name, each in targets:
+            if name not in missing:
+                each.finish()
+        return report
+
+    def close(self) -> None:
+        """Lets go of the file. What has been read stays valid."""
+        self._opened = None
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"<Checkpoint: {self.format}, {len(self)} values>"
+            if self._opened
+            else "<Checkpoint: closed>"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    """A saved tensor. Indexing it with integers, slices and `...` reads only what is needed."""
+
+    _checkpoint: Checkpoint
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = list(index) if isinstance(index, tuple) else [index]
+        if Ellipsis in parts:
+            at = parts.index(Ellipsis)
+            parts[at : at + 1] = [slice(None)] * (len(self.shape) - len(parts) + 1)
+        if len(parts) > len(self.shape):
+            raise IndexError(f"{len(parts)} indices for the shape {self.shape}")
+        bounds: list[tuple[int, int]] = []
+        within: list[int | slice] = []
+        for part, length in zip(parts, self.shape, strict=False):
+            chosen = range(length)[part]
+            if isinstance(chosen, int):
+                bounds.append((chosen, chosen + 1))
+                within.append(0)
+            elif chosen.step > 0:
+                bounds.append((chosen[0], chosen[-1] + 1) if chosen else (0, 0))
+                within.append(slice(None, None, chosen.step))
+            else:
+                raise IndexError("a slice's step must be positive")
+        return self._checkpoint._read(self.name, bounds)[(*within, ...)]

@@ -1,0 +1,49 @@
+"""A plugin that makes Lightning's checkpoints .pblob files.
+
+trainer = Trainer(plugins=[parablob.lightning.CheckpointIO()])
+"""
+
+import contextlib
+import os
+from typing import Any
+
+from lightning.fabric import plugins
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.fabric.utilities.data import AttributeDict
+
+from ._files import PathLike, load, save
+from ._types import register
+
+register(AttributeDict, "lightning.AttributeDict", dict, AttributeDict)
+
+
+class CheckpointIO(plugins.CheckpointIO):
+    """Each checkpoint is a file that stands alone. Those of `torch.save` load too."""
+
+    def __init__(self, *, compress: bool = False) -> None:
+        super().__init__()
+        self._compress = compress
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None, **others: Any
+    ) -> None:
+        if "://" not in os.fspath(path):
+            os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        save(checkpoint, path, self._compress)
+
+    def load_checkpoint(
+        self,
+        path: PathLike,
+        map_location: Any = None,
+        weights_only: bool | None = None,
+        **others: Any,
+    ) -> dict[str, Any]:
+        # A function or a mapping speaks of a pickle's devices. Lightning moves the values itself.
+        device = None if callable(map_location) or isinstance(map_location, dict) else map_location
+        checkpoint: dict[str, Any] = load(path, device=device)
+        return checkpoint
+
+    def remove_checkpoint(self, path: PathLike, **others: Any) -> None:
+        filesystem = get_filesystem(os.fspath(path))
+        with contextlib.suppress(FileNotFoundError):
+            filesystem.rm(os.fspath(path))

@@ -1,0 +1,270 @@
+import dataclasses
+import json
+import os
+import pickle
+import random
+import signal
+import threading
+
+import numpy as np
+import parablob
+import pytest
+import safetensors.torch
+import torch
+from support import assert_same, cli, everything, python
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.pblob"
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("mmap", [False, True])
+def test_every_type_comes_back_without_pickle(path, monkeypatch, compress, mmap):
+    for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "dumps"), (torch, "load")]:
+        monkeypatch.setattr(module, name, None)
+    parablob.save(everything(), path, compress)
+    assert_same(everything(), parablob.load(path, mmap=mmap))
+
+
+@pytest.mark.parametrize("root", [None, 3, torch.ones(2), [np.ones(1)]])
+def test_the_root_may_be_anything(path, root):
+    parablob.save(root, path)
+    assert_same(root, parablob.load(path))
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("zipped", [True, False])
+def test_what_torch_saves_loads_with_its_types(tmp_path, protocol, zipped):
+    torch.save(
+        everything(),
+        tmp_path / "a",
+        pickle_protocol=protocol,
+        _use_new_zipfile_serialization=zipped,
+    )
+    assert_same(everything(), parablob.load(tmp_path / "a"))
+    cli("convert", tmp_path / "a", tmp_path / "b.pblob")
+    assert_same(everything(), parablob.load(tmp_path / "b.pblob"))
+
+
+def test_the_command_line_reads_the_same_tree(path):
+    parablob.save({"w": (torch.ones(2, 3).bfloat16(),), "epoch": 3}, path, metadata={"a": "b"})
+    found = json.loads(cli("inspect", path, "--json"))
+    assert [found["blobs"][0][key] for key in ("name", "dtype", "shape")] == ["w.0", "bf16", [2, 3]]
+    assert (found["values"], found["metadata"]) == ([{"name": "epoch", "value": 3}], {"a": "b"})
+
+
+def test_ties_are_stored_once_and_come_back(path):
+    weight, array = torch.nn.Parameter(torch.randn(100, 100)), np.ones((100, 100), "f4").T
+    parablob.save(
+        [weight, weight, weight.detach().view(-1), weight.detach().clone(), array, array], path
+    )
+    first, second, flat, equal, left, right = parablob.load(path)
+    assert first is second and left is right and path.stat().st_size < 121_000
+    assert flat.data_ptr() == first.data_ptr() != equal.data_ptr()
+
+
+def test_arrays_of_any_order_keep_their_logical_values(path):
+    values = np.arange(6.0).reshape(2, 3)
+    odd = np.frombuffer(b"x" + values.tobytes(), offset=1).reshape(2, 3)
+    parablob.save(
+        [
+            np.asfortranarray(values),
+            values.astype(">f8"),
+            odd,
+            np.frombuffer(values.tobytes()).reshape(2, 3),
+        ],
+        path,
+    )
+    for found in parablob.load(path):
+        assert_same(values, found)
+        found += 1
+
+
+def test_the_framework_and_the_device_can_be_chosen(path):
+    parablob.save([torch.nn.Parameter(torch.ones(1)), np.ones(1, "f4")], path)
+    assert_same([np.ones(1, "f4")] * 2, parablob.load(path, framework="numpy"))
+    assert type(parablob.load(path, framework="torch")[1]) is torch.Tensor
+    assert parablob.load(path, device="meta")[0].is_meta
+    parablob.save(torch.ones(1).bfloat16(), path)
+    with pytest.raises(parablob.UnsupportedError, match="bf16"):
+        parablob.load(path, framework="numpy")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_gpu_tensors_save_their_logical_values(path):
+    tensor = torch.randn(30, 40, device="cuda").T
+    parablob.save(tensor, path)
+    assert torch.equal(parablob.load(path, device="cuda"), tensor)
+
+
+def test_torch_is_imported_only_when_needed(path):
+    script = """import sys, numpy, parablob
+parablob.save({'a': numpy.ones(2), 'r': parablob.capture_rng()}, sys.argv[1])
+parablob.restore_rng(parablob.load(sys.argv[1])['r'])
+print('torch' in sys.modules)"""
+    assert python("-c", script, path) == "False\n"
+
+
+def test_a_mapped_tensor_is_copied_when_written(path):
+    parablob.save(torch.zeros(100_000), path)
+    mapped = parablob.load(path, mmap=True).add_(1)
+    with open("/proc/self/maps") as maps:
+        assert str(path) in maps.read()
+    assert parablob.load(path).sum() == 0
+    parablob.save(torch.zeros(1), path)
+    assert mapped.sum() == 100_000
+
+
+def test_open_is_a_lazy_mapping_with_slices(tmp_path):
+    cube = torch.randn(4, 5, 6)
+    safetensors.torch.save_file({"a.b": cube}, tmp_path / "a", {"note": "x"})
+    with parablob.open(tmp_path / "a") as file:
+        assert (list(file), file.metadata, file.format) == (["a.b"], {"note": "x"}, "safetensors")
+        assert (file.lazy("a.b").shape, file.lazy("a.b").dtype, file.get("c")) == (
+            (4, 5, 6),
+            "f32",
+            None,
+        )
+        for index in [
+            np.s_[1],
+            np.s_[-1, 1:4],
+            np.s_[..., ::4],
+            np.s_[:, 9:],
+            np.s_[0, ..., 2],
+            np.s_[1, 2, 3],
+        ]:
+            assert_same(cube[index], file.lazy("a.b")[index])
+    with pytest.raises(parablob.InvalidError, match="closed"):
+        file["a.b"]
+
+
+def test_load_into_fills_in_place_and_checks_first(path):
+    model, other = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    parablob.save(
+        {"model": model.state_dict(), "x": [torch.arange(6.0).view(2, 3), np.ones(2)], "epoch": 1},
+        path,
+    )
+    extra = [torch.zeros(3, 2).T, np.zeros(4)[::2]]
+    with pytest.raises(parablob.MismatchError, match=r"x\.0"):
+        parablob.load_into(path, {"model": other})
+    assert not torch.equal(model.weight, other.weight)
+    parablob.load_into(path, {"model": other, "x": extra})
+    assert_same(
+        [model.state_dict(), torch.arange(6.0).view(2, 3), np.ones(2)], [other.state_dict(), *extra]
+    )
+    absent = torch.ones(2, 2).T
+    assert parablob.load_into(
+        path, {"model": other, "y": absent}, strict=False
+    ) == parablob.LoadReport(["y"], ["x.0", "x.1"])
+    assert absent.sum() == 4
+
+
+def test_an_optimizer_that_never_stepped_gets_its_moments_or_an_error(path):
+    weight = torch.nn.Parameter(torch.ones(3))
+    stepped, fresh = torch.optim.AdamW([weight]), torch.optim.AdamW([weight])
+    weight.sum().backward()
+    stepped.step()
+    parablob.save(stepped.state_dict(), path)
+    with pytest.raises(parablob.MismatchError, match="exp_avg"):
+        parablob.load_into(path, fresh.state_dict())
+    fresh.load_state_dict(parablob.load(path))
+    assert_same(stepped.state_dict(), fresh.state_dict())
+
+
+@pytest.mark.parametrize("framework", [None, "torch", "numpy"])
+def test_random_states_give_the_same_next_draws(path, framework):
+    generator = np.random.default_rng(1)
+
+    def draws():
+        return [
+            (random.gauss(0, 1), np.random.randn(), torch.randn(1).item(), generator.random())
+            for _ in range(101)
+        ]
+
+    draws()
+    parablob.save([parablob.capture_rng(), generator.bit_generator.state], path)
+    expected = draws()
+    state, generator.bit_generator.state = parablob.load(path, framework=framework)
+    parablob.restore_rng(state)
+    assert draws() == expected
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+def test_registered_types_come_back_and_unknown_names_stay_data(path):
+    parablob.register(Point, "tests.Point", dataclasses.asdict, lambda fields: Point(**fields))
+    saved = [
+        Point(1),
+        parablob.Tagged("os.system", "exit 1"),
+        parablob.Tagged("torch.dtype", "load"),
+    ]
+    parablob.save(saved, path)
+    assert parablob.load(path) == saved
+    with pytest.raises(parablob.InvalidError):
+        parablob.register(Point, "set", str, str)
+    parablob.save(parablob.Tagged("complex", None), path)
+    with pytest.raises(parablob.DamagedError, match="complex"):
+        parablob.load(path)
+
+
+def test_what_cannot_be_saved_is_named_and_the_file_is_untouched(path):
+    parablob.save(1, path)
+    cycle, deep = [], []
+    cycle.append({"again": cycle})
+    for _ in range(10_000):
+        deep = [deep]
+    cases = [
+        object(),
+        print,
+        np.array(["a"]),
+        torch.eye(2).to_sparse(),
+        torch.ones(1, device="meta"),
+        {object(): 1},
+        "\ud800",
+        cycle,
+        deep,
+    ]
+    for bad in cases:
+        with pytest.raises(parablob.Error, match=r'^"a\.1'):
+            parablob.save({"a": [0, bad]}, path)
+    assert parablob.load(path) == 1 and os.listdir(path.parent) == [path.name]
+
+
+def test_failures_are_the_exceptions_that_users_expect(path):
+    with pytest.raises(FileNotFoundError, match=r"a\.pblob"):
+        parablob.load(path)
+    path.write_text("<html>404</html>")
+    with pytest.raises(parablob.FormatError, match="web page"):
+        parablob.load(path)
+    parablob.save({"w": torch.full((1000,), 1234.5)}, path)
+    data = bytearray(path.read_bytes())
+    data[2000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(parablob.DamagedError) as caught:
+        parablob.load(path)
+    assert (caught.value.name, pickle.loads(pickle.dumps(caught.value)).file) == ("w", str(path))
+
+
+def test_ctrl_c_stops_a_save_and_leaves_the_old_file(path):
+    parablob.save(1, path)
+    large, is_over = torch.randn(1 << 20).repeat(200), threading.Event()
+
+    def interrupt_once_writing():
+        # This can run only if the save has let go of the GIL.
+        while not is_over.wait(0.001):
+            for descriptor in os.listdir("/proc/self/fd"):
+                if os.path.realpath(f"/proc/self/fd/{descriptor}").startswith(f"{path.parent}/"):
+                    return os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt_once_writing).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            parablob.save(large, path, compress=True)
+    finally:
+        is_over.set()
+    assert parablob.load(path) == 1 and os.listdir(path.parent) == [path.name]
