@@ -25,6 +25,10 @@
 //! | hold values | [`Blob`], [`AnyBlob`], [`SyncedMemory`] |
 //! | exchange one blob with SINGA | [`BlobProto`] |
 //! | save and load | [`State`], [`save`], [`open`], [`Writer`] |
+//! | keep a run's steps | [`Store`], [`Retention`] |
+//! | draw random numbers, borrow temp space | [`ResourceManager`] |
+//! | run a graph of operators | [`exec`] |
+//! | use a GPU or an engine's own layout | [`Blob::gpu_data`], [`Stream`], [`Layout`] |
 //! | build tools | [`SaveOptions::export`], [`diff`], [`Checkpoint::verify`], [`LazyBlob`] |
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
@@ -39,6 +43,8 @@ mod element;
 mod error;
 pub mod exec;
 mod format;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hash;
 mod interop;
 mod limits;

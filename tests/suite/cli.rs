@@ -151,3 +151,14 @@ fn devices_lists_gpus_or_says_why_there_are_none() {
     let (found, _) = Folder::new().run("devices", 0);
     assert!(found.contains(&expected) || found.contains("gpu:0"), "{found}");
 }
+
+#[cfg(unix)]
+#[test]
+fn bash_completes_commands_and_flags() {
+    let folder = Folder::new();
+    let script = folder.run("completions bash", 0).0
+        + "COMP_WORDS=(parablob store prune --keep-l); COMP_CWORD=3\n\
+           _parablob parablob --keep-l prune; echo $COMPREPLY";
+    let output = std::process::Command::new("bash").arg(folder.write("try", script)).output();
+    assert_eq!(output.unwrap().stdout, b"--keep-last\n");
+}

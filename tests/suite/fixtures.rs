@@ -1,1 +1,78 @@
-//! Files that earlier releases wrote.
+//! What each format version wrote still opens. The files under tests/fixtures are never regenerated.
+
+use std::path::{Path, PathBuf};
+
+use parablob::{Blob, DType, Retention, State, Store, Value};
+
+use crate::support::*;
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+/// Steps 1 and 2 of the store. The second reuses one blob, and has the other as a delta.
+pub fn step(number: u8) -> State {
+    let mut moving = patterned(DType::F32, &[500], 3);
+    moving
+        .mutable_cpu_data()
+        .unwrap()
+        .iter_mut()
+        .step_by(4)
+        .for_each(|low| *low = low.wrapping_add(number));
+    state_of([("frozen", patterned(DType::BF16, &[30, 40], 4)), ("moving", moving)])
+}
+
+/// What each of two writers saved as step 3.
+pub fn part(rank: usize) -> State {
+    let column = Blob::from_vec([2, 1], vec![rank as i32, rank as i32 + 2]).unwrap();
+    state_of([
+        ("w", Value::boxes(&[2, 2], [([0, rank], &column)]).unwrap()),
+        ("own", Value::of_this_rank(rank)),
+        ("epoch", 7.into()),
+    ])
+}
+
+/// Enough chunks that their table lies outside the index.
+fn many_chunks() -> State {
+    let mut blob = Blob::<u16>::zeros([260, 1 << 19]).unwrap();
+    (0..260).for_each(|row| blob.mutable_cpu_data().unwrap()[row << 19] = row as u16);
+    State::from_root(blob)
+}
+
+#[test]
+fn files_of_format_1_open_whole() {
+    for (name, expected) in
+        [("raw", everything()), ("compressed", everything()), ("many-chunks", many_chunks())]
+    {
+        let file = parablob::open(fixture(&format!("format-1/{name}.pblob"))).unwrap();
+        assert_same(&expected, &file);
+        assert!(file.verify().unwrap().damage.is_empty());
+    }
+}
+
+#[test]
+fn a_store_of_format_1_opens_whole_and_can_be_continued() {
+    let folder = Folder::new();
+    for name in names_in(&fixture("format-1/store")) {
+        std::fs::copy(fixture("format-1/store").join(&name), folder.join(&name)).unwrap();
+    }
+    let store = Store::open(folder.path()).unwrap();
+    let steps = store.steps().unwrap();
+    assert_eq!(
+        steps.iter().map(|step| (step.step, step.pinned, step.ranks)).collect::<Vec<_>>(),
+        [(1, false, 1), (2, true, 1), (3, false, 2)]
+    );
+    assert!(steps[1].metrics["loss"] == 0.5 && steps[1].added_bytes < 400);
+    assert_same(&step(1), &store.open_step(1).unwrap());
+    let whole = state_of([
+        ("w", Blob::from_vec([2, 2], vec![0, 1, 2, 3]).unwrap().into()),
+        ("own", Value::PerRank(vec![0.into(), 1.into()])),
+        ("epoch", 7.into()),
+    ]);
+    assert_same(&whole, &store.open_step(3).unwrap());
+
+    store.save(4, &step(4)).unwrap();
+    assert_eq!(store.prune(&Retention::new().last(1)).unwrap().pruned, [1, 3]);
+    assert_same(&step(2), &store.open_step(2).unwrap());
+    assert!(store.verify().unwrap().is_whole());
+}

@@ -17,6 +17,7 @@ mod s3;
 mod safetensors;
 mod samples;
 mod saving;
+mod seeds;
 mod states;
 mod store;
 mod store_damage;

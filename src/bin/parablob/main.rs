@@ -14,7 +14,7 @@ mod verify;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Convert, inspect, verify and compare model checkpoints.
 #[derive(Parser)]
@@ -37,6 +37,16 @@ enum Command {
     Devices,
     #[command(subcommand)]
     Store(store::Store),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "parablob", &mut script);
+    String::from_utf8_lossy(&script).into()
 }
 
 /// A command's standard output and its answer. The answer is settled before anything is
@@ -61,6 +71,7 @@ fn main() -> ExitCode {
         Command::Diff(command) => command.run(),
         Command::Devices => Ok(devices::list().into()),
         Command::Store(command) => command.run(),
+        Command::Completions { shell } => Ok(completions(shell).into()),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     let failure = match outcome {
