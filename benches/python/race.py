@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import statistics
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 ROUNDS = 7
+TOUCHED_BYTES = int(os.environ.get("TOUCHED_MIB", "1536")) << 20
 
 
 @dataclass
@@ -57,6 +59,17 @@ def _resident(field: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) << 10
 
 
+def _touch_free_memory() -> None:
+    """A virtual machine may hand idle memory back to its host, and pay dearly to have it again.
+
+    Without this, an entry's time depends on how much memory the one before it happened to free.
+    """
+    with mmap.mmap(-1, TOUCHED_BYTES + 1, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, TOUCHED_BYTES, 1 << 20):
+            memory[offset] = 1
+
+
 def _once(entry: Entry) -> tuple[float, int]:
     """The seconds, and how far the resident size rose."""
     entry.before()
@@ -64,6 +77,7 @@ def _once(entry: Entry) -> tuple[float, int]:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     os.sync()
+    _touch_free_memory()
     entry.ready()
     Path("/proc/self/clear_refs").write_text("5")
     resident, start = _resident("VmRSS"), time.perf_counter()
