@@ -3,8 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use super::lazy::Backing;
-use super::stream::{batches, threads_for};
-use super::{BlobReader, FromValue, LazyBlob, Named, Scratch, State, distinct, first_difference};
+use super::stream::batches;
+use super::{
+    BlobReader, FromValue, LazyBlob, Named, Scratch, State, distinct, first_difference, total_bytes,
+};
 use crate::blob::{Blob, RawBlob};
 use crate::device::STAGING_BYTES;
 use crate::element::Contents;
@@ -83,8 +85,10 @@ fn open_all<'a>(blobs: impl Iterator<Item = &'a Named<'a>>) -> Result<Vec<BlobRe
     blobs.map(|(name, blob)| BlobReader::open(name, blob)).collect()
 }
 
-fn load_threads(blobs: &[Named<'_>]) -> usize {
-    threads_for(blobs, blobs.iter().map(|(_, blob)| blob.settings().threads).max().unwrap_or(0))
+/// The threads for reading or checking `bytes` of these blobs.
+fn load_threads(blobs: &[Named<'_>], bytes: usize) -> usize {
+    let requested = blobs.iter().map(|(_, blob)| blob.settings().threads).max();
+    parallel::threads_for(requested.unwrap_or(0), bytes)
 }
 
 /// Memory with each blob's values: an alias, the file's own pages, or new memory.
@@ -107,6 +111,11 @@ pub(super) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
                 .map_err(|error| reader.locate(error))?,
         );
     }
+    let touched = readers
+        .iter()
+        .zip(&buffers)
+        .filter(|(reader, buffer)| buffer.is_writable() || reader.blob.settings().verify);
+    let threads = load_threads(blobs, touched.map(|(_, buffer)| buffer.len()).sum());
     let destinations = buffers.iter_mut().map(|buffer| {
         if buffer.is_writable() {
             Destination::Host(buffer.bytes_mut())
@@ -114,7 +123,7 @@ pub(super) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
             Destination::Mapped(buffer.bytes())
         }
     });
-    fill(load_threads(blobs), readers.iter().zip(destinations))?;
+    fill(threads, readers.iter().zip(destinations))?;
     let mut buffers = buffers.into_iter();
     let memory_of = |(_, blob): &Named<'_>| match &blob.backing {
         Backing::Memory(memory) => memory.alias(),
@@ -297,5 +306,5 @@ fn fill_targets(pairs: &[(String, LazyBlob, &mut RawBlob)]) -> Result<()> {
         View::Host(view) => Destination::Host(view),
         View::Device(view) => Destination::Device(view),
     });
-    fill(load_threads(&sources), readers.iter().zip(destinations))
+    fill(load_threads(&sources, total_bytes(&sources)), readers.iter().zip(destinations))
 }

@@ -156,6 +156,6 @@ pub(crate) fn first_difference(a: &Named<'_>, b: &Named<'_>) -> Result<Option<us
     Ok(first)
 }
 
-pub(super) fn threads_for(blobs: &[Named<'_>], requested: usize) -> usize {
+fn threads_for(blobs: &[Named<'_>], requested: usize) -> usize {
     parallel::threads_for(requested, total_bytes(blobs))
 }

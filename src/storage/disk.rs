@@ -56,6 +56,9 @@ impl Disk for RealDisk {
             }
         }
         let file = File::open(path)?;
+        // This doubles the kernel's read-ahead, which is what bounds a cold load.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Sequential);
         let len = file.metadata()?.len() as usize;
         Ok((Box::new(file), len))
     }
