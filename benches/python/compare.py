@@ -13,11 +13,12 @@ import ranks
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from convert import convert
 from peers import LOADERS, SAVERS, Disk, Tensors, zipnn
 from race import Entry, evict, heading, race, size_of, warm
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling"]
+SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling", "convert"]
 
 
 def remove(path: Path) -> None:
@@ -193,6 +194,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
         if "tiny" in arguments.only:
             tiny(Path(folder))
+        if "convert" in arguments.only:
+            convert(Path(folder))
         if "scaling" in arguments.only:
             scaling(read_model(arguments.models[0]), Path(folder))
 

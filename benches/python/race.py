@@ -24,6 +24,8 @@ class Entry:
     before: Callable[[], Any] = lambda: None
     after: Callable[[Any], Any] = lambda result: None
     ready: Callable[[], Any] = lambda: None
+    returns_peak: bool = False
+    """Whether the work is another process's, and returns its peak memory."""
 
 
 def files_of(path: Path) -> list[Path]:
@@ -84,7 +86,7 @@ def _once(entry: Entry) -> tuple[float, int]:
     result = entry.work()
     seconds, peak = time.perf_counter() - start, _resident("VmHWM")
     entry.after(result)
-    return seconds, max(0, peak - resident)
+    return seconds, result if entry.returns_peak else max(0, peak - resident)
 
 
 def race(title: str, entries: list[Entry], report: bool = True) -> None:
