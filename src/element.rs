@@ -10,7 +10,7 @@ pub(crate) mod sealed {
     pub trait Sealed {}
 
     pub trait Widen: Copy {
-        fn widen(self) -> f64;
+        fn as_f64(self) -> f64;
     }
 }
 
@@ -81,7 +81,7 @@ macro_rules! reals {
         impl Real for $type {}
         impl sealed::Widen for $type {
             #[inline(always)]
-            fn widen(self) -> f64 {
+            fn as_f64(self) -> f64 {
                 let $value = self;
                 $widened
             }
@@ -119,7 +119,7 @@ mod tests {
     fn every_half_precision_pattern_widens_exactly() {
         for bits in 0..=u16::MAX {
             let (half, brain) = (f16::from_bits(bits), bf16::from_bits(bits));
-            for (ours, theirs) in [(half.widen(), half.to_f64()), (brain.widen(), brain.to_f64())] {
+            for (ours, theirs) in [(half.as_f64(), half.to_f64()), (brain.as_f64(), brain.to_f64())] {
                 assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
             }
         }

@@ -20,7 +20,7 @@ pub(crate) fn widen(dtype: DType, bytes: &[u8], out: &mut Vec<f64>) {
                 #[inline(always)]
                 || {
                     for (number, word) in out.iter_mut().zip(words) {
-                        *number = <$type>::from_le_bytes(*word).widen();
+                        *number = <$type>::from_le_bytes(*word).as_f64();
                     }
                 },
             )
@@ -63,7 +63,7 @@ pub(crate) fn small_float(dtype: DType, code: u8) -> f64 {
         | (DType::F8E4M3Fnuz | DType::F8E5M2Fnuz, 0x80)
         | (DType::F8E8M0, 0xff) => return f64::NAN,
         (DType::F8E8M0, _) => return power_of_two(i32::from(code) - 127),
-        (DType::F8E5M2, _) => return f16::from_bits(u16::from(code) << 8).widen(),
+        (DType::F8E5M2, _) => return f16::from_bits(u16::from(code) << 8).as_f64(),
         (DType::F8E4M3, _) => (3, 7),
         (DType::F8E4M3Fnuz, _) => (3, 8),
         (DType::F8E5M2Fnuz, _) => (2, 16),

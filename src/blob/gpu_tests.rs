@@ -69,7 +69,7 @@ fn gpu_adds_give_the_hosts_bits() {
             for (ours, theirs) in host.to_vec().unwrap().into_iter().zip(device.to_vec().unwrap()) {
                 assert!(
                     bytes_of(&[ours]) == bytes_of(&[theirs])
-                        || ours.widen().is_nan() && theirs.widen().is_nan()
+                        || ours.as_f64().is_nan() && theirs.as_f64().is_nan()
                 );
             }
         }

@@ -59,12 +59,12 @@ impl Accumulator {
 impl<T: Real> Blob<T> {
     /// The sum of the values.
     pub fn sum(&self) -> Result<f64> {
-        self.sum_of(false, |value| value.widen())
+        self.sum_of(false, |value| value.as_f64())
     }
 
     /// The sum of the absolute values, which Caffe calls `asum_data`.
     pub fn abs_sum(&self) -> Result<f64> {
-        self.sum_of(true, |value| value.widen().abs())
+        self.sum_of(true, |value| value.as_f64().abs())
     }
 
     /// The mean of the values, or 0 if there are none. SINGA calls this `sum_data`.
