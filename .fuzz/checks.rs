@@ -23,11 +23,11 @@ fn options() -> OpenOptions {
 pub fn open(bytes: &[u8], formats: &[Format]) {
     for &format in formats {
         for verify in [true, false] {
-            if let Ok(file) = options().format(format).verify(verify).open_bytes(bytes.to_vec()) {
-                if is_small(&file) {
-                    drop((file.verify(), file.salvage()));
-                    read_and_save(&file);
-                }
+            if let Ok(file) = options().format(format).verify(verify).open_bytes(bytes.to_vec())
+                && is_small(&file)
+            {
+                drop((file.verify(), file.salvage()));
+                read_and_save(&file);
             }
         }
     }
@@ -170,11 +170,10 @@ pub fn receipts(bytes: &[u8]) {
     for entry in parts.read_dir().unwrap().map(Result::unwrap) {
         std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
-    if store.commit_parts(3, &resealed).is_ok() {
-        if let Ok(step) = store.open_step(3).map(parablob::Checkpoint::into_state) {
-            if is_small(&step) {
-                read_and_save(&step);
-            }
-        }
+    if store.commit_parts(3, &resealed).is_ok()
+        && let Ok(step) = store.open_step(3)
+        && is_small(&step)
+    {
+        read_and_save(&step);
     }
 }

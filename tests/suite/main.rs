@@ -10,6 +10,7 @@ mod files;
 mod fixtures;
 mod foreign;
 mod limits;
+mod modules;
 mod proto;
 mod resources;
 #[cfg(feature = "s3")]
