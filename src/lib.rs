@@ -88,6 +88,6 @@ pub use store::{
     StoreVerification,
 };
 pub use tools::{
-    Change, Difference, ExportReport, OpenOptions, Overflows, SaveOptions, Stats, Writer, diff,
-    load, open, open_mapped, save,
+    Change, Difference, ExportReport, FileSink, OpenOptions, Overflows, SaveOptions, Stats, Writer,
+    diff, load, open, open_mapped, save,
 };

@@ -22,7 +22,7 @@ pub struct Limits {
     /// The number of a blob's axes. Default: 32.
     pub rank: usize,
     /// The bytes of values that a foreign file may describe without holding them, as broadcast
-    /// views, overlapping views and sparse arrays do. Default: 4 GiB.
+    /// views, overlapping views and sparse arrays do, over and above its own size. Default: 4 GiB.
     pub expansion_bytes: usize,
 }
 

@@ -53,9 +53,9 @@ pub fn layouts() -> Outcome {
         })
     };
     let layouts = [
-        ("channels-last", ChannelLayout::channels_last(DType::F32, &shape)?),
-        ("blocks of 8", ChannelLayout::blocked(DType::F32, &shape, 8)?),
-        ("blocks of 16", ChannelLayout::blocked(DType::F32, &shape, 16)?),
+        ("channels-last", ChannelLayout::channels_last(DType::F32, shape)?),
+        ("blocks of 8", ChannelLayout::blocked(DType::F32, shape, 8)?),
+        ("blocks of 16", ChannelLayout::blocked(DType::F32, shape, 16)?),
     ];
     println!("\nf32{shape:?}, against a plain copy on as many threads");
     for (at, (name, layout)) in layouts.iter().enumerate() {

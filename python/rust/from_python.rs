@@ -33,6 +33,10 @@ impl Tagged {
         Ok(self.tag == other.get().tag && self.value.bind(other.py()).eq(&other.get().value)?)
     }
 
+    fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {
+        (&self.tag).into_pyobject(py)?.hash()
+    }
+
     fn __getnewargs__(&self) -> (&str, &Py<PyAny>) {
         (&self.tag, &self.value)
     }
@@ -239,6 +243,11 @@ pub fn signed(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     pyo3::types::IntoPyDict::into_py_dict([("signed", true)], py)
 }
 
+fn is_numpy_scalar(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(object.is_instance(&object.py().import("numpy")?.getattr("generic")?)?
+        && "biufSU".contains(&object.getattr("dtype")?.getattr("kind")?.extract::<String>()?))
+}
+
 fn key_of(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Key> {
     match (scalar(object)?, object.cast_exact::<PyTuple>()) {
         (Some(key), _) => Ok(key),
@@ -247,6 +256,10 @@ fn key_of(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Key> {
             .map(|item| key_of(&item, depth + 1))
             .collect::<PyResult<_>>()
             .map(Key::List),
+        // NumPy's scalars are the same keys as the Python values that they equal.
+        _ if depth < Limits::default().nesting && is_numpy_scalar(object)? => {
+            key_of(&object.call_method0("item")?, depth + 1)
+        }
         _ => Err(PyTypeError::new_err(format!(
             "a key of the type {} cannot be saved",
             object.get_type().name()?

@@ -15,7 +15,7 @@ struct Decoder<'a, 'py> {
     /// Called with a tag, or `None` for a bare blob, and what is under it.
     hook: &'a Bound<'py, PyAny>,
     /// Tied blobs of one shape and type come back as one object.
-    tensors: HashMap<u128, (&'a Value, Bound<'py, PyAny>)>,
+    tensors: HashMap<u128, Vec<(&'a Value, Bound<'py, PyAny>)>>,
 }
 
 pub fn to_object<'py>(value: &Value, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -25,13 +25,15 @@ pub fn to_object<'py>(value: &Value, hook: &Bound<'py, PyAny>) -> PyResult<Bound
 impl<'a, 'py> Decoder<'a, 'py> {
     fn object(&mut self, value: &'a Value) -> PyResult<Bound<'py, PyAny>> {
         let Value::Blob(blob) = value.untagged() else { return self.convert(value) };
-        if let Some((_, object)) =
-            self.tensors.get(&blob.storage_id()).filter(|(first, _)| *first == value)
+        if let Some((_, object)) = self
+            .tensors
+            .get(&blob.storage_id())
+            .and_then(|forms| forms.iter().find(|(first, _)| *first == value))
         {
             return Ok(object.clone());
         }
         let object = self.convert(value)?;
-        self.tensors.insert(blob.storage_id(), (value, object.clone()));
+        self.tensors.entry(blob.storage_id()).or_default().push((value, object.clone()));
         Ok(object)
     }
 

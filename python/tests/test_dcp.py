@@ -2,6 +2,8 @@ import os
 import random
 import runpy
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -223,3 +225,39 @@ def test_one_process_needs_no_process_group(tmp_path):
     assert_same(
         [model.state_dict(), optimizer.state_dict()], [other.state_dict(), fresh.state_dict()]
     )
+
+
+def test_a_template_that_lacks_some_of_a_part_is_warned_of(tmp_path, recwarn):
+    parablob.dcp.save({"q": [small(), small()], "own": PerRank(1), "other": 1}, tmp_path, 1)
+    parablob.dcp.load({"q": [small(), small()]}, tmp_path)
+    assert not [each for each in recwarn if "not loaded" in str(each.message)]
+    with pytest.warns(UserWarning, match=r"not loaded: \['q.1'\]"):
+        parablob.dcp.load({"q": [small()]}, tmp_path)
+    with pytest.raises(parablob.MismatchError, match="PerRank"):
+        parablob.dcp.load({"own": 0}, tmp_path)
+    with pytest.raises(parablob.InvalidError, match="apart"):
+        parablob.dcp.load({}, f"{tmp_path}@1")
+    assert parablob.dcp.load({}, tmp_path / "new") is None and not (tmp_path / "new").exists()
+
+
+def load_into_a_fresh_optimizer(path):
+    parablob.dcp.save({"w": spread(small(), Shard(0)), "state": {0: small()}}, path, 1)
+    with pytest.raises(parablob.MismatchError, match="get_state_dict"):
+        parablob.dcp.load({"w": spread(small(), Shard(0)), "state": {}}, path)
+
+
+def test_a_sharded_model_needs_its_optimizers_state_made_first(tmp_path):
+    succeed(2, load_into_a_fresh_optimizer, tmp_path)
+
+
+def test_a_background_save_is_waited_for_and_its_failure_raised_once(tmp_path):
+    with parablob.Store(tmp_path) as store:
+        parablob.dcp.async_save({"w": large()}, store, 1)
+    assert store.steps() == [1]
+    with pytest.raises(FileExistsError):
+        parablob.dcp.async_save({"w": large()}, store, 1).result()
+    parablob.dcp.async_save({"w": large()}, tmp_path, 2)
+    assert parablob.dcp.load({"w": large()}, tmp_path) == 2
+    script = f"import parablob; parablob.dcp.async_save({{}}, '{tmp_path}', 2)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "there already" in done.stderr

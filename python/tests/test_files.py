@@ -268,3 +268,50 @@ def test_ctrl_c_stops_a_save_and_leaves_the_old_file(path):
     finally:
         is_over.set()
     assert parablob.load(path) == 1 and os.listdir(path.parent) == [path.name]
+
+
+def test_load_into_restores_extra_state_and_refuses_what_it_cannot_restore(path):
+    class Counting(torch.nn.Linear):
+        seen = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.seen)
+
+        def set_extra_state(self, state):
+            self.seen = int(state)
+
+    saved, model = Counting(2, 2), Counting(2, 2)
+    saved.seen = 5
+    parablob.save({"model": saved.state_dict()}, path)
+    parablob.load_into(path, {"model": model})
+    assert_same(saved.state_dict(), model.state_dict())
+    with pytest.raises(parablob.UnsupportedError, match="load_state_dict"):
+        parablob.load_into(path, {"model": model, "sgd": torch.optim.SGD(model.parameters())})
+    parablob.save([torch.zeros(2, 2), torch.ones(2, 2)], path)
+    with pytest.raises(parablob.MismatchError, match="tied"):
+        parablob.load_into(path, [torch.zeros(2, 2).T] * 2)
+
+
+def test_a_view_of_a_freed_storage_is_an_error(path):
+    view = torch.ones(1 << 20)[1024:]
+    parablob.save(view, path)
+    view.untyped_storage().resize_(0)
+    for call in (lambda: parablob.save(view, path), lambda: parablob.load_into(path, view)):
+        with pytest.raises(parablob.UnsupportedError, match="freed"):
+            call()
+
+
+def test_a_parameter_stays_one_object_around_a_detached_view(path):
+    parameter = torch.nn.Parameter(torch.ones(2))
+    parablob.save([parameter, parameter.detach(), parameter], path)
+    first, _, last = parablob.load(path)
+    assert first is last
+
+
+def test_a_name_is_registered_for_one_class_and_unknown_ones_fit_in_sets(path):
+    one, other = type("One", (), {}), type("Other", (), {})
+    parablob.register(one, "tuple_like", vars, lambda _: one())
+    with pytest.raises(parablob.InvalidError, match="One"):
+        parablob.register(other, "tuple_like", vars, lambda _: other())
+    parablob.save({parablob.Tagged("unknown", [1])}, path)
+    assert parablob.load(path) == {parablob.Tagged("unknown", [1])}

@@ -123,3 +123,22 @@ def test_a_lightning_trainer_saves_and_resumes(tmp_path, first_uses_plugin):
     assert_same(fit("unbroken", 5), fit("second", 5, tmp_path / "first.ckpt"))
     [kept] = (tmp_path / "unbroken").iterdir()
     assert parablob.open(kept).format == "pblob"
+    model = parablob.lightning.load_from_checkpoint(Regression, tmp_path / "second.ckpt", rate=2)
+    assert model.hparams.rate == 2
+    assert_same(parablob.load(tmp_path / "second.ckpt")["state_dict"], model.state_dict())
+
+
+def test_leaving_a_store_raises_the_failure_of_a_handle_that_is_still_held(tmp_path):
+    with pytest.raises(FileExistsError), parablob.Store(tmp_path) as store:
+        store.save(1, 0)
+        held = store.save_async(1, 0)
+    store.wait()
+    assert held.done()
+
+
+def test_an_address_that_a_path_object_has_folded_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (parablob.Store, lambda path: parablob.save(0, path)):
+        with pytest.raises(parablob.InvalidError, match="both slashes"):
+            call(type(tmp_path)("s3://bucket/run"))
+    assert not list(tmp_path.iterdir())

@@ -71,13 +71,14 @@ impl<T: Contents> Blob<T> {
                 parallel::copy(&mut to.write_host(size, Intent::Overwrite)?, &from);
             }
         }
-        Ok(())
+        to.write_back()
     }
 
     /// Adds the values of a blob of the same shape, of `f16`, `bf16`, `f32` or `f64`. It runs on
     /// a GPU if either blob's values are only there.
     pub fn add_from(&mut self, other: &Self) -> Result<()> {
-        self.add_on(other, self.stream_for(other)?.as_ref())
+        self.add_on(other, self.stream_for(other)?.as_ref())?;
+        self.raw.memory.write_back()
     }
 
     pub(crate) fn add_on(&mut self, other: &Self, stream: Option<&Stream>) -> Result<()> {

@@ -1,8 +1,10 @@
 //! Blobs to and from vectors, slices and each other.
 
+use std::any::TypeId;
+
 use super::{AnyBlob, Blob, RawBlob, expect_dtype};
 use crate::dtype::DType;
-use crate::element::{Element, bytes_of};
+use crate::element::{Contents, Element, Untyped, bytes_of};
 use crate::error::{Error, Result, ensure, err};
 use crate::memory::{HostBuffer, Intent, SyncedMemory};
 use crate::parallel;
@@ -29,14 +31,16 @@ impl<T: Element> Blob<T> {
 
     /// Replaces the values, for blobs that share them too, by adopting `values`.
     ///
-    /// They are copied only if the blob has been shrunk below its capacity.
+    /// They are copied only if the blob has been shrunk below its capacity, or is over another
+    /// library's memory.
     pub fn set_cpu_data(&mut self, values: Vec<T>) -> Result<()> {
         expect_count(&self.raw.form, values.len())?;
         if self.size() == self.raw.memory.size() {
-            return self.raw.memory.set_host(HostBuffer::adopt(values));
+            self.raw.memory.set_host(HostBuffer::adopt(values))?;
+        } else {
+            self.write_only_cpu_data()?.copy_from_slice(&values);
         }
-        self.write_only_cpu_data()?.copy_from_slice(&values);
-        Ok(())
+        self.raw.memory.write_back()
     }
 
     /// A copy of the values.
@@ -52,12 +56,10 @@ impl<T: Element> Blob<T> {
     /// The values. A vector that was adopted and is not shared comes back without a copy.
     pub fn into_vec(self) -> Result<Vec<T>> {
         let RawBlob { form, memory, .. } = self.raw;
-        // An untyped alias or a kernel may have left bytes that are no `T`.
-        drop(memory.read_host::<T>(memory.size())?);
-        // SAFETY: the view above checked every value, and no alias is left to change them.
+        drop(memory.read_host::<u8>(memory.size())?);
         let adopted = memory
             .into_host()
-            .and_then(|buffer| unsafe { buffer.into_vec() }.map_err(SyncedMemory::from_host));
+            .and_then(|buffer| buffer.into_vec().map_err(SyncedMemory::from_host));
         match adopted {
             Ok(mut values) => {
                 values.truncate(form.count());
@@ -88,6 +90,14 @@ impl AnyBlob {
         dtype.check_values(bytes)?;
         parallel::copy(&mut blob.raw.memory.write_host(bytes.len(), Intent::Overwrite)?, bytes);
         Ok(blob)
+    }
+
+    /// An alias, if `T` is its element or is `Untyped`.
+    pub(crate) fn alias_as<T: Contents>(&self) -> Result<Blob<T>> {
+        if TypeId::of::<T>() != TypeId::of::<Untyped>() {
+            expect_dtype(T::Item::DTYPE, self.dtype())?;
+        }
+        Ok(Blob::from_parts(self.raw.form.clone(), self.raw.version, self.raw.memory.alias()))
     }
 
     /// The same blob, if its elements are `T`. Nothing is cast.

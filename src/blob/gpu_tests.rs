@@ -157,6 +157,58 @@ fn host_memory_of_another_library_stays_in_place_under_a_snapshot() {
     assert_eq!((theirs, snapshot.to_vec().unwrap()), ([5, 4], vec![1, 2]));
 }
 
+#[test]
+fn gpu_operations_end_in_another_librarys_memory() {
+    let (gpu, mut theirs) = (TestGpu::new(), [1f32, 2.0]);
+    // SAFETY: `theirs` outlives the blob, and is not used meanwhile.
+    let wrapped =
+        unsafe { AnyBlob::from_cpu_pointer(DType::F32, [2], theirs.as_mut_ptr().cast(), ()) };
+    wrapped.unwrap().into_typed().unwrap().add_from(&only_on(gpu, &[10f32, 20.0])).unwrap();
+    assert_eq!(theirs, [11.0, 22.0]);
+
+    let mut owner = only_on(gpu, &[0f32; 2]);
+    let mut view = owner.mutable_gpu_data().unwrap();
+    // SAFETY: the view outlives the blob, and is not used meanwhile.
+    let wrapped = unsafe {
+        AnyBlob::from_gpu_pointer(DType::F32, [2], view.as_mut_ptr().cast(), &gpu.stream(), ())
+    };
+    wrapped.unwrap().into_typed().unwrap().copy_from(&Blob::from(vec![3f32, 4.0])).unwrap();
+    assert_eq!(gpu.read(&view), [3.0, 4.0]);
+}
+
+#[test]
+fn gpu_blobs_go_back_to_their_device_after_a_release_or_a_growth() {
+    let gpu = TestGpu::new();
+    let mut blob = only_on(gpu, &[1]);
+    blob.release_gpu_data().unwrap();
+    assert_eq!(blob.gpu_data().unwrap().stream().context(), gpu.context());
+    blob.reshape([100]).unwrap();
+    assert_eq!(blob.gpu_data().unwrap().stream().context(), gpu.context());
+}
+
+#[test]
+fn gpu_prefetches_share_one_allowance_of_pinned_memory() {
+    let (gpu, blobs) = (TestGpu::new(), Vec::from_iter((0..140).map(|at| Blob::from(vec![at]))));
+    blobs.iter().for_each(|blob| blob.prefetch_gpu_data(&gpu.stream()).unwrap());
+    assert_eq!(gpu.staging_on_loan(), 128);
+    for (blob, at) in blobs.iter().zip(0..) {
+        assert_eq!(gpu.read(&blob.gpu_data().unwrap()), [at]);
+    }
+    assert_eq!(gpu.staging_on_loan(), 0);
+}
+
+#[test]
+fn gpu_loads_that_run_out_of_memory_change_no_target() {
+    let (gpu, mut saved) = (TestGpu::new(), State::new());
+    ["a", "b"].into_iter().for_each(|name| saved.insert(name, Blob::from(vec![9])).unwrap());
+    let (mut a, mut b) = (Blob::from(vec![1]), Blob::<i32>::zeros([1]).unwrap());
+    let _snapshot = a.snapshot().unwrap();
+    b.set_stream(&gpu.stream());
+    gpu.fail_next(Fault::Allocation);
+    let error = saved.load_into([("a", &mut a), ("b", &mut b)]).unwrap_err();
+    assert_eq!((error.kind(), a.to_vec().unwrap()), (ErrorKind::OutOfMemory, vec![1]));
+}
+
 #[cfg(all(feature = "cuda-unpinned", target_os = "linux"))]
 mod driver {
     use std::process::Command;

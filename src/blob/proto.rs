@@ -266,6 +266,7 @@ impl<T: Contents> Blob<T> {
                 );
                 Ok(())
             })
-        })
+        })?;
+        self.raw.memory.write_back()
     }
 }

@@ -65,6 +65,7 @@ impl<T: Contents> Blob<T> {
 
     /// Starts to copy the values to the GPU of `stream`, if they are stale there, and returns once
     /// the last of them is staged. The next GPU view waits for the copy, and reports its failure.
+    /// Until then it holds pinned buffers. Once 256 MiB are held, a prefetch waits for its own copy.
     pub fn prefetch_gpu_data(&self, stream: &Stream) -> Result<()> {
         self.raw.memory.prefetch(stream)
     }
@@ -117,7 +118,7 @@ impl<T: Contents> Blob<T> {
 
     fn fitting<'l>(&self, layout: &'l Arc<dyn Layout>) -> Result<&'l Arc<dyn Layout>> {
         ensure!(
-            layout.plain_size() == self.size(),
+            layout.plain_size() == self.size() && layout.fits(self.dtype(), self.shape()),
             Mismatch,
             "the layout {layout:?} does not fit {}",
             self.raw.form

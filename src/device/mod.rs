@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
 
 pub(crate) use buffer::DeviceBuffer;
 #[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned")))]
@@ -95,6 +96,7 @@ pub(crate) struct Gpu {
     /// For snapshots, whose copies should not queue behind work that they do not depend on.
     side_stream: Handle,
     idle_staging: Mutex<Vec<transfer::Pinned>>,
+    staging_on_loan: AtomicUsize,
 }
 
 static GPUS: Mutex<BTreeMap<u32, &'static Gpu>> = Mutex::new(BTreeMap::new());
@@ -118,6 +120,7 @@ impl Gpu {
             shared_stream,
             side_stream,
             idle_staging: Mutex::default(),
+            staging_on_loan: AtomicUsize::new(0),
         })))
     }
 }

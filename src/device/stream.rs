@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Context, Device, Gpu, Handle};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 /// A queue of work on one GPU. Clones are the same queue.
 #[derive(Clone)]
@@ -35,6 +35,12 @@ impl Stream {
     /// `handle` must be a `CUstream` of this GPU's primary context, and must outlive the result,
     /// its clones, and every blob that has used it.
     pub unsafe fn from_raw(ordinal: u32, handle: *mut c_void) -> Result<Self> {
+        const PER_THREAD: Handle = 2;
+        ensure!(
+            handle as Handle != PER_THREAD,
+            Unsupported,
+            "the per-thread default stream cannot be used, since several threads share a transfer"
+        );
         Ok(Self::over(Gpu::get(ordinal)?, handle as Handle, false))
     }
 

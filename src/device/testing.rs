@@ -87,6 +87,10 @@ impl TestGpu {
         lock(&self.tally).copies
     }
 
+    pub fn staging_on_loan(&self) -> usize {
+        self.stream().gpu().staging_on_loan.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
     /// Allocations that have not been freed.
     pub fn allocations(&self) -> usize {
         lock(&self.tally).allocations

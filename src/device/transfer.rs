@@ -4,13 +4,14 @@
 //! fast. So several threads each stage a buffer's worth at a time.
 
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Event, Gpu, Stream};
 use crate::error::Result;
 use crate::parallel::{self, lock};
 
 pub(crate) const STAGING_BYTES: usize = 2 << 20;
-/// The most buffers that a GPU's pool keeps, and that one prefetch holds.
+/// The most buffers that a GPU's pool keeps, and that its prefetches hold together.
 const MOST_BUFFERS: usize = 128;
 
 /// `STAGING_BYTES` of pinned memory.
@@ -41,6 +42,7 @@ impl Staged {
                 start
             }
         };
+        gpu.staging_on_loan.fetch_add(1, Relaxed);
         Ok(Self { gpu, start, copy: None })
     }
 
@@ -67,6 +69,7 @@ impl Drop for Staged {
     fn drop(&mut self) {
         // An error means that the copy has ended too.
         drop(self.wait());
+        self.gpu.staging_on_loan.fetch_sub(1, Relaxed);
         let mut idle = lock(&self.gpu.idle_staging);
         if idle.len() < MOST_BUFFERS {
             idle.push(Pinned(self.start));
@@ -114,7 +117,8 @@ impl Stream {
 
     /// Returns once `from` has been staged, with the copies that may still be running.
     pub(crate) unsafe fn start_upload(&self, to: u64, from: &[u8]) -> Result<Vec<Staged>> {
-        let (now, later) = from.split_at(from.len().saturating_sub(MOST_BUFFERS * STAGING_BYTES));
+        let spare = MOST_BUFFERS.saturating_sub(self.gpu().staging_on_loan.load(Relaxed));
+        let (now, later) = from.split_at(from.len().saturating_sub(spare * STAGING_BYTES));
         let parts =
             later.chunks(STAGING_BYTES).zip((to + now.len() as u64..).step_by(STAGING_BYTES));
         let running = std::sync::Mutex::new(Vec::new());

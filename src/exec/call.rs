@@ -3,7 +3,7 @@
 use super::OutputRequest;
 use crate::blob::{AnyBlob, Blob, expect_dtype};
 use crate::device::{Context, Stream};
-use crate::element::Element;
+use crate::element::{Contents, Element};
 use crate::error::{Result, err};
 use crate::memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Intent};
 use crate::resource::Resource;
@@ -45,9 +45,10 @@ impl Call {
         nth(&self.inputs, index, "input")
     }
 
-    /// An alias of an output, to hand to whatever fills blobs.
-    pub fn output<T: Element>(&self, index: usize) -> Result<Blob<T>> {
-        nth(&self.outputs, index, "output")?.0.alias().into_typed()
+    /// An alias of an output, to hand to whatever fills blobs. [`Untyped`](crate::Untyped) suits
+    /// an output of any type.
+    pub fn output<T: Contents>(&self, index: usize) -> Result<Blob<T>> {
+        nth(&self.outputs, index, "output")?.0.alias_as()
     }
 
     /// What to do with an output. One that does not exist is not wanted.

@@ -8,14 +8,14 @@ use super::graph::Indexed;
 use super::memory::plan_memory;
 use super::{Call, ExecType, Graph, OutputRequest};
 use crate::blob::{AnyBlob, Blob};
-use crate::element::{Contents, Element};
+use crate::element::Contents;
 use crate::error::{Result, err};
 use crate::memory::SyncedMemory;
 use crate::resource::{Request, Resource, ResourceManager, stream_of};
 
 /// Which passes an [`Executor`] uses. Results are the same with any choice, provided that an
 /// operator asked to add computes its result and then adds it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct ExecutorOptions {
     plan_memory: bool,
@@ -49,11 +49,11 @@ impl ExecutorOptions {
 
     /// Checks the graph's names, order, shapes and devices, runs the passes, and sets up each
     /// operator. No operator runs.
-    pub fn build(self, graph: Graph, resources: &ResourceManager) -> Result<Executor> {
+    pub fn build(&self, graph: Graph, resources: &ResourceManager) -> Result<Executor> {
         let graph = graph.index()?;
         let calls = attach_op_resources(&graph, resources)?;
         let mut executor = Executor {
-            options: self,
+            options: self.clone(),
             graph,
             calls,
             values: Vec::new(),
@@ -105,7 +105,7 @@ pub struct Executor {
 }
 
 /// Nodes run one at a time, so the first request for temp space of every node in a context gets
-/// the same copy, and so does the second.
+/// the same copy, and all their second requests get another.
 fn attach_op_resources(graph: &Indexed, manager: &ResourceManager) -> Result<Vec<Call>> {
     let mut temp_spaces = HashMap::<_, Resource>::new();
     let attach = |(at, node): (usize, &super::graph::Node)| {
@@ -118,7 +118,7 @@ fn attach_op_resources(graph: &Indexed, manager: &ResourceManager) -> Result<Vec
                 request == Request::TempSpace && node.operator.exec_type() == ExecType::Sync;
             let resource = match temp_spaces.get(&key).filter(|_| shares) {
                 Some(shared) => shared.clone(),
-                None => manager.request(context, request)?,
+                None => manager.request_beside(context, request, &resources)?,
             };
             if shares {
                 temp_spaces.insert(key, resource.clone());
@@ -185,11 +185,20 @@ impl Executor {
 
     /// Points a variable at another blob. If its type or shape is new, the next run first checks
     /// and plans the graph again, and sets up each operator again.
+    ///
+    /// One of this executor's own outputs is copied, since the next run would overwrite it.
     pub fn bind<T: Contents>(&mut self, name: &str, blob: &Blob<T>) -> Result<()> {
         let entry =
             self.graph.entries.get(name).copied().filter(|&entry| self.graph.is_variable(entry));
         let entry =
             entry.ok_or_else(|| err!(Missing, "the graph has no such variable").in_blob(name))?;
+        let mut blob = blob.untyped_alias();
+        let results = &self.values[self.graph.variables.len()..];
+        if results.iter().any(|result| result.shares_data_with(&blob)) {
+            let mut copy = AnyBlob::zeroed(blob.dtype(), blob.shape())?;
+            copy.copy_from(&blob)?;
+            blob = copy;
+        }
         self.is_attached &= self.graph.variables[entry].raw.form == blob.raw.form;
         (self.graph.variables[entry], self.values[entry]) =
             (blob.untyped_alias(), blob.untyped_alias());
@@ -237,12 +246,10 @@ impl Executor {
     }
 
     /// An alias of one of the graph's outputs. Each run overwrites it, until a reshape.
-    pub fn output<T: Element>(&self, name: &str) -> Result<Blob<T>> {
+    pub fn output<T: Contents>(&self, name: &str) -> Result<Blob<T>> {
         let entry = self.graph.entries.get(name).filter(|entry| self.graph.outputs.contains(entry));
         let entry = entry.ok_or_else(|| err!(Missing, "the graph has no such output"));
-        entry
-            .and_then(|&entry| self.values[entry].alias().into_typed())
-            .map_err(|error| error.in_blob(name))
+        entry.and_then(|&entry| self.values[entry].alias_as()).map_err(|error| error.in_blob(name))
     }
 }
 

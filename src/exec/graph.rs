@@ -40,17 +40,17 @@ impl Graph {
         self
     }
 
-    /// Adds a node.
+    /// Adds a node. The operator may be in a `Box<dyn Operator>` already.
     pub fn node(
         &mut self,
-        operator: impl Operator,
+        operator: impl Into<Box<dyn Operator>>,
         context: Context,
         inputs: &[&str],
         outputs: &[&str],
     ) -> &mut Self {
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
         self.nodes.push(Node {
-            operator: Box::new(operator),
+            operator: operator.into(),
             context,
             inputs: owned(inputs),
             outputs: owned(outputs),

@@ -127,3 +127,9 @@ pub trait Operator: Any + Send {
         Ok(())
     }
 }
+
+impl<T: Operator> From<T> for Box<dyn Operator> {
+    fn from(operator: T) -> Self {
+        Box::new(operator)
+    }
+}

@@ -18,6 +18,7 @@ use crate::parallel::lock;
 use crate::state::{Reader, Scratch};
 use crate::storage::Input;
 
+const LOCAL_NAME_OFFSET: usize = 30;
 /// Deflate cannot do better.
 const BEST_RATIO: usize = 1032;
 /// How much that an inflating reader has stepped over is kept, for threads that are a little behind.
@@ -55,7 +56,7 @@ pub(super) fn entries(
     let input = importer.input;
     let mut archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
     importer.limits.check_entries(archive.len())?;
-    let (mut entries, mut total) = (IndexMap::new(), 0usize);
+    let (mut entries, mut total, mut headers) = (IndexMap::new(), 0usize, Cursor::new(input));
     for index in 0..archive.len() {
         let file = archive.by_index_raw(index).map_err(zip_error)?;
         let (name, method) = (file.name().map_err(zip_error)?.into_owned(), file.compression());
@@ -67,7 +68,7 @@ pub(super) fn entries(
             is_deflated: method == CompressionMethod::DEFLATE,
             crc: verify.then_some(file.crc32()),
         };
-        let check = || {
+        let mut check = || {
             let is_plain =
                 (entry.is_deflated || method == CompressionMethod::STORE) && !file.encrypted();
             ensure!(
@@ -76,6 +77,13 @@ pub(super) fn entries(
                 "the entry is encrypted, or compressed by another method than deflate"
             );
             input.check_range(entry.offset, entry.stored)?;
+            // No checksum covers a name, but it is stored twice.
+            headers.position = (file.header_start() as usize).saturating_add(LOCAL_NAME_OFFSET);
+            ensure!(
+                !verify || Cursor::bytes(&mut headers, file.name_raw().len())? == file.name_raw(),
+                Damaged,
+                "the entry has another name in its own header"
+            );
             let fits = if entry.is_deflated {
                 entry.len / BEST_RATIO <= entry.stored
             } else {

@@ -58,7 +58,10 @@ impl<'a> Cursor<'a> {
 
     pub fn bytes(&mut self, len: usize) -> Result<Vec<u8>> {
         self.input.check_range(self.position, len)?;
-        let bytes = self.peek(len)?[..len].to_vec();
+        let bytes = match len > self.input.read_ahead() {
+            true => self.input.read_vec(self.position, len)?,
+            false => self.peek(len)?[..len].to_vec(),
+        };
         self.skip(len).map(|_| bytes)
     }
 

@@ -90,7 +90,8 @@ impl<'a> Importer<'a> {
     /// Counts bytes of values that the file describes and does not hold.
     pub fn expand(&mut self, bytes: usize) -> Result<()> {
         self.expanded = self.expanded.saturating_add(bytes);
-        self.limits.check_expansion(self.expanded)
+        // A flat buffer that is saved with its views is ordinary, at any size.
+        self.limits.check_expansion(self.expanded.saturating_sub(self.input.len()))
     }
 
     pub fn warn(&mut self, warning: String) {

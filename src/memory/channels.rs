@@ -35,7 +35,8 @@ pub struct ChannelLayout {
 
 impl ChannelLayout {
     /// `[batch, ..., channels]`, also called NHWC.
-    pub fn channels_last(dtype: DType, shape: &[usize]) -> Result<Arc<dyn Layout>> {
+    pub fn channels_last(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Arc<dyn Layout>> {
+        let shape = shape.as_ref();
         Self::build(
             "channels-last",
             dtype,
@@ -46,9 +47,13 @@ impl ChannelLayout {
 
     /// `[batch, channels / block, ..., block]`, with zeros after the last channel: oneDNN's
     /// `nChw8c` and `nChw16c` for blocks of 8 and 16.
-    pub fn blocked(dtype: DType, shape: &[usize], block: usize) -> Result<Arc<dyn Layout>> {
+    pub fn blocked(
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+        block: usize,
+    ) -> Result<Arc<dyn Layout>> {
         ensure!(block > 0, InvalidInput, "a block needs at least one channel");
-        Self::build("blocked-channels", dtype, shape, block)
+        Self::build("blocked-channels", dtype, shape.as_ref(), block)
     }
 
     fn build(
@@ -121,7 +126,11 @@ impl Layout for ChannelLayout {
     }
 
     fn plain_size(&self) -> usize {
-        self.batch * self.bytes(self.channels)
+        self.batch * self.channels * self.positions * self.width
+    }
+
+    fn fits(&self, dtype: DType, shape: &[usize]) -> bool {
+        dtype.bits() == 8 * self.width && shape.starts_with(&[self.batch, self.channels])
     }
 
     fn same_as(&self, other: &dyn Layout) -> bool {

@@ -120,11 +120,14 @@ impl HostBuffer {
     }
 
     /// Gives back the `Vec` that was adopted, if it was one of `T`.
-    ///
-    /// # Safety
-    /// Its bytes must still be valid values of `T`.
-    pub unsafe fn into_vec<T: Element>(self) -> Result<Vec<T>, Self> {
+    pub fn into_vec<T: Element>(self) -> Result<Vec<T>, Self> {
+        // An untyped alias or a kernel may have left bytes that are no `T`.
+        if T::DTYPE.check_values(self.bytes()).is_err() {
+            return Err(self);
+        }
         let Ok(values) = self.owner.clone().downcast::<Vec<T>>() else { return Err(self) };
+        // A pool must not hand the memory out again.
+        *lock(&self.home) = Weak::new();
         drop(self);
         Ok(Arc::unwrap_or_clone(values))
     }

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::fmt::Debug;
 
+use crate::dtype::DType;
+
 /// An arrangement of a blob's values that suits one engine, such as blocked channels.
 ///
 /// A blob keeps its values in such a layout for as long as only that engine uses them, and
@@ -20,6 +22,13 @@ pub trait Layout: Any + Debug + Send + Sync {
 
     /// The size of the plain form in bytes.
     fn plain_size(&self) -> usize;
+
+    /// Whether this can arrange a blob of this type and shape, whose size is the plain size.
+    /// The default is true.
+    fn fits(&self, dtype: DType, shape: &[usize]) -> bool {
+        let _ = (dtype, shape);
+        true
+    }
 
     /// Whether bytes in `other` are already in this layout. Upcast it to `&dyn Any` to see its type.
     fn same_as(&self, other: &dyn Layout) -> bool;

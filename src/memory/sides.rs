@@ -59,6 +59,8 @@ pub(super) struct Sides {
     private: Option<(Arc<dyn Layout>, HostBuffer)>,
     /// The stream that the user chose.
     pub stream: Option<Stream>,
+    /// The stream of a device buffer that is gone, so that the next goes to the same GPU.
+    former_stream: Option<Stream>,
     pub device_views: usize,
     pub private_views: usize,
 }
@@ -80,7 +82,13 @@ impl Sides {
     }
 
     pub fn chosen_stream(&self) -> Option<Stream> {
-        self.stream.as_ref().or(self.device.as_ref().map(DeviceBuffer::stream)).cloned()
+        let used = self.device.as_ref().map(DeviceBuffer::stream).or(self.former_stream.as_ref());
+        self.stream.as_ref().or(used).cloned()
+    }
+
+    /// Takes the GPU and the stream of memory that this replaces.
+    pub fn follow(&mut self, old: &Self) {
+        (self.stream, self.former_stream) = (old.stream.clone(), old.chosen_stream());
     }
 
     pub fn own_stream(&self) -> Result<Stream> {
@@ -182,6 +190,13 @@ impl Sides {
         device.confirm().inspect_err(|_| self.current.device = false).map(|()| device)
     }
 
+    pub fn reserve(&mut self, on_device: bool) -> Result<()> {
+        match on_device {
+            true => self.device_buffer(&self.own_stream()?).map(drop),
+            false => Self::own_host(&mut self.host, self.size, true).map(drop),
+        }
+    }
+
     /// The values to upload, if the device's are stale and not simply zero.
     fn upload_source(&mut self, stream: &Stream) -> Result<Option<Arc<HostBuffer>>> {
         self.device_buffer(stream)?;
@@ -280,7 +295,9 @@ impl Sides {
         if self.current.device {
             self.refresh_host()?;
         }
-        self.device = None;
+        if let Some(device) = self.device.take() {
+            self.former_stream = Some(device.stream().clone());
+        }
         self.current.device = false;
         Ok(())
     }

@@ -154,6 +154,23 @@ impl SyncedMemory {
         lock(&self.cell).sides.host_is_foreign()
     }
 
+    /// Brings another library's memory up to date, after an operation that may have run elsewhere.
+    pub(crate) fn write_back(&self) -> Result<()> {
+        let device_is_foreign = lock(&self.cell).sides.device_is_foreign();
+        if self.host_is_foreign() {
+            self.read_host::<u8>(self.size).map(drop)
+        } else if device_is_foreign {
+            self.read_device::<u8>(self.size, None).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Allocates what a write-only view of one side would, and keeps the values.
+    pub(crate) fn reserve(&self, on_device: bool) -> Result<()> {
+        self.admit(Intent::Modify)?.sides.reserve(on_device)
+    }
+
     pub(crate) fn prefetch(&self, stream: &Stream) -> Result<()> {
         self.admit(Intent::Read)?.sides.prefetch(stream)
     }
@@ -161,7 +178,7 @@ impl SyncedMemory {
     /// New, zeroed memory that will use the same stream.
     pub(crate) fn sibling(&self, size: usize) -> Self {
         let memory = Self::new(size);
-        lock(&memory.cell).sides.stream = lock(&self.cell).sides.stream.clone();
+        lock(&memory.cell).sides.follow(&lock(&self.cell).sides);
         memory
     }
 
@@ -195,10 +212,6 @@ impl SyncedMemory {
             "a view of the same memory is in use"
         );
         Ok(cell)
-    }
-
-    pub(crate) fn expect_unviewed(&self) -> Result<()> {
-        self.admit(Intent::Modify).map(drop)
     }
 
     /// Claims the first `bytes` bytes, and lets `prepare` bring a side up to date.

@@ -40,11 +40,11 @@ impl Address {
         [words[0] as u32, words[1] as u32, words[2] as u32, words[3] as u32]
     }
 
-    /// A number below `span`, from all 128 bits, so that no bias can be measured.
+    /// A number below `span`, which is at most 2^64, from all 128 bits, so that no bias can be measured.
     #[inline]
-    pub fn below(self, span: u64) -> u64 {
-        let [low, high] = bytemuck::cast::<_, [u64; 2]>(self.words())
-            .map(|half| u128::from(half) * u128::from(span));
+    pub fn below(self, span: u128) -> u64 {
+        let [low, high] =
+            bytemuck::cast::<_, [u64; 2]>(self.words()).map(|half| u128::from(half) * span);
         ((high + (low >> 64)) >> 64) as u64
     }
 }

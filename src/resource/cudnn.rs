@@ -71,7 +71,7 @@ impl Dropout {
         &self,
         handle: *mut c_void,
         stream: &Stream,
-        rate: f32,
+        rate: f64,
     ) -> Result<CudnnDropout> {
         static INSTALLED: OnceLock<bool> = OnceLock::new();
         let context = self.generator.context;
@@ -110,7 +110,7 @@ impl Dropout {
         };
         // SAFETY: the view is the right to use the state on the handle's stream.
         let status = unsafe {
-            set(descriptor.0, handle, rate, states.as_mut_ptr().cast(), memory.size(), seed)
+            set(descriptor.0, handle, rate as f32, states.as_mut_ptr().cast(), memory.size(), seed)
         };
         check(status, "set the dropout state")?;
         *current = Some(Initialised { memory, seedings, seed });

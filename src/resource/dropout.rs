@@ -28,9 +28,9 @@ impl Dropout {
     /// in both the forward and the backward pass. A GPU gives the CPU's bits.
     pub fn mask<T: Float>(&self, mask: &mut Blob<T>, rate: f64) -> Result<()> {
         let threshold = (1 << 32) - threshold(rate)?;
-        self.generator.fill(
-            mask,
-            Distribution::Mask { threshold, bits: narrow(T::DTYPE, (1.0 / (1.0 - rate)) as f32) },
-        )
+        let scale = 1.0 / (1.0 - rate);
+        let bits =
+            if size_of::<T>() == 8 { scale.to_bits() } else { narrow(T::DTYPE, scale as f32) };
+        self.generator.fill(mask, Distribution::Mask { threshold, bits })
     }
 }

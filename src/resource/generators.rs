@@ -154,6 +154,11 @@ impl Generator {
 
     /// Fills a blob in this generator's context. A fill that cannot start draws nothing.
     pub fn fill<T: Contents>(&self, blob: &mut Blob<T>, distribution: Distribution) -> Result<()> {
+        self.draw(blob, distribution)?;
+        blob.raw.memory.write_back()
+    }
+
+    fn draw<T: Contents>(&self, blob: &Blob<T>, distribution: Distribution) -> Result<()> {
         let (memory, blocks) = (&blob.raw.memory, blob.count().div_ceil(4));
         let Some(shared) = &self.stream else {
             let mut bytes = memory.write_host(blob.size(), Intent::Overwrite)?;

@@ -113,9 +113,21 @@ impl ResourceManager {
 
     /// Gets a resource of any kind.
     pub fn request(&self, context: Context, request: Request) -> Result<Resource> {
+        self.request_beside(context, request, &[])
+    }
+
+    /// Gets a resource that can be held at the same time as `others`.
+    pub(crate) fn request_beside(
+        &self,
+        context: Context,
+        request: Request,
+        others: &[Resource],
+    ) -> Result<Resource> {
+        let is_taken =
+            |copy| others.iter().any(|other| other.request == request && other.id == copy as u64);
         let (id, handle) = match &request {
             Request::TempSpace => self
-                .temp_space(context)
+                .with_pool(context, |pool| pool.next(is_taken))
                 .map(|space| (space.copy() as u64, Handle::TempSpace(space))),
             Request::Random(name) => {
                 self.random(context, name).map(|random| (random.0.id(), Handle::Random(random)))
@@ -132,7 +144,7 @@ impl ResourceManager {
 
     /// The next of the context's copies of temp space, in rotation.
     pub fn temp_space(&self, context: Context) -> Result<TempSpace> {
-        self.with_pool(context, TempPool::next)
+        self.with_pool(context, |pool| pool.next(|_| false))
     }
 
     /// The generator of this name, which fills blobs in this context.

@@ -1,6 +1,6 @@
 //! Filling blobs with random numbers.
 
-use std::ops::Range;
+use std::ops::{Bound, RangeBounds};
 
 use super::generators::Generator;
 use super::streams::RandomStreams;
@@ -106,7 +106,8 @@ impl Random {
                 }
             },
         );
-        Ok(())
+        drop(bytes);
+        blob.raw.memory.write_back()
     }
 
     /// Fills with ones, or `true`, at this probability, and with zeros otherwise.
@@ -124,10 +125,21 @@ impl Random {
     pub fn integers<T: Real + Into<i128> + TryFrom<i128>>(
         &self,
         blob: &mut Blob<T>,
-        range: Range<T>,
+        range: impl RangeBounds<T>,
     ) -> Result<()> {
-        let (low, high): (i128, i128) = (range.start.into(), range.end.into());
-        ensure!(low < high, InvalidInput, "the range {range:?} is empty");
+        let all = 1i128 << T::DTYPE.bits();
+        let least = if T::try_from(-1).is_ok() { -all / 2 } else { 0 };
+        let low = match range.start_bound() {
+            Bound::Included(&first) => first.into(),
+            Bound::Excluded(&before) => before.into() + 1,
+            Bound::Unbounded => least,
+        };
+        let high = match range.end_bound() {
+            Bound::Included(&last) => last.into() + 1,
+            Bound::Excluded(&after) => after.into(),
+            Bound::Unbounded => least + all,
+        };
+        ensure!(low < high, InvalidInput, "the range {low}..{high} is empty");
         let threads = parallel::threads_for(0, 16 * blob.count());
         let mut values = blob.write_only_cpu_data()?;
         let start = self.0.reserve(values.len());
@@ -136,21 +148,27 @@ impl Random {
             values.chunks_mut(SPAN).zip((0..).step_by(SPAN)),
             |(span, first)| {
                 for (value, index) in span.iter_mut().zip(first..) {
-                    *value =
-                        T::try_from(low + i128::from(start.plus(index).below((high - low) as u64)))
-                            .unwrap_or(range.start);
+                    *value = T::try_from(
+                        low + i128::from(start.plus(index).below((high - low) as u128)),
+                    )
+                    .unwrap_or_default();
                 }
             },
         );
-        Ok(())
+        drop(values);
+        blob.raw.memory.write_back()
     }
 
     /// Puts the items in a random order, each order being equally likely.
     pub fn shuffle<T>(&self, items: &mut [T]) {
         let start = self.0.reserve(items.len());
         for last in (1..items.len()).rev() {
-            items.swap(last, start.plus(last as u64).below(last as u64 + 1) as usize);
+            items.swap(last, start.plus(last as u64).below(last as u128 + 1) as usize);
         }
+    }
+
+    fn within<T: Float>(&self, blob: &mut Blob<T>, bound: f32) -> Result<()> {
+        if bound == 0.0 { blob.fill(T::default()) } else { self.uniform(blob, -bound, bound) }
     }
 
     /// Xavier (Glorot) initialisation of a weight of the shape `[out, in, ...]`: uniform, with
@@ -158,7 +176,7 @@ impl Random {
     pub fn xavier_uniform<T: Float>(&self, blob: &mut Blob<T>, gain: f32) -> Result<()> {
         let (fan_in, fan_out) = fans(blob.shape())?;
         let bound = gain * (6.0 / (fan_in + fan_out)).sqrt();
-        self.uniform(blob, -bound, bound)
+        self.within(blob, bound)
     }
 
     /// As [`xavier_uniform`](Self::xavier_uniform), but normal.
@@ -171,7 +189,7 @@ impl Random {
     /// deviation `gain / sqrt(fan_in)`. The gain for ReLU is the square root of 2.
     pub fn kaiming_uniform<T: Float>(&self, blob: &mut Blob<T>, gain: f32) -> Result<()> {
         let bound = gain * (3.0 / fans(blob.shape())?.0).sqrt();
-        self.uniform(blob, -bound, bound)
+        self.within(blob, bound)
     }
 
     /// As [`kaiming_uniform`](Self::kaiming_uniform), but normal.

@@ -57,8 +57,12 @@ impl TempPool {
         Self { copies: if stream.is_some() { 1 } else { 4 }, stream, made: Vec::new(), requests: 0 }
     }
 
-    pub fn next(&mut self) -> TempSpace {
-        let copy = self.requests % self.copies;
+    /// The next copy in the rotation, or the first after it that is not taken.
+    pub fn next(&mut self, is_taken: impl Fn(usize) -> bool) -> TempSpace {
+        let mut copy = self.requests % self.copies;
+        while is_taken(copy) {
+            copy += 1;
+        }
         self.requests += 1;
         while self.made.len() <= copy {
             self.made.push(TempSpace {

@@ -171,8 +171,9 @@ impl State {
     ///
     /// Every target must be in the state with its type and shape, and every blob of the state
     /// must have a target; that is checked before anything is written. A target that lives on
-    /// a GPU is filled there. If a read then fails, the targets hold a mixture of old values,
-    /// new ones and zeros, but from a `.pblob` file never a damaged one.
+    /// a GPU is filled there. Running out of memory changes no target. If a read or a copy fails,
+    /// the targets hold a mixture of values that they had before, new ones and zeros, but from a
+    /// `.pblob` file never a damaged one.
     ///
     /// ```
     /// # use parablob::{Blob, State, Target};
@@ -291,7 +292,10 @@ fn fill_targets(pairs: &[(String, LazyBlob, &mut RawBlob)]) -> Result<()> {
     let readers = open_all(sources.iter())?;
     // Taking a write-only view gives up the old values, so none is taken until all can be.
     for ((name, _), target) in sources.iter().zip(&targets) {
-        target.memory.expect_unviewed().map_err(|error| error.in_blob(name))?;
+        target
+            .memory
+            .reserve(target.memory.lives_on_device())
+            .map_err(|error| error.in_blob(name))?;
     }
     let mut views = Vec::with_capacity(targets.len());
     for ((name, _), target) in sources.iter().zip(targets) {

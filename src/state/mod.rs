@@ -127,6 +127,16 @@ impl State {
         found
     }
 
+    /// The blobs and then the plain values, without their tags.
+    pub(crate) fn leaves(&self) -> Vec<(String, &Value)> {
+        let mut found = Vec::new();
+        names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
+            found.push((name.to_owned(), value.untagged()))
+        });
+        found.sort_by_key(|(_, value)| !matches!(value, Value::Blob(_)));
+        found
+    }
+
     /// The same tree and metadata, with each blob replaced, in the order of [`State::blobs`].
     pub(crate) fn with_blobs(&self, blobs: impl IntoIterator<Item = LazyBlob>) -> Self {
         let (mut state, mut blobs) = (self.clone(), blobs.into_iter());

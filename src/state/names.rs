@@ -3,13 +3,27 @@
 use std::fmt::{Display, Write};
 
 use super::value::is_usual;
-use super::{LazyBlob, Value};
+use super::{Key, LazyBlob, Value};
 use crate::error::{Result, err};
 
 /// The flat name of a root that is not a container.
 const LONE_ROOT: &str = "blob";
 
 pub(crate) type Named<'a> = (String, &'a LazyBlob);
+
+/// The `_metadata` of PyTorch's state dicts is an attribute, and as a key it would break their
+/// loading. So it travels with its map, as a tag does, and has no flat names.
+pub(super) fn is_bookkeeping(key: &Key, value: &Value) -> bool {
+    fn holds_a_blob(value: &Value) -> bool {
+        match value.untagged() {
+            Value::List(items) | Value::PerRank(items) => items.iter().any(holds_a_blob),
+            Value::Map(map) => map.iter().any(|(_, item)| holds_a_blob(item)),
+            leaf => matches!(leaf, Value::Blob(_)),
+        }
+    }
+    matches!((key, value), (Key::Str(key), Value::Tagged(tag, _)) if key == "_metadata" && tag == "attribute")
+        && !holds_a_blob(value)
+}
 
 /// Visits, with their tags, the values that have no children. An empty root has none to visit.
 pub(super) fn visit_leaves<'a>(
@@ -28,9 +42,10 @@ pub(super) fn visit_leaves<'a>(
         Value::List(items) | Value::PerRank(items) if is_root || !items.is_empty() => {
             items.iter().enumerate().for_each(|(at, item)| descend(&at, item))
         }
-        Value::Map(map) if is_root || !map.is_empty() => {
-            map.iter().for_each(|(key, item)| descend(key, item))
-        }
+        Value::Map(map) if is_root || !map.is_empty() => map
+            .iter()
+            .filter(|(key, item)| !is_bookkeeping(key, item))
+            .for_each(|(key, item)| descend(key, item)),
         _ => visit(if is_root { LONE_ROOT } else { name }, value),
     }
 }

@@ -41,13 +41,17 @@ fn kept(value: &Value, decisions: &mut impl Iterator<Item = bool>) -> Option<Val
             })
         }
         Value::Map(map) if !map.is_empty() => {
-            let mut rest = Map::new();
-            for (key, item) in
-                map.iter().filter_map(|(key, item)| Some((key, kept(item, decisions)?)))
-            {
-                rest.insert(key.clone(), item).expect("the keys of a map differ");
+            let (mut rest, mut keeps_any) = (Map::new(), false);
+            for (key, item) in map.iter() {
+                let item = match names::is_bookkeeping(key, item) {
+                    true => Some(item.clone()),
+                    false => kept(item, decisions).inspect(|_| keeps_any = true),
+                };
+                if let Some(item) = item {
+                    rest.insert(key.clone(), item).expect("the keys of a map differ");
+                }
             }
-            (!rest.is_empty()).then(|| rest.into())
+            keeps_any.then(|| rest.into())
         }
         leaf => decisions.next().unwrap_or(true).then(|| leaf.clone()),
     }

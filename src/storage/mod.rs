@@ -108,6 +108,12 @@ pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
 
 pub(crate) fn folder(path: &Path) -> Result<Arc<dyn Storage>> {
     match url(path) {
+        // Path libraries fold the two slashes, and the checkpoints would land on the local disk.
+        None if path.starts_with("s3:") => Err(err!(
+            InvalidInput,
+            "an S3 address needs both slashes of s3://; pass it as text, not as a path object"
+        )
+        .in_file(path)),
         None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
         #[cfg(feature = "s3")]
         Some(("s3", location)) => Ok(Arc::new(s3::Prefix::new(location)?)),

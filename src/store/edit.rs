@@ -44,7 +44,9 @@ impl Store {
         steps: &mut Vec<pb::Step>,
     ) -> Result<Vec<pb::Step>> {
         if let Some((_, error)) = view.damaged.first() {
-            return Err(error.clone().context("nothing was pruned"));
+            return Err(error.clone().context(
+                "nothing was pruned; leave this root in place, and the next save gets past it",
+            ));
         }
         let dropped = self.engine.retain(rules, steps, None)?;
         if let Some(highest) = steps.last().filter(|_| !dropped.is_empty())

@@ -108,7 +108,7 @@ impl Tally {
 ///
 /// Order, ties, tags and metadata are not compared. Returns nothing for equal states.
 pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
-    let (in_a, in_b) = (leaves(a), leaves(b));
+    let (in_a, in_b) = (a.leaves(), b.leaves());
     // A flat name can occur twice. Occurrences are paired in order.
     let mut unpaired = HashMap::<&str, VecDeque<usize>>::with_capacity(in_b.len());
     in_b.iter()
@@ -119,14 +119,14 @@ pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
         .map(|(name, value)| {
             (
                 name,
-                Some(value),
-                unpaired.get_mut(&name[..]).and_then(VecDeque::pop_front).map(|at| &in_b[at].1),
+                Some(*value),
+                unpaired.get_mut(&name[..]).and_then(VecDeque::pop_front).map(|at| in_b[at].1),
             )
         })
         .collect();
     let mut only_in_b: Vec<_> = unpaired.into_values().flatten().collect();
     only_in_b.sort_unstable();
-    pairs.extend(only_in_b.into_iter().map(|at| (&in_b[at].0, None, Some(&in_b[at].1))));
+    pairs.extend(only_in_b.into_iter().map(|at| (&in_b[at].0, None, Some(in_b[at].1))));
 
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for &(name, a, b) in &pairs {
@@ -172,13 +172,4 @@ pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
         Some(Difference { name: name.clone(), a: a.cloned(), b: b.cloned(), change })
     };
     Ok(pairs.into_iter().filter_map(difference).collect())
-}
-
-fn leaves(state: &State) -> Vec<(String, Value)> {
-    let blobs = state.blobs().into_iter().map(|(name, blob)| (name, blob.clone().into()));
-    blobs
-        .chain(
-            state.plain_values().into_iter().map(|(name, value)| (name, value.untagged().clone())),
-        )
-        .collect()
 }

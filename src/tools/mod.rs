@@ -13,4 +13,4 @@ pub use diff::{Change, Difference, diff};
 pub use open::{OpenOptions, load, open, open_mapped};
 pub use save::{ExportReport, SaveOptions, save};
 pub use stats::Stats;
-pub use writer::Writer;
+pub use writer::{FileSink, Writer};

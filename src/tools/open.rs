@@ -170,12 +170,16 @@ impl OpenOptions {
 
 /// The file to open for a path that may be a model's folder.
 fn model_file(path: &Path) -> Result<PathBuf> {
-    const USUAL: [&str; 5] = [
-        "model.pblob",
-        "model.safetensors.index.json",
+    // In the order of transformers, so that both read the same weights.
+    const USUAL: [&str; 8] = [
         "model.safetensors",
-        "pytorch_model.bin.index.json",
+        "model.safetensors.index.json",
         "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+        "adapter_model.safetensors",
+        "diffusion_pytorch_model.safetensors.index.json",
+        "diffusion_pytorch_model.safetensors",
+        "model.pblob",
     ];
     if !path.is_dir() {
         return Ok(path.to_owned());

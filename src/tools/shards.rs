@@ -18,6 +18,7 @@ impl SaveOptions {
     ///
     /// Nothing is replaced until every shard is written. An old index is then removed first and
     /// the new one comes last, so a crash in between leaves no index, never a mixed model.
+    /// An old `model.safetensors` is removed after that, since readers would prefer it.
     pub fn export_shards(
         &self,
         state: &State,
@@ -27,6 +28,7 @@ impl SaveOptions {
         let (path, durable) = (path.as_ref(), self.settings.durable);
         let export = || {
             ensure!(shard_bytes > 0, InvalidInput, "a shard needs a size");
+            ensure!(!path.is_dir(), InvalidInput, "this is a folder; name a file in it");
             let (storage, name) = storage::resolve(path)?;
             let name = name
                 .to_str()
@@ -61,6 +63,9 @@ impl SaveOptions {
             upload.finish()?;
             storage.remove(&index_name).and_then(|()| storage.sync())?;
             uploads.iter_mut().chain([&mut upload]).try_for_each(|upload| upload.commit())?;
+            if name.ends_with(".safetensors") {
+                storage.remove(name).and_then(|()| storage.sync())?;
+            }
             Ok(ExportReport { left_out: flat.left_out(Format::Safetensors), ..Default::default() })
         };
         export().map_err(|error| error.in_file(path))

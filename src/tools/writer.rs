@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::SaveOptions;
@@ -32,7 +32,7 @@ use crate::storage::{self, Upload};
 /// assert_eq!(file.get::<Blob<f32>>("layer2")?.mean()?, 2.0);
 /// # Ok::<(), parablob::Error>(())
 /// ```
-pub struct Writer<W> {
+pub struct Writer<W = FileSink> {
     /// After a failure, that failure: the output then has a hole in it.
     encoder: Result<Encoder<W>>,
     commit: fn(W) -> Result<()>,
@@ -41,21 +41,34 @@ pub struct Writer<W> {
     metadata: BTreeMap<String, String>,
 }
 
-impl Writer<()> {
+/// The sink of [`Writer::create`]: a file that is not yet in place.
+pub struct FileSink(Box<dyn Upload>);
+
+impl Write for FileSink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+impl fmt::Debug for FileSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FileSink").finish_non_exhaustive()
+    }
+}
+
+impl Writer {
     /// Writes to a file, as atomically as [`save`](crate::save): the file appears, or replaces
     /// the old one, at [`finish`](Writer::finish).
-    pub fn create<P: AsRef<Path>>(
-        path: P,
-        options: &SaveOptions,
-    ) -> Result<Writer<impl Write + Send + use<P>>> {
+    pub fn create(path: impl AsRef<Path>, options: &SaveOptions) -> Result<Self> {
         let path = path.as_ref();
-        let writer = Writer::new(storage::create(path, options.settings.durable)?, options)
-            .map_err(|error| error.in_file(path))?;
-        Ok(Writer {
-            commit: |mut upload: Box<dyn Upload>| upload.commit(),
-            path: Some(path.to_owned()),
-            ..writer
-        })
+        let writer =
+            Writer::new(FileSink(storage::create(path, options.settings.durable)?), options)
+                .map_err(|error| error.in_file(path))?;
+        Ok(Writer { commit: |mut sink| sink.0.commit(), path: Some(path.to_owned()), ..writer })
     }
 }
 

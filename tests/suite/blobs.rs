@@ -191,3 +191,21 @@ fn arrays_convert_in_logical_order() {
         matrix.into_dyn()
     );
 }
+
+#[test]
+fn a_vector_that_was_saved_in_the_background_comes_back_uncopied_and_unshared() {
+    let (folder, values) = (tempfile::tempdir().unwrap(), vec![1f32; 1 << 16]);
+    let (store, address) = (parablob::Store::open(folder.path()).unwrap(), values.as_ptr());
+    let blob = Blob::from(values);
+    store.save_async(1, parablob::State::from_root(&blob)).unwrap().wait().unwrap();
+    store.wait().unwrap();
+    let values = blob.into_vec().unwrap();
+    assert_eq!(values.as_ptr(), address);
+}
+
+#[test]
+fn a_vector_of_bools_never_comes_back_with_another_byte() {
+    let blob = Blob::from(vec![false]);
+    blob.alias().into_any().mutable_cpu_data().unwrap()[0] = 7;
+    assert!(blob.into_vec().is_err());
+}

@@ -133,6 +133,13 @@ fn convert_writes_shards_that_open_through_their_index() {
     folder.run("convert . model.safetensors --shard-size 1kB", 0);
     folder.run("diff a.pblob .", 0);
     folder.run("convert a.pblob model.npz --shard-size 1kB", 2);
+    folder.run("convert a.pblob . --to safetensors --shard-size 1kB", 2);
+
+    // A folder opens as whichever of the two forms was written last.
+    folder.run("convert a.pblob model.safetensors --include a", 0);
+    folder.run("diff model.safetensors .", 0);
+    folder.run("convert a.pblob model.safetensors --shard-size 1kB", 0);
+    folder.run("diff a.pblob .", 0);
 }
 
 #[test]
@@ -147,6 +154,7 @@ fn salvage_writes_what_is_whole_and_lists_the_rest() {
     bytes[at] ^= 1;
     folder.write("a.pblob", bytes);
     folder.run("convert a.pblob b.pblob", 2);
+    assert_mentions(&folder.run("convert a.pblob ./a.pblob --salvage", 2).1, &["another file"]);
     assert_mentions(
         &folder.run("convert a.pblob b.pblob --salvage", 0).1,
         &["\"bad\"", "\"tied\""],

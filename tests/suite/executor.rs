@@ -7,7 +7,9 @@ use std::thread::JoinHandle;
 use parablob::exec::{
     Add, Call, ExecType, Executor, ExecutorOptions, Graph, Operator, OutputRequest, Spec,
 };
-use parablob::{Blob, Context, Context::Cpu, DType, ErrorKind, ResourceManager, Result};
+use parablob::{
+    Blob, Context, Context::Cpu, DType, ErrorKind, Request, ResourceManager, Result, Untyped,
+};
 use rand::prelude::*;
 
 use crate::support::*;
@@ -240,4 +242,44 @@ fn operators_are_set_up_again_only_after_a_reshape() {
     }
     executor.bind("x", &Blob::from(vec![true])).unwrap();
     assert_fails(executor.run(), ErrorKind::Unsupported, &["bool"]);
+}
+
+#[test]
+fn an_output_can_be_fed_back_as_a_variable() {
+    let (mut graph, boxed): (_, Box<dyn Operator>) = (Graph::new(), Box::new(Add));
+    graph.variable("x", &Blob::from(vec![1f32])).variable("h", &Blob::from(vec![0f32]));
+    graph.node(boxed, Cpu, &["x", "x"], &["t"]).node(Add, Cpu, &["t", "h"], &["s"]);
+    graph.node(Add, Cpu, &["s", "h"], &["y"]).output("y");
+    let mut executor = Executor::new(graph, &ResourceManager::new(0)).unwrap();
+    for expected in [2.0, 6.0, 14.0] {
+        executor.run().unwrap();
+        assert_eq!(executor.output::<f32>("y").unwrap().to_vec().unwrap(), [expected]);
+        executor.bind("h", &executor.output::<Untyped>("y").unwrap()).unwrap();
+    }
+}
+
+#[test]
+fn a_node_can_hold_more_temp_spaces_than_there_are_copies() {
+    struct Greedy;
+    impl Operator for Greedy {
+        fn outputs(&self, _: &[Spec]) -> Result<Vec<Spec>> {
+            Ok(vec![Spec::new(DType::F8E4M3, [1])?])
+        }
+
+        fn resources(&self, _: Context) -> Vec<Request> {
+            vec![Request::TempSpace; 6]
+        }
+
+        fn run(&mut self, call: &Call) -> Result<()> {
+            let held = (0..6).map(|at| call.resource(at)?.temp_space()?.cpu::<u8>([1]));
+            call.output::<Untyped>(0)?.mutable_cpu_data()?[0] =
+                held.collect::<Result<Vec<_>>>()?.len() as u8;
+            Ok(())
+        }
+    }
+    let mut graph = Graph::new();
+    graph.node(Greedy, Cpu, &[], &["y"]).output("y");
+    let mut executor = Executor::new(graph, &ResourceManager::new(0)).unwrap();
+    executor.run().unwrap();
+    assert_eq!(*executor.output::<Untyped>("y").unwrap().cpu_data().unwrap(), [6]);
 }

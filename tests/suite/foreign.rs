@@ -280,8 +280,10 @@ fn random_strided_views_give_their_logical_values() {
 
 #[test]
 fn an_expansion_may_reach_its_limit_and_not_pass_it() {
-    let (stored, most) = (SIX.len() as i64, Limits::default().expansion_bytes as i64 / 4);
-    let broadcast = |count| opened(&torch_zip(&[("w", &tensor(0, &[count], &[0]))], &SIX));
+    let file = |count| torch_zip(&[("w", &tensor(0, &[count], &[0]))], &SIX);
+    let (stored, most) =
+        (SIX.len() as i64, (Limits::default().expansion_bytes + file(0).len()) as i64 / 4);
+    let broadcast = |count| opened(&file(count));
     assert_eq!(broadcast(stored + most).unwrap().blobs()[0].1.count() as i64, stored + most);
     assert_fails(broadcast(stored + most + 1), ErrorKind::Limit, &["expansion_bytes"]);
 }

@@ -309,3 +309,31 @@ fn channel_layouts_put_every_element_where_their_formula_says() {
         assert!(bytes_of(file.blobs()[0].1) == original);
     }
 }
+
+#[test]
+fn draws_reach_the_ends_of_their_types() {
+    let resources = ResourceManager::new(0);
+    let random = resources.random(Cpu, "a").unwrap();
+    let (mut bytes, mut longs) =
+        (Blob::<i8>::zeros([9999]).unwrap(), Blob::<u64>::zeros([64]).unwrap());
+    random.integers(&mut bytes, ..).unwrap();
+    assert_eq!(std::collections::HashSet::<i8>::from_iter(bytes.to_vec().unwrap()).len(), 256);
+    random.integers(&mut longs, 0..=u64::MAX).unwrap();
+    assert_eq!(longs.to_vec().unwrap().into_iter().fold(0, |all, value| all | value), u64::MAX);
+
+    let mut doubles = Blob::<f64>::zeros([8, 8]).unwrap();
+    resources.dropout(Cpu, "b").unwrap().mask(&mut doubles, 0.1).unwrap();
+    assert!(doubles.to_vec().unwrap().contains(&(1.0 / 0.9)));
+    random.xavier_uniform(&mut doubles, 0.0).unwrap();
+    assert_eq!(doubles.abs_sum().unwrap(), 0.0);
+}
+
+#[test]
+fn a_layout_for_another_blob_of_the_same_size_is_refused() {
+    let layout = ChannelLayout::channels_last(DType::U8, [1, 4, 6]).unwrap();
+    assert_fails(
+        Blob::<f32>::zeros([1, 2, 3]).unwrap().private_data(&layout),
+        ErrorKind::Mismatch,
+        &["fit"],
+    );
+}

@@ -16,8 +16,12 @@ Framework = Literal["torch", "numpy"]
 _TORCH_TAGS = ("requires_grad", "torch.nn.Parameter", "torch.Size", "torch.dtype", "torch.device")
 
 
+def _suits_numpy(buffer: Buffer) -> bool:
+    return not buffer.dtype.startswith(("bf16", "f4", "f6_", "f8_"))
+
+
 def _array(buffer: Buffer) -> Any:
-    if buffer.dtype == "bf16" or buffer.dtype.startswith(("f4", "f6_", "f8_")):
+    if not _suits_numpy(buffer):
         raise UnsupportedError(f"NumPy has no type for {buffer.dtype}; load it with torch")
     return np.from_dlpack(buffer)
 
@@ -28,7 +32,7 @@ class Decoder:
     def __init__(self, framework: Framework | None, device: Any) -> None:
         if framework not in (None, "torch", "numpy"):
             raise InvalidError(f"the framework is 'torch' or 'numpy', not {framework!r}")
-        if framework == "numpy" and device not in (None, "cpu"):
+        if framework == "numpy" and device is not None and str(device) != "cpu":
             raise InvalidError(f"NumPy has no device {device!r}")
         self._framework, self._device = framework, device
 
@@ -50,6 +54,9 @@ class Decoder:
         if tag is None:
             return self._tensor(value)
         if isinstance(value, Buffer):
+            # A cast may have given an array a type that only torch has.
+            if tag in ("numpy.generic", "numpy.ndarray") and not _suits_numpy(value):
+                return self._tensor(value)
             if tag == "numpy.generic":
                 return _array(value)[()]
             if tag == "numpy.ndarray":

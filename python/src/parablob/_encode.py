@@ -38,8 +38,9 @@ class Encoder:
 
             if encode := encoders(self._copy_once).get(cls):
                 return encode
+        remedy = "dcp" if hasattr(cls, "__create_write_items__") else "register"
         raise TypeError(
-            f"{cls.__module__}.{cls.__qualname__} cannot be saved; see parablob.register"
+            f"{cls.__module__}.{cls.__qualname__} cannot be saved; see parablob.{remedy}"
         )
 
     def _copy_once(self, key: object, original: Any, copy: Callable[[], Any]) -> Any:

@@ -95,5 +95,6 @@ def from_native(
     error = (_PermissionError if is_denied else _BY_KIND.get(kind, Error))(message)
     error.file, error.name = file, name
     if isinstance(error, OSError):
+        error.filename = file
         error.errno = errno.ENOENT if kind == "NotFound" else code
     return error

@@ -1,19 +1,16 @@
 """Saving and loading files."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from . import _native
 from ._decode import Decoder, Framework
-from ._encode import Encoder, array_capsule
-from ._errors import InvalidError, UnsupportedError
-from ._native import flat_part
+from ._encode import Encoder
+from ._errors import InvalidError
+from ._targets import Targets
 
 PathLike = str | os.PathLike[str]
 
@@ -83,43 +80,6 @@ def load_into(path: PathLike, target: Any, *, strict: bool = True) -> LoadReport
     return open(path).load_into(target, strict=strict)
 
 
-def _tensors(obj: Any, name: str | None) -> Iterator[tuple[str, Any]]:
-    torch = sys.modules.get("torch")
-    if isinstance(obj, np.ndarray) or (torch and isinstance(obj, torch.Tensor)):
-        yield "blob" if name is None else name, obj
-    elif torch and isinstance(obj, torch.nn.Module):
-        yield from _tensors(obj.state_dict(), name)
-    elif isinstance(obj, Mapping | list | tuple):
-        for key, item in obj.items() if isinstance(obj, Mapping) else enumerate(obj):
-            yield from _tensors(
-                item, flat_part(key) if name is None else f"{name}.{flat_part(key)}"
-            )
-
-
-class _ArrayTarget:
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
-        is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-        self._array = array
-        self._staged = array if is_plain else np.empty(array.shape, array.dtype.newbyteorder("="))
-        self.capsule = array_capsule(self._staged)
-
-    def finish(self) -> None:
-        if self._staged is not self._array:
-            self._array[...] = self._staged
-
-
-def _target(name: str, tensor: Any) -> Any:
-    if isinstance(tensor, np.ndarray):
-        return _ArrayTarget(tensor)
-    import torch
-
-    from ._torch import Target
-
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
-        raise UnsupportedError(f"{name!r} has no plain memory to load into")
-    return Target(tensor)
-
-
 class Checkpoint(Mapping[str, Any]):
     """An open checkpoint: a mapping from flat names to values, which are read when asked for.
 
@@ -173,14 +133,9 @@ class Checkpoint(Mapping[str, Any]):
         Types and shapes are checked before anything is written; so are the names, if `strict`.
         Plain values are left as they are.
         """
-        targets = [(name, _target(name, tensor)) for name, tensor in _tensors(target, None)]
-        report = LoadReport(
-            *self._file.load_into([(name, each.capsule) for name, each in targets], strict)
-        )
-        missing = set(report.missing)
-        for name, each in targets:
-            if name not in missing:
-                each.finish()
+        targets = Targets(target)
+        report = LoadReport(*self._file.load_into(targets.capsules(), strict))
+        targets.finish(set(report.missing))
         return report
 
     def close(self) -> None:

@@ -42,29 +42,37 @@ class Resumed:
 
 def _rules(last: int | None, every: int | None, best: Best | Sequence[Best]) -> Any:
     several: Any = [best] if best and isinstance(best[0], str) else best
-    if any(goal not in ("min", "max") for _, goal, _ in several):
+    if any(len(rule) != 3 or rule[1] not in ("min", "max") for rule in several):
         raise InvalidError("a rule for keep_best is as in ('loss', 'min', 3)")
     return last, every, [(name, goal == "max", count) for name, goal, count in several]
 
 
+def _number(step: int) -> int:
+    if not 0 <= step < 1 << 64:
+        raise InvalidError(f"a step cannot be negative or past 64 bits, as {step} is")
+    return step
+
+
 def label(step: int, metrics: Metrics | None, replace: bool, pin: bool) -> Any:
-    if step < 0:
-        raise InvalidError(f"a step cannot be negative, as {step} is")
-    return step, {name: float(value) for name, value in (metrics or {}).items()}, replace, pin
+    figures = {name: float(value) for name, value in (metrics or {}).items()}
+    return _number(step), figures, replace, pin
 
 
 class PendingSave:
-    """A background save. Unless its result is asked for, the store's next call raises a failure."""
+    """A background save. Unless its result is asked for, the store raises its failure."""
 
     def __init__(self, pending: _native.Pending) -> None:
-        self._pending = pending
+        self._pending, self._is_claimed = pending, False
 
     def done(self) -> bool:
         return self._pending.done()
 
     def result(self, timeout: float | None = None) -> Step:
         """Waits until the step is committed and durable, or raises why it is not."""
-        fields, messages = self._pending.result(timeout)
+        try:
+            fields, messages = self._pending.result(timeout)
+        finally:
+            self._is_claimed = self.done()
         warn_of(messages)
         return Step(*fields)
 
@@ -90,8 +98,9 @@ class Store:
         create: bool = True,
     ) -> None:
         self.path = os.fspath(path)
+        is_address = "://" in self.path or self.path.startswith("s3:/")
         # A later change of folder must not move the store.
-        location = self.path if "://" in self.path or not self.path else os.path.abspath(self.path)
+        location = self.path if is_address or not self.path else os.path.abspath(self.path)
         rules = _rules(keep_last, keep_every, keep_best)
         self.__setstate__(
             (self.path, (location, rules, (create, compress, delta, reuse), memory_budget))
@@ -103,6 +112,8 @@ class Store:
     def __setstate__(self, state: Any) -> None:
         self.path, self._arguments = state
         self._store = _native.Store(*self._arguments)
+        # The native store has the failures of handles that are gone.
+        self._handles: weakref.WeakSet[Any] = weakref.WeakSet()
         _OPEN.add(self)
 
     def save(
@@ -129,12 +140,17 @@ class Store:
         pin: bool = False,
     ) -> PendingSave:
         """Copies the values into buffers that are reused, and saves them on another thread."""
-        return PendingSave(
+        pending = PendingSave(
             self._store.save_async(obj, Encoder(), label(step, metrics, replace, pin))
         )
+        self._handles.add(pending)
+        return pending
 
     def wait(self) -> None:
-        """Waits for the background saves."""
+        """Waits for the background saves, and raises a failure that nobody has asked for."""
+        for handle in list(self._handles):
+            if not handle._is_claimed:
+                handle.result()
         self._store.wait()
 
     def steps(self) -> list[int]:
@@ -161,7 +177,7 @@ class Store:
     ) -> Any:
         """What a step holds. With no step it resumes, and gives None for an empty store."""
         if step is not None:
-            return self._store.open(step).load(Decoder(framework, device))
+            return self._store.open(_number(step)).load(Decoder(framework, device))
         resumed = self.resume(device=device, framework=framework)
         return resumed and resumed.state
 
@@ -169,7 +185,7 @@ class Store:
         self, step: int, *, device: Any = None, framework: Framework | None = None
     ) -> Checkpoint:
         """Opens a step, reading only its index."""
-        return Checkpoint(self._store.open(step), framework, device)
+        return Checkpoint(self._store.open(_number(step)), framework, device)
 
     def prune(
         self,
@@ -183,19 +199,19 @@ class Store:
 
     def rewind(self, step: int) -> list[int]:
         """Drops every step above this one, and returns their numbers."""
-        return self._store.rewind(step)
+        return self._store.rewind(_number(step))
 
     def remove(self, step: int) -> None:
         """Drops one step."""
-        self._store.remove(step)
+        self._store.remove(_number(step))
 
     def pin(self, step: int, pinned: bool = True) -> None:
         """Sets whether a step is kept whatever the rules say."""
-        self._store.pin(step, pinned)
+        self._store.pin(_number(step), pinned)
 
     def export(self, step: int, path: PathLike) -> None:
         """Writes a step as a file that stands alone."""
-        self._store.export(step, path)
+        self._store.export(_number(step), path)
 
     def __enter__(self) -> "Store":
         return self
@@ -216,3 +232,11 @@ def _finish_saves() -> None:
     with contextlib.ExitStack() as stack:
         for store in list(_OPEN):
             stack.callback(store.wait)
+
+
+def _forget_the_parents_saves() -> None:
+    for store in _OPEN:
+        store._handles.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents_saves)

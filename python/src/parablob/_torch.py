@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from ._errors import UnsupportedError
 from ._native import Buffer, Tagged
 from ._types import Encoders
 
@@ -15,6 +16,14 @@ _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(valu
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's bytes are its values, in order, on the host."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _expect_memory(tensor: torch.Tensor) -> None:
+    """FSDP frees a storage under its views, and using such a view would end the process."""
+    count = tensor.numel()
+    reach = tensor.storage_offset() + (count if tensor.is_contiguous() else 1)
+    if count and tensor.untyped_storage().nbytes() < reach * tensor.itemsize:
+        raise UnsupportedError("the tensor's storage has been freed")
 
 
 def capsule(tensor: torch.Tensor) -> object:
@@ -31,6 +40,7 @@ def encoders(copy_once: Callable[[object, Any, Callable[[], Any]], Any]) -> Enco
     def values(tensor: torch.Tensor) -> object:
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             raise TypeError("a sparse, quantized or nested tensor cannot be saved")
+        _expect_memory(tensor)
         needs_grad = tensor.requires_grad
         if needs_grad:
             tensor = tensor.detach()
@@ -83,6 +93,7 @@ class Target:
     """A tensor to load into: directly if its bytes are its values, or else through a copy."""
 
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+        _expect_memory(tensor)
         self._tensor = self._staged = tensor.detach()
         if not is_plain(tensor) or dtype not in (None, tensor.dtype):
             self._staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")

@@ -7,6 +7,7 @@ never imports or calls anything that a file names.
 import argparse
 import collections
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,8 +20,9 @@ Encoders = dict[type, Callable[[Any], Any]]
 
 ENCODERS: Encoders = {}
 DECODERS: dict[str, Callable[[Any], Any]] = {}
-REGISTERED: set[str] = set()
-_RESERVED = ("tuple", "attribute", "requires_grad", "parablob.", "pickle:", "numpy.", "torch.")
+REGISTERED: dict[str, str] = {}
+"""For each of the program's own tags, the name of its class."""
+_RESERVED = re.compile(r"tuple|attribute|requires_grad|(parablob\.|pickle:|numpy\.|torch\.).*")
 
 
 class RankValues(list[Any]):
@@ -35,9 +37,12 @@ def register(
     `encode` gives anything that can be saved, and `decode` gets that back. `name` is stored, so
     keep it stable. A program that has not registered it loads a `Tagged`.
     """
-    if name not in REGISTERED and (name in DECODERS or name.startswith(_RESERVED)):
+    if name not in REGISTERED and (name in DECODERS or _RESERVED.fullmatch(name)):
         raise InvalidError(f"the name {name!r} is one of parablob's own")
-    REGISTERED.add(name)
+    # A notebook defines the same class again and again, so classes are told apart by name.
+    owner = f"{cls.__module__}.{cls.__qualname__}"
+    if REGISTERED.setdefault(name, owner) != owner:
+        raise InvalidError(f"the name {name!r} is that of {REGISTERED[name]}")
     _add(cls, name, encode, decode)
 
 

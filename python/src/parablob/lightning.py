@@ -4,9 +4,11 @@ trainer = Trainer(plugins=[parablob.lightning.CheckpointIO()])
 """
 
 import contextlib
+import io
 import os
 from typing import Any
 
+import torch
 from lightning.fabric import plugins
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.fabric.utilities.data import AttributeDict
@@ -47,3 +49,14 @@ class CheckpointIO(plugins.CheckpointIO):
         filesystem = get_filesystem(os.fspath(path))
         with contextlib.suppress(FileNotFoundError):
             filesystem.rm(os.fspath(path))
+
+
+def load_from_checkpoint(cls: Any, path: PathLike, **arguments: Any) -> Any:
+    """As `cls.load_from_checkpoint`, which bypasses plugins and reads only pickles.
+
+    It is given one in memory, made from the inert values that parablob has loaded.
+    """
+    pickled = io.BytesIO()
+    torch.save(load(path), pickled)
+    pickled.seek(0)
+    return cls.load_from_checkpoint(pickled, weights_only=False, **arguments)

@@ -61,6 +61,21 @@ impl Convert {
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
         lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
+        if !lost.is_empty() {
+            if state.blobs().is_empty() {
+                return Err(usage(format!("{}: no blob is whole", self.src.display())));
+            }
+            if self
+                .dst
+                .canonicalize()
+                .is_ok_and(|dst| self.src.canonicalize().is_ok_and(|src| src == dst))
+            {
+                return Err(usage(format!(
+                    "{}: salvage into another file, and keep this one",
+                    self.dst.display()
+                )));
+            }
+        }
         let state = self.patterns.apply(state)?;
         let (state, overflows) = match self.dtype {
             Some(dtype) => state.cast(dtype)?,

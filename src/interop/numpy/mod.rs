@@ -22,7 +22,7 @@ use crate::shape::Form;
 use crate::state::{Map, Value};
 
 /// Puts column-major values in row-major order.
-pub(super) fn from_column_major(data: Data, form: &Form) -> Result<Data> {
+fn from_column_major(data: Data, form: &Form) -> Result<Data> {
     ensure!(
         data.len == form.bytes,
         Damaged,
@@ -102,7 +102,8 @@ pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
             // A header that we cannot use may be a damaged one.
             Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Foreign) => {
                 entry.data(0).reader.check_whole().map_err(|error| error.in_blob(name))?;
-                importer.unreadable(name, error)
+                // With the checksum, entries that differ do not compare as equal.
+                importer.unreadable(name, format!("{error} (CRC {:08x})", entry.crc.unwrap_or(0)))
             }
             Err(error) => return Err(error.in_blob(name)),
         };

@@ -1,5 +1,6 @@
 //! What `torch.save` writes: a zip archive or, before 1.6, pickles and storages in a row.
 
+mod keys;
 mod pickle;
 mod tensors;
 mod values;

@@ -243,7 +243,8 @@ impl Machine<'_, '_> {
     }
 
     fn text(&mut self, width: usize) -> Result<Object> {
-        Ok(Object::Str(String::from_utf8_lossy(&self.counted(width)?).into_owned()))
+        let text = String::from_utf8(self.counted(width)?);
+        Ok(Object::Str(text.unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into())))
     }
 
     fn line(&mut self) -> Result<String> {

@@ -6,7 +6,7 @@ use super::pickle::{Id, Object, Pickle};
 use crate::dtype::DType::{self, *};
 use crate::error::{Result, ensure, err};
 use crate::interop::import::Importer;
-use crate::interop::numpy::{from_column_major, parse_descriptor};
+use crate::interop::numpy::parse_descriptor;
 use crate::interop::readers::Data;
 use crate::state::LazyBlob;
 use crate::storage::Input;
@@ -229,13 +229,14 @@ pub(super) fn bytes_of(pickle: &Pickle, id: Id) -> Option<Vec<u8>> {
 }
 
 /// A NumPy array, whose bytes are in the pickle. `None` if it is not one of numbers.
+/// They lie in row-major order for `dims`, and axis `k` of the array is axis `axes[k]` of those.
 pub(super) fn array(
     pickle: &Pickle,
     importer: &mut Importer<'_>,
     name: &str,
     [dtype, bytes]: [Id; 2],
     dims: &[usize],
-    is_column_major: bool,
+    axes: &[usize],
 ) -> Result<Option<LazyBlob>> {
     let descriptor = || {
         let (_, &[code, ..], call) = pickle.call(dtype)? else { return None };
@@ -247,6 +248,22 @@ pub(super) fn array(
     };
     let (form, len) = (importer.form(dtype, dims)?, bytes.len());
     let data = Data::raw(&Input::from_bytes(bytes.into(), importer.input.path()), 0, len)?;
-    let data = if is_column_major { from_column_major(data, &form)? } else { data };
+    let is_order = axes.len() == dims.len() && (0..dims.len()).all(|axis| axes.contains(&axis));
+    ensure!(is_order, Damaged, "{axes:?} is no order of the axes of {form}");
+    ensure!(len == form.bytes, Damaged, "{form} needs {} bytes of data, found {len}", form.bytes);
+    let stride = |axis: usize| dims[axis + 1..].iter().product::<usize>();
+    let (shape, strides): (Vec<_>, Vec<_>) =
+        axes.iter().map(|&axis| (dims[axis], stride(axis))).unzip();
+    let (form, data) =
+        (importer.form(dtype, &shape)?, data.strided(dtype.bits() / 8, 0, &shape, &strides)?);
     importer.blob(name, form, data.swapped_if(is_big_endian, dtype)).map(Some)
+}
+
+/// A scalar of NumPy's string type, which is UTF-32.
+pub(super) fn numpy_text(pickle: &Pickle, dtype: Id, bytes: Id) -> Option<String> {
+    let (_, &[code, ..], call) = pickle.call(dtype)? else { return None };
+    let order = pickle.text(*pickle.sequence(call.state?).ok()?.get(1)?).ok()?;
+    let bytes = (order == "<" && pickle.text(code).ok()?.starts_with('U'))
+        .then(|| bytes_of(pickle, bytes))??;
+    bytes.as_chunks().0.iter().map(|&code| char::from_u32(u32::from_le_bytes(code))).collect()
 }

@@ -1,8 +1,9 @@
 //! A pickle's objects as a state tree. A fixed list of names is understood; any other call
 //! becomes a tagged value that holds what it was given.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use super::keys::{equal_key, stand_in_key};
 use super::pickle::{Call, Id, Object, Pickle};
 use super::tensors::{self, Tensors};
 use crate::error::{Result, err};
@@ -17,6 +18,7 @@ pub(super) struct Converter<'p, 'i, 'a> {
     arrays: HashMap<Id, Option<LazyBlob>>,
     /// The objects that are being converted, the outermost first.
     open: Vec<Id>,
+    in_cycles: HashSet<Id>,
     /// The flat name so far.
     name: String,
     /// An object that is referred to twice is converted twice, so the results are counted.
@@ -32,6 +34,7 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             tensors,
             arrays: HashMap::new(),
             open: Vec::new(),
+            in_cycles: HashSet::new(),
             name: String::new(),
             values: 0,
             bytes: 0,
@@ -47,8 +50,13 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
     }
 
     pub fn value(&mut self, id: Id) -> Result<Value> {
-        if self.open.contains(&id) {
-            self.importer.warn("an object contains itself; the inner reference is left out".into());
+        let depth = self.open.iter().position(|&open| open == id);
+        // Objects that all refer to each other would otherwise be converted along every path.
+        if depth.is_some() || self.in_cycles.contains(&id) {
+            self.in_cycles.extend(depth.iter().flat_map(|&depth| &self.open[depth..]));
+            self.importer.warn(
+                "an object contains itself; all but the first reference to it are left out".into(),
+            );
             return Ok(Value::tagged("cycle", Value::Null));
         }
         self.values += 1;
@@ -139,13 +147,25 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
     }
 
     fn map(&mut self, entries: &[Id]) -> Result<Map> {
-        let mut map = Map::new();
+        let (mut map, mut stand_ins) = (Map::new(), HashSet::new());
         for (at, pair) in entries.chunks_exact(2).enumerate() {
-            let key = key_of(&self.value(pair[0])?).unwrap_or_else(|| {
-                self.importer
-                    .warn("a dict has a key that is an object; its position stands for it".into());
-                Key::List(vec!["object".into(), at.into()])
+            let (given, position) =
+                (self.value(pair[0])?, Key::List(vec!["object".into(), at.into()]));
+            let key = equal_key(&given).unwrap_or_else(|| {
+                self.importer.warn(
+                    "a dict has a key that is an object; its value or its position stands for it"
+                        .into(),
+                );
+                let key = stand_in_key(&given).filter(|key| map.get(key.clone()).is_none());
+                stand_ins.extend(key.clone());
+                key.unwrap_or(position.clone())
             });
+            // A later key that only looks like a stand-in must not take its entry.
+            let key = if stand_ins.contains(&key) && map.get(key.clone()).is_some() {
+                position
+            } else {
+                key
+            };
             let value = self.child(&key, |this| this.value(pair[1]))?;
             match map.get_mut(key.clone()) {
                 Some(earlier) => *earlier = value,
@@ -175,9 +195,13 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         entries.extend(&call.entries);
         let mut map = self.map(&entries)?;
         if let Some(Object::Dict(attributes)) = call.state.map(|id| &self.pickle.objects[id]) {
-            self.map(attributes)?.into_entries().try_for_each(|(key, value)| {
-                map.insert(key, Value::tagged(tags::ATTRIBUTE, value))
-            })?;
+            for (key, value) in self.map(attributes)?.into_entries() {
+                if map.insert(key.clone(), Value::tagged(tags::ATTRIBUTE, value)).is_err() {
+                    self.importer.warn(format!(
+                        "a dict's attribute \"{key}\" is left out, since a key has that name"
+                    ));
+                }
+            }
         }
         Ok(map)
     }
@@ -201,7 +225,23 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             Some(&flag) if pickle.is_true(flag) => Value::tagged(tags::REQUIRES_GRAD, value),
             _ => value,
         };
+        if let ("_rebuild_parameter_with_state" | "_rebuild_from_type_v2", &[_, _, _, state]) =
+            (name, arguments)
+            && !matches!(&pickle.objects[state], Object::Dict(entries) if entries.is_empty())
+            && !matches!(pickle.objects[state], Object::None)
+        {
+            self.importer.warn("a tensor has attributes of its own, which are left out".into());
+        }
         Ok(Some(match (family, name, arguments) {
+            ("torch._utils", "_rebuild_tensor_v3", &[_, _, _, _, _, _, dtype, ..])
+                if tensors::dtype_named(pickle.text(dtype)?).is_none() =>
+            {
+                self.charge(pickle.text(dtype)?.len())?;
+                self.importer.unreadable(
+                    &self.name,
+                    format!("its type, {}, is not one of ours", pickle.text(dtype)?),
+                )
+            }
             (
                 "torch._utils",
                 "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3",
@@ -286,20 +326,38 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         call: &Call,
     ) -> Result<Option<Value>> {
         let (pickle, limits) = (self.pickle, self.importer.limits);
-        let (parts, dims, is_column_major) =
+        let plain = |dims, is_column_major| -> Result<_> {
+            let mut dims = pickle.sizes(dims, &limits)?;
+            let mut axes = Vec::from_iter(0..dims.len());
+            if is_column_major {
+                dims.reverse();
+                axes.reverse();
+            }
+            Ok((dims, axes))
+        };
+        let (parts, (dims, axes)) =
             match (name, arguments, call.state.and_then(|state| pickle.sequence(state).ok())) {
                 ("_reconstruct", _, Some(&[_, dims, dtype, order, bytes])) => {
-                    ([dtype, bytes], pickle.sizes(dims, &limits)?, pickle.is_true(order))
+                    ([dtype, bytes], plain(dims, pickle.is_true(order))?)
                 }
-                ("_frombuffer", &[bytes, dtype, dims, order], _) => {
-                    ([dtype, bytes], pickle.sizes(dims, &limits)?, pickle.text(order)? == "F")
+                ("_frombuffer", &[bytes, dtype, dims, order, axes], _)
+                    if pickle.text(order)? == "K" =>
+                {
+                    ([dtype, bytes], (pickle.sizes(dims, &limits)?, pickle.sizes(axes, &limits)?))
                 }
-                ("scalar", &[dtype, bytes], _) => ([dtype, bytes], Vec::new(), false),
+                ("_frombuffer", &[bytes, dtype, dims, order, ..], _) => {
+                    ([dtype, bytes], plain(dims, pickle.text(order)? == "F")?)
+                }
+                ("scalar", &[dtype, bytes], _) => {
+                    if let Some(text) = tensors::numpy_text(pickle, dtype, bytes) {
+                        return self.charge(text.len()).map(|()| Some(text.into()));
+                    }
+                    ([dtype, bytes], Default::default())
+                }
                 _ => return Ok(None),
             };
         if !self.arrays.contains_key(&id) {
-            let array =
-                tensors::array(pickle, self.importer, &self.name, parts, &dims, is_column_major)?;
+            let array = tensors::array(pickle, self.importer, &self.name, parts, &dims, &axes)?;
             self.charge(array.as_ref().map_or(0, LazyBlob::size))?;
             self.arrays.insert(id, array);
         }
@@ -313,7 +371,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         self.importer.warn(format!(
             "{callee} is not known, and was not run; what it was given is kept as a tagged value"
         ));
-        let state = call.state.filter(
+        // A dict whose attributes are its entries is its own state.
+        let state = call.state.filter(|state| self.open.last() != Some(state)).filter(
             |&id| !matches!(&self.pickle.objects[id], Object::Dict(entries) if entries.is_empty()),
         );
         let given = [
@@ -343,13 +402,5 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         };
         // The prefix keeps a file from passing off its own name as one of our tags.
         Ok(Value::tagged(format!("pickle:{callee}"), inner))
-    }
-}
-
-fn key_of(value: &Value) -> Option<Key> {
-    match value {
-        Value::Tagged(tag, inner) if tag == tags::TUPLE => key_of(inner),
-        Value::List(items) => items.iter().map(key_of).collect::<Option<_>>().map(Key::List),
-        plain => plain.clone().try_into().ok(),
     }
 }

@@ -199,8 +199,8 @@ fn was_cut(error: &object_store::Error) -> bool {
     let mut causes =
         std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
     causes.any(|cause| {
-        cause
-            .downcast_ref::<HttpError>()
-            .is_some_and(|cause| cause.kind() != HttpErrorKind::Connect)
+        cause.downcast_ref::<HttpError>().is_some_and(|cause| {
+            !matches!(cause.kind(), HttpErrorKind::Connect | HttpErrorKind::Timeout)
+        })
     })
 }

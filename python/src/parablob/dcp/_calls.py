@@ -1,35 +1,30 @@
 """`save`, `async_save` and `load`, to be called on every rank."""
 
-import copy
+import os
+import re
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.stateful import Stateful
 
-from .._errors import DamagedError, Error, MissingError, NotFoundError
+from .._errors import DamagedError, Error, InvalidError, MissingError, NotFoundError
 from .._files import PathLike
 from .._store import Metrics, Store
-from .._torch import view_key
+from ._background import BACKGROUND, is_distributed
 from ._loading import LoadPlanner, StorageReader
-from ._saving import SavePlanner, StorageWriter, as_boxes, as_store
-from ._tree import PerRank, Sharded, map_leaves
+from ._saving import SavePlanner, StorageWriter, as_store
 
-
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+# One process needs no group. A filter around each call would race with other threads' filters.
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
 def _on_all_ranks(call: Callable[..., Any], state_dict: Any, group: Any, **plugins: Any) -> None:
     """Raises a rank's own failure, since `except Exception` misses torch's wrapper around it."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            call(state_dict, process_group=group, **plugins)
+        call(state_dict, process_group=group, **plugins)
     except dcp.CheckpointException as wrapper:
         failures = {rank: error for rank, (error, _) in sorted(wrapper.failures.items())}
         # Damage makes a resume go on to an older step, so any other failure comes first.
@@ -37,7 +32,7 @@ def _on_all_ranks(call: Callable[..., Any], state_dict: Any, group: Any, **plugi
             failures, key=lambda rank: isinstance(failures[rank], DamagedError | NotFoundError)
         )
         error = failures[rank]
-        if isinstance(error, Error) and _is_distributed():
+        if isinstance(error, Error) and is_distributed():
             error.args = (f"rank {rank}: {error}",)
         raise error from None
 
@@ -53,69 +48,17 @@ def save(
     process_group: Any = None,
 ) -> None:
     """Saves one step from all the ranks. Pass a `Store` for retention, compression or deltas."""
+    BACKGROUND.wait()
     writer = StorageWriter(path, step, metrics=metrics, replace=replace, pin=pin)
+    _save(state_dict, writer, process_group)
+
+
+def _save(state_dict: dict[str, Any], writer: StorageWriter, group: Any) -> None:
     try:
-        _on_all_ranks(
-            dcp.save, state_dict, process_group, storage_writer=writer, planner=SavePlanner()
-        )
+        _on_all_ranks(dcp.save, state_dict, group, storage_writer=writer, planner=SavePlanner())
     except MissingError:
         # Another process pruned a step that the parts leaned on.
-        _on_all_ranks(
-            dcp.save, state_dict, process_group, storage_writer=writer, planner=SavePlanner()
-        )
-
-
-class _Background:
-    """One save at a time, from buffers that the next one reuses."""
-
-    def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "parablob-dcp")
-        self.last: Future[None] | None = None
-        self.buffers: dict[str, torch.Tensor] = {}
-        self.groups: dict[Any, Any] = {}
-
-    def stage(self, state_dict: dict[str, Any]) -> Any:
-        old, self.buffers = self.buffers, {}
-        staged: dict[object, torch.Tensor] = {}
-
-        def tensor(name: str, values: torch.Tensor) -> torch.Tensor:
-            if view_key(values) not in staged:
-                buffer = old.pop(name, None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
-                    buffer = torch.empty(values.shape, dtype=values.dtype, device="cpu")
-                staged[view_key(values)] = self.buffers[name] = buffer.copy_(values.detach())
-            return staged[view_key(values)]
-
-        def leaf(name: str, value: Any) -> Any:
-            value = as_boxes(name, value)
-            if isinstance(value, Sharded):
-                return Sharded(
-                    value.shape,
-                    value.dtype,
-                    [(origin, tensor(f"{name}{origin}", box)) for origin, box in value.boxes],
-                )
-            if type(value) is torch.Tensor:
-                return tensor(name, value)
-            return (
-                PerRank(copy.deepcopy(value.value))
-                if isinstance(value, PerRank)
-                else copy.deepcopy(value)
-            )
-
-        expanded = {
-            key: item.state_dict() if isinstance(item, Stateful) else item
-            for key, item in state_dict.items()
-        }
-        return map_leaves(expanded, leaf)
-
-    def group(self) -> Any:
-        """Collectives from two threads on one group would be mixed up, so saves have their own."""
-        if _is_distributed() and dist.group.WORLD not in self.groups:
-            self.groups = {dist.group.WORLD: dist.new_group(backend="gloo")}
-        return self.groups[dist.group.WORLD] if _is_distributed() else None
-
-
-_BACKGROUND = _Background()
+        _on_all_ranks(dcp.save, state_dict, group, storage_writer=writer, planner=SavePlanner())
 
 
 def async_save(
@@ -130,28 +73,36 @@ def async_save(
 ) -> "Future[None]":
     """Copies the state to the host, and saves it on another thread.
 
-    It first waits for the previous such save, and raises its failure. A `process_group` must be
-    one that nothing else uses meanwhile. Ask for the last result before ending the process group.
+    It first waits for the previous such save, as `save`, `load` and `Store.wait` do, and raises a
+    failure that nobody has asked for. A `process_group` must be one that nothing else uses
+    meanwhile. Ask for the last result before ending the process group.
     """
-    previous, _BACKGROUND.last = _BACKGROUND.last, None
-    if previous:
-        previous.result()
-    group, staged = process_group or _BACKGROUND.group(), _BACKGROUND.stage(state_dict)
-    figures = {name: float(value) for name, value in (metrics or {}).items()}
-    _BACKGROUND.last = _BACKGROUND.thread.submit(
-        save, staged, path, step, metrics=figures, replace=replace, pin=pin, process_group=group
-    )
-    return _BACKGROUND.last
+    BACKGROUND.wait()
+    writer = StorageWriter(path, step, metrics=metrics, replace=replace, pin=pin)
+    group, staged = process_group or BACKGROUND.group(), BACKGROUND.stage(state_dict)
+    future = BACKGROUND.start(lambda: _save(staged, writer, group))
+    if isinstance(path, Store):
+        path._handles.add(future)
+    return future
+
+
+def _steps(path: Store | PathLike) -> list[int]:
+    if not isinstance(path, Store) and not os.path.exists(path):
+        if re.search(r"@(latest|\d+)$", str(path)):
+            raise InvalidError(f"{path}: give the store and the step apart")
+        if ":/" not in str(path):
+            return []
+    return as_store(path, create=True).steps()
 
 
 def _coordinators_steps(path: Store | PathLike, group: Any) -> list[int]:
     found: list[Any] = [None]
-    if not _is_distributed() or dist.get_rank(group) == 0:
+    if not is_distributed() or dist.get_rank(group) == 0:
         try:
-            found[0] = as_store(path, create=True).steps()
+            found[0] = _steps(path)
         except Error as error:
             found[0] = error
-    if _is_distributed():
+    if is_distributed():
         dist.broadcast_object_list(found, group=group, group_src=0)
     if isinstance(found[0], Error):
         raise found[0]
@@ -171,6 +122,7 @@ def load(
     With no step it resumes from the highest one that every rank can read and verify. A new or
     empty store then gives None, and one with no good step raises.
     """
+    BACKGROUND.wait()
     failure: Error | None = None
     for candidate in reversed(_coordinators_steps(path, process_group)) if step is None else [step]:
         reader, planner = StorageReader(path, candidate), LoadPlanner(cast=cast)

@@ -1,8 +1,10 @@
 """The load planner and the storage reader."""
 
 import io
+import itertools
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from .._errors import InvalidError, MismatchError, MissingError
 from .._files import PathLike
 from .._store import Store
 from .._torch import Target
+from .._types import RankValues
 from ._saving import as_store
 from ._tree import PerRank, boxes_of, children, is_container, is_sharded
 
@@ -26,6 +29,28 @@ def _is_filled_in_place(obj: Any) -> bool:
     return isinstance(obj, torch.Tensor | PerRank) or is_sharded(obj)
 
 
+def _wanted_names(obj: Any, name: str) -> Iterator[str]:
+    if is_container(obj) and _is_filled_in_place(obj):
+        for _, child, item in children(obj, name):
+            yield from _wanted_names(item, child)
+    else:
+        yield name
+
+
+def _warn_of_what_is_left(file: _native.File, parts: set[str], wanted: set[str]) -> None:
+    """Leaving out a whole part is a choice. Leaving out some of one is most likely a mistake."""
+    left = []
+    for name in file.names():
+        ancestors = set(itertools.accumulate(name.split("."), "{}.{}".format))
+        if ancestors & parts and not ancestors & wanted:
+            left.append(name)
+    if left:
+        warnings.warn(
+            f"{len(left)} saved values have no place on any rank, and were not loaded: {left[:5]}",
+            stacklevel=2,
+        )
+
+
 class _Load:
     """Checks a whole template against a step, and only then reads into it."""
 
@@ -33,9 +58,16 @@ class _Load:
         self._file, self._rank, self._ranks, self._cast = file, rank, ranks, cast
         self._boxes: list[tuple[str, list[tuple[int, int]], object]] = []
         self._afterwards: list[Callable[[], None]] = []
+        self._has_shards = False
+        self._read_whole: list[str] = []
 
     def run(self, template: dict[Any, Any]) -> None:
         self._container(template, "")
+        if self._has_shards and self._read_whole:
+            raise MismatchError(
+                f"{self._read_whole[0]!r} is empty, so its saved tensors cannot be sharded; "
+                "get an optimizer's state from torch's get_state_dict"
+            )
         self._file.load_boxes(self._boxes)
         for action in self._afterwards:
             action()
@@ -56,12 +88,20 @@ class _Load:
         if isinstance(obj, PerRank):
             self._own(obj, name)
         elif not _is_filled_in_place(obj):
-            return self._read(name)
+            return self._replacement(obj, name)
         elif is_container(obj):
             return self._container(obj, name)
         else:
             self._tensor(obj, name)
         return obj
+
+    def _replacement(self, obj: Any, name: str) -> Any:
+        if self._file.ranks(name) is not None and not isinstance(obj, RankValues):
+            raise MismatchError(f"{name!r} was saved as a value per rank; wrap it in PerRank")
+        value = self._read(name)
+        if isinstance(obj, dict) and not obj and _is_filled_in_place(value):
+            self._read_whole.append(name)
+        return value
 
     def _read(self, name: str, bounds: list[tuple[int, int]] | None = None) -> Any:
         return self._file.read(Decoder(None, None), name, bounds)
@@ -81,6 +121,7 @@ class _Load:
 
     def _tensor(self, tensor: Any, name: str) -> None:
         local, (_, shape) = boxes_of(name, tensor), self._file.describe(name)
+        self._has_shards |= is_sharded(tensor)
         if local.dtype == getattr(torch, "float4_e2m1fn_x2", None):
             raise InvalidError(f"{name!r}: packed 4-bit tensors are loaded with parablob.load")
         if shape != local.shape:
@@ -116,7 +157,9 @@ class LoadPlanner(dcp.LoadPlanner):
         self._template = state_dict
 
     def create_local_plan(self) -> dcp.LoadPlan:
-        return dcp.LoadPlan([])
+        parts = children(self._template, "")
+        wanted = {name for _, part, item in parts for name in _wanted_names(item, part)}
+        return dcp.LoadPlan([], planner_data=({part for _, part, _ in parts}, wanted))
 
     def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         return global_plan
@@ -159,13 +202,21 @@ class StorageReader(dcp.StorageReader):
         step = max(self._opened.steps(), default=None) if self._step is None else self._step
         if step is None:
             raise MissingError(f"{self._opened.path}: the store has no steps")
-        return [dcp.LoadPlan([], (step, rank, len(plans))) for rank in range(len(plans))]
+        asked = [plan.planner_data for plan in plans if plan.planner_data]
+        names = [set().union(*sets) for sets in zip(*asked, strict=True)]
+        return [
+            dcp.LoadPlan([], (step, rank, len(plans)), None if rank else names)
+            for rank in range(len(plans))
+        ]
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         if not isinstance(planner, LoadPlanner):
             raise InvalidError("pass planner=parablob.dcp.LoadPlanner()")
         step, rank, ranks = plan.storage_data
-        _Load(self._opened._store.open(step), rank, ranks, planner._cast).run(planner._template)
+        file = self._opened._store.open(step)
+        _Load(file, rank, ranks, planner._cast).run(planner._template)
+        if plan.planner_data:
+            _warn_of_what_is_left(file, *plan.planner_data)
         done: Future[None] = Future()
         done.set_result(None)
         return done
