@@ -50,7 +50,8 @@ class Background:
 
         def run() -> None:
             try:
-                save.set_result(work())
+                work()
+                save.set_result(None)
             except BaseException as error:
                 save.set_exception(error)
 
