@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import os
@@ -258,9 +259,12 @@ def test_ctrl_c_stops_a_save_and_leaves_the_old_file(path):
         # This can run only if the save has let go of the GIL.
         while not is_over.wait(0.001):
             for descriptor in os.listdir("/proc/self/fd"):
-                if os.path.realpath(f"/proc/self/fd/{descriptor}").startswith(f"{path.parent}/"):
-                    return os.kill(os.getpid(), signal.SIGINT)
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(f"/proc/self/fd/{descriptor}").startswith(f"{path.parent}/"):
+                        return os.kill(os.getpid(), signal.SIGINT)
 
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt_once_writing).start()
     try:
         with pytest.raises(KeyboardInterrupt):
