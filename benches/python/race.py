@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 7
+ROUNDS = int(os.environ.get("ROUNDS", "7"))
 TOUCHED_BYTES = int(os.environ.get("TOUCHED_MIB", "1536")) << 20
 
 
