@@ -228,6 +228,13 @@ pub(super) fn bytes_of(pickle: &Pickle, id: Id) -> Option<Vec<u8>> {
     }
 }
 
+/// The two parts of a NumPy type's descriptor, such as `<` and `f4`.
+fn order_and_code(pickle: &Pickle, dtype: Id) -> Option<(&str, &str)> {
+    let (_, &[code, ..], call) = pickle.call(dtype)? else { return None };
+    let order = pickle.text(*pickle.sequence(call.state?).ok()?.get(1)?).ok()?;
+    Some((order, pickle.text(code).ok()?))
+}
+
 /// A NumPy array, whose bytes are in the pickle. `None` if it is not one of numbers.
 /// They lie in row-major order for `dims`, and axis `k` of the array is axis `axes[k]` of those.
 pub(super) fn array(
@@ -238,12 +245,9 @@ pub(super) fn array(
     dims: &[usize],
     axes: &[usize],
 ) -> Result<Option<LazyBlob>> {
-    let descriptor = || {
-        let (_, &[code, ..], call) = pickle.call(dtype)? else { return None };
-        let order = pickle.text(*pickle.sequence(call.state?).ok()?.get(1)?).ok()?;
-        parse_descriptor(&format!("{order}{}", pickle.text(code).ok()?)).ok()
-    };
-    let Some(((dtype, is_big_endian), bytes)) = descriptor().zip(bytes_of(pickle, bytes)) else {
+    let descriptor = order_and_code(pickle, dtype)
+        .and_then(|(order, code)| parse_descriptor(&format!("{order}{code}")).ok());
+    let Some(((dtype, is_big_endian), bytes)) = descriptor.zip(bytes_of(pickle, bytes)) else {
         return Ok(None);
     };
     let (form, len) = (importer.form(dtype, dims)?, bytes.len());
@@ -261,9 +265,7 @@ pub(super) fn array(
 
 /// A scalar of NumPy's string type, which is UTF-32.
 pub(super) fn numpy_text(pickle: &Pickle, dtype: Id, bytes: Id) -> Option<String> {
-    let (_, &[code, ..], call) = pickle.call(dtype)? else { return None };
-    let order = pickle.text(*pickle.sequence(call.state?).ok()?.get(1)?).ok()?;
-    let bytes = (order == "<" && pickle.text(code).ok()?.starts_with('U'))
-        .then(|| bytes_of(pickle, bytes))??;
+    let (order, code) = order_and_code(pickle, dtype)?;
+    let bytes = (order == "<" && code.starts_with('U')).then(|| bytes_of(pickle, bytes))??;
     bytes.as_chunks().0.iter().map(|&code| char::from_u32(u32::from_le_bytes(code))).collect()
 }

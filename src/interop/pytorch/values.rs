@@ -149,8 +149,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
     fn map(&mut self, entries: &[Id]) -> Result<Map> {
         let (mut map, mut stand_ins) = (Map::new(), HashSet::new());
         for (at, pair) in entries.chunks_exact(2).enumerate() {
-            let (given, position) =
-                (self.value(pair[0])?, Key::List(vec!["object".into(), at.into()]));
+            let given = self.value(pair[0])?;
+            let position = || Key::List(vec!["object".into(), at.into()]);
             let key = equal_key(&given).unwrap_or_else(|| {
                 self.importer.warn(
                     "a dict has a key that is an object; its value or its position stands for it"
@@ -158,11 +158,11 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 );
                 let key = stand_in_key(&given).filter(|key| map.get(key.clone()).is_none());
                 stand_ins.extend(key.clone());
-                key.unwrap_or(position.clone())
+                key.unwrap_or_else(position)
             });
             // A later key that only looks like a stand-in must not take its entry.
             let key = if stand_ins.contains(&key) && map.get(key.clone()).is_some() {
-                position
+                position()
             } else {
                 key
             };
