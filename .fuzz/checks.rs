@@ -138,7 +138,8 @@ pub fn root(file: &[u8]) {
     let Some(body) = file.get(18..file.len().saturating_sub(18)) else { return };
     let mut root = body.get(1..).unwrap_or_default();
     drop(decode_varint(&mut root));
-    let (folder, number) = (step_files(), Numbered::decode(root).map_or(1, |root| root.number));
+    let folder = step_files();
+    let number = Numbered::decode(root).map_or(1, |root| root.number);
     let sealed =
         [delimited(1, b"\x89parablob root\r\n"), delimited(2, root), delimited(3, &hash(root))]
             .concat();

@@ -39,7 +39,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn transfers(stream: &Stream, bytes: usize) -> Result<(), Box<dyn std::error::Error>> {
-    let (mut device, mut context, mut pinned) = (0, null_mut(), null_mut());
+    let mut device = 0;
+    let mut context = null_mut();
+    let mut pinned = null_mut();
     // SAFETY: the driver is loaded, and each call writes only what it is given.
     unsafe {
         sys::cuDeviceGet(&mut device, 0).result()?;
@@ -47,9 +49,10 @@ fn transfers(stream: &Stream, bytes: usize) -> Result<(), Box<dyn std::error::Er
         sys::cuCtxSetCurrent(context).result()?;
         sys::cuMemHostAlloc(&mut pinned, bytes, 0).result()?;
     }
-    let (mut blob, mut target) = (Blob::<u8>::zeros([bytes])?, Blob::<u8>::zeros([bytes])?);
-    let (address, raw_stream) =
-        (target.mutable_gpu_data()?.as_mut_ptr() as u64, stream.as_raw().cast());
+    let mut blob = Blob::<u8>::zeros([bytes])?;
+    let mut target = Blob::<u8>::zeros([bytes])?;
+    let address = target.mutable_gpu_data()?.as_mut_ptr() as u64;
+    let raw_stream = stream.as_raw().cast();
     let plain = |upload: bool| {
         time(|| {
             // SAFETY: both ranges have this size, and nothing else uses them before the stream is idle.
@@ -77,16 +80,18 @@ fn transfers(stream: &Stream, bytes: usize) -> Result<(), Box<dyn std::error::Er
 }
 
 fn loads(stream: &Stream, bytes: usize) -> Result<(), Box<dyn std::error::Error>> {
-    let (folder, random) =
-        (tempfile::tempdir()?, ResourceManager::new(0).random(Context::Gpu(0), "bench")?);
-    let (mut blobs, mut state) = (Vec::new(), State::new());
+    let folder = tempfile::tempdir()?;
+    let random = ResourceManager::new(0).random(Context::Gpu(0), "bench")?;
+    let mut blobs = Vec::new();
+    let mut state = State::new();
     for layer in 0..64 {
         let mut blob = Blob::<f32>::zeros([bytes / 64 / 4])?;
         random.normal(&mut blob, 0.0, 0.02)?;
         state.insert(layer.to_string(), &blob)?;
         blobs.push((layer.to_string(), blob));
     }
-    let (ours, theirs) = (folder.path().join("a.pblob"), folder.path().join("a.safetensors"));
+    let ours = folder.path().join("a.pblob");
+    let theirs = folder.path().join("a.safetensors");
     parablob::save(&state, &ours)?;
     SaveOptions::new().export(&state, &theirs, Format::Safetensors)?;
     let mut load = || {

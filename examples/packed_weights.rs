@@ -19,7 +19,8 @@ struct Dense {
 impl Operator for Dense {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let [weights, vector] = Spec::exactly(inputs)?;
-        let ([_, outputs, _], [length]) = (weights.axes(DType::F32)?, vector.axes(DType::F32)?);
+        let [_, outputs, _] = weights.axes(DType::F32)?;
+        let [length] = vector.axes(DType::F32)?;
         Spec::new(DType::F32, [1, outputs, length])?.expect(weights)?;
         Ok(vec![Spec::new(DType::F32, [outputs])?])
     }
@@ -32,7 +33,8 @@ impl Operator for Dense {
     fn run(&mut self, call: &Call) -> Result<()> {
         let weights = call.input(0)?.alias().into_typed::<f32>()?;
         let packed = weights.private_data(self.layout.as_ref().expect("setup comes first"))?;
-        let (vector, mut product) = (call.cpu_input::<f32>(1)?, call.cpu_output::<f32>(0)?);
+        let vector = call.cpu_input::<f32>(1)?;
+        let mut product = call.cpu_output::<f32>(0)?;
         for (outputs, block) in product.chunks_mut(BLOCK).zip(packed.chunks(BLOCK * vector.len())) {
             let mut sums = [0.0; BLOCK];
             for (weights, input) in block.chunks_exact(BLOCK).zip(&*vector) {

@@ -118,7 +118,8 @@ mod tests {
     #[test]
     fn every_half_precision_pattern_widens_exactly() {
         for bits in 0..=u16::MAX {
-            let (half, brain) = (f16::from_bits(bits), bf16::from_bits(bits));
+            let half = f16::from_bits(bits);
+            let brain = bf16::from_bits(bits);
             for (ours, theirs) in [(half.as_f64(), half.to_f64()), (brain.as_f64(), brain.to_f64())]
             {
                 assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());

@@ -50,7 +50,8 @@ pub(crate) fn widen(dtype: DType, bytes: &[u8], out: &mut Vec<f64>) {
 pub(crate) fn small_codes(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = u8> {
     let bits = dtype.bits();
     (0..dtype.count_in(bytes.len())).map(move |element| {
-        let (byte, shift) = (element * bits / 8, element * bits % 8);
+        let byte = element * bits / 8;
+        let shift = element * bits % 8;
         let pair = u16::from_le_bytes([bytes[byte], bytes.get(byte + 1).copied().unwrap_or(0)]);
         (pair >> shift & ((1 << bits) - 1)) as u8
     })
@@ -74,7 +75,8 @@ pub(crate) fn small_float(dtype: DType, code: u8) -> f64 {
     };
     let sign_bit = 1 << (dtype.bits() - 1);
     let magnitude = i32::from(code) & (sign_bit - 1);
-    let (exponent, fraction) = (magnitude >> mantissa_bits, magnitude & ((1 << mantissa_bits) - 1));
+    let exponent = magnitude >> mantissa_bits;
+    let fraction = magnitude & ((1 << mantissa_bits) - 1);
     let significand = if exponent == 0 { fraction } else { fraction + (1 << mantissa_bits) };
     let value = f64::from(significand) * power_of_two(exponent.max(1) - bias - mantissa_bits);
     if i32::from(code) & sign_bit == 0 { value } else { -value }

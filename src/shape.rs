@@ -104,7 +104,8 @@ impl Region {
 
     /// Turns a row-major position in the box into one in the shape.
     pub fn to_outer(&self, dims: &[usize], mut inner: usize) -> usize {
-        let (mut outer, mut stride) = (0, 1);
+        let mut outer = 0;
+        let mut stride = 1;
         for axis in (0..dims.len()).rev() {
             outer += (self.origin[axis] + inner % self.extent[axis]) * stride;
             inner /= self.extent[axis];
@@ -115,7 +116,8 @@ impl Region {
 
     /// Turns a row-major position in the shape into one in the box, if the box holds it.
     pub fn to_inner(&self, dims: &[usize], mut outer: usize) -> Option<usize> {
-        let (mut inner, mut stride) = (0, 1);
+        let mut inner = 0;
+        let mut stride = 1;
         for axis in (0..dims.len()).rev() {
             let at = (outer % dims[axis])
                 .checked_sub(self.origin[axis])

@@ -24,8 +24,9 @@ fn timed_save(path: &Path, save: impl FnOnce()) -> f64 {
 }
 
 pub fn model(name: &str, state: &State, folder: &Path) -> Outcome {
-    let (ours, packed, theirs) =
-        (folder.join("a.pblob"), folder.join("b.pblob"), folder.join("a.safetensors"));
+    let ours = folder.join("a.pblob");
+    let packed = folder.join("b.pblob");
+    let theirs = folder.join("a.safetensors");
     let mut bytes = Vec::new();
     SaveOptions::new().export_to(state, &mut bytes, Format::Safetensors)?;
     let tensors = SafeTensors::deserialize(&bytes)?;
@@ -113,7 +114,8 @@ pub fn many_blobs(folder: &Path) -> Outcome {
     for number in 0..100_000 {
         state.insert(format!("layers.{number}.weight"), Blob::from(vec![number as f32; 16]))?;
     }
-    let (ours, theirs) = (folder.join("many.pblob"), folder.join("many.safetensors"));
+    let ours = folder.join("many.pblob");
+    let theirs = folder.join("many.safetensors");
     parablob::save(&state, &ours)?;
     SaveOptions::new().export(&state, &theirs, Format::Safetensors)?;
     println!("\n100,000 blobs, against safetensors");
@@ -138,7 +140,8 @@ pub fn proto() -> Outcome {
     let values: Vec<_> = (0..1 << 24).map(|value| value as f32).collect();
     let mut blob = Blob::from_slice([4096, 4096], &values)?;
     let mut message = Generated { shape: vec![4096, 4096], data: values };
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     println!("\nBlobProto of 64 MiB, against prost, both reusing their buffers");
     let mut encode = || {
         theirs.clear();

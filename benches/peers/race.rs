@@ -26,6 +26,7 @@ pub fn report(label: &str, ours: &[f64], peer: &[f64]) {
         let [low, median, high] = [1, 2, 3].map(|quarter| times[times.len() * quarter / 4]);
         (median, format!("{:.2} ms ±{:3.0}%", median * 1e3, (high - low) / median * 50.0))
     };
-    let (ours, peer) = (summary(ours), summary(peer));
+    let ours = summary(ours);
+    let peer = summary(peer);
     println!("{label:<62}{:>20}{:>20}{:>8.2}x", ours.1, peer.1, peer.0 / ours.0);
 }

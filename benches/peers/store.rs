@@ -17,7 +17,8 @@ pub fn background(model: &State, folder: &Path) -> Outcome {
         .map(|(name, _)| model.get(name))
         .collect::<Result<Vec<Blob<f32>>, _>>()?;
     let originals = blobs.iter().map(Blob::to_vec).collect::<Result<Vec<_>, _>>()?;
-    let (blobs, step) = (RefCell::new(blobs), Cell::new(0));
+    let blobs = RefCell::new(blobs);
+    let step = Cell::new(0);
     let next_step = || step.replace(step.get() + 1);
     // One value in each chunk changes, so that nothing is reused and the change itself is free.
     let touch = || {
@@ -57,7 +58,8 @@ pub fn background(model: &State, folder: &Path) -> Outcome {
 pub fn long_history(folder: &Path) -> Outcome {
     let open =
         |name| StoreOptions::new().retention(Retention::new().last(10)).open(folder.join(name));
-    let (old, young) = (open("old")?, open("young")?);
+    let old = open("old")?;
+    let young = open("young")?;
     let save = |store: &Store, step: u64| {
         let state = State::from_root(Blob::from(vec![step; 10_000]));
         time(|| store.save(step, &state).unwrap())

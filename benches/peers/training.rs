@@ -14,10 +14,11 @@ pub fn random() -> Outcome {
     let random = ResourceManager::new(0).random(Context::Cpu, "bench")?;
     let mut parts =
         (0..COUNT / SMALL).map(|_| Blob::zeros([SMALL])).collect::<Result<Vec<_>, _>>()?;
-    let (mut whole, mut theirs, mut generator) =
-        (Blob::zeros([COUNT])?, vec![0f32; COUNT], StdRng::seed_from_u64(0));
-    let (uniform, normal) =
-        (rand_distr::Uniform::new(-1f32, 1.0)?, rand_distr::Normal::new(0f32, 1.0)?);
+    let mut whole = Blob::zeros([COUNT])?;
+    let mut theirs = vec![0f32; COUNT];
+    let mut generator = StdRng::seed_from_u64(0);
+    let uniform = rand_distr::Uniform::new(-1f32, 1.0)?;
+    let normal = rand_distr::Normal::new(0f32, 1.0)?;
     let fills: [(_, Fill); 2] = [
         ("uniform", |random, blob| random.uniform(blob, -1.0, 1.0).unwrap()),
         ("normal", |random, blob| random.normal(blob, 0.0, 1.0).unwrap()),
@@ -42,7 +43,8 @@ pub fn random() -> Outcome {
 pub fn layouts() -> Outcome {
     let shape = [32, 256, 56, 56];
     let from = vec![1u8; 4 * shape.iter().product::<usize>()];
-    let (mut to, mut copy) = (from.clone(), from.clone());
+    let mut to = from.clone();
+    let mut copy = from.clone();
     let share = from.len().div_ceil(std::thread::available_parallelism()?.get().min(16));
     let mut plain_copy = || {
         let parts = copy.chunks_mut(share).zip(from.chunks(share));

@@ -22,8 +22,11 @@ impl Drop for TheirTensor {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     // This comes first: it fails with a clear error if there is no driver, where cudarc would panic.
     let stream = Stream::shared(0)?;
-    let (mut device, mut context, mut module, mut kernel, mut address) =
-        (0, null_mut(), null_mut(), null_mut(), 0);
+    let mut device = 0;
+    let mut context = null_mut();
+    let mut module = null_mut();
+    let mut kernel = null_mut();
+    let mut address = 0;
     // SAFETY: the driver is loaded, and each call writes only what it is given.
     unsafe {
         sys::cuDeviceGet(&mut device, 0).result()?;
@@ -43,7 +46,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let streams =
         ResourceManager::global().parallel_random(Context::Gpu(0), "noise")?.next_streams();
     {
-        let (from, mut to) = (x.gpu_data_on(&stream)?, y.write_only_gpu_data_on(&stream)?);
+        let from = x.gpu_data_on(&stream)?;
+        let mut to = y.write_only_gpu_data_on(&stream)?;
         let mut arguments = (to.as_mut_ptr(), from.as_ptr(), 2.0f32, COUNT as u64, streams.key());
         let mut pointers: [*mut c_void; 5] = [
             (&raw mut arguments.0).cast(),
@@ -52,7 +56,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             (&raw mut arguments.3).cast(),
             (&raw mut arguments.4).cast(),
         ];
-        let (blocks, raw_stream) = (COUNT.div_ceil(256) as u32, stream.as_raw().cast());
+        let blocks = COUNT.div_ceil(256) as u32;
+        let raw_stream = stream.as_raw().cast();
         // SAFETY: the arguments are the kernel's, and it is launched on the views' stream.
         unsafe {
             sys::cuLaunchKernel(

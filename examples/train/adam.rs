@@ -26,8 +26,10 @@ impl Parameter {
         let [unbias_first, unbias_second] =
             DECAYS.map(|decay| 1.0 / (1.0 - decay.powf(step as f32)));
         let [first, second] = &mut self.moments;
-        let (mut first, mut second) = (first.mutable_cpu_data()?, second.mutable_cpu_data()?);
-        let (mut values, gradient) = (self.value.mutable_cpu_data()?, gradient.cpu_data()?);
+        let mut first = first.mutable_cpu_data()?;
+        let mut second = second.mutable_cpu_data()?;
+        let mut values = self.value.mutable_cpu_data()?;
+        let gradient = gradient.cpu_data()?;
         for (((value, first), second), gradient) in
             values.iter_mut().zip(&mut *first).zip(&mut *second).zip(&*gradient)
         {

@@ -57,7 +57,8 @@ pub fn unroll(size: Size, parameters: &[Parameter; 3], tokens: &Blob<u32>) -> (G
     }
     let [mut loss, mut d_embedding, mut d_recurrent, mut d_readout] = [const { None }; 4];
 
-    let (mut states, mut d_states) = (Vec::<String>::new(), Vec::new());
+    let mut states = Vec::<String>::new();
+    let mut d_states = Vec::new();
     for time in 0..size.time_steps {
         let mut sum = Some(net.one(Embed { time }, &["embedding", "tokens"]));
         if let Some(previous) = states.last() {

@@ -30,7 +30,8 @@ impl Product {
 
     /// A factor's rows and columns, and the stride of each.
     fn factor(&self, index: usize, shape: &[usize]) -> ([usize; 2], [isize; 2]) {
-        let (rows, columns) = (shape[0], shape[1]);
+        let rows = shape[0];
+        let columns = shape[1];
         if self.0[index] {
             ([columns, rows], [1, columns as isize])
         } else {
@@ -55,7 +56,9 @@ impl Operator for Product {
     fn run(&mut self, call: &Call) -> Result<()> {
         let ([rows, inner], [left_row, left_column]) = self.factor(0, call.input(0)?.shape());
         let ([_, columns], [right_row, right_column]) = self.factor(1, call.input(1)?.shape());
-        let (left, right, mut out) = (call.cpu_input(0)?, call.cpu_input(1)?, call.cpu_output(0)?);
+        let left = call.cpu_input(0)?;
+        let right = call.cpu_input(1)?;
+        let mut out = call.cpu_output(0)?;
         let kept = if call.request(0) == OutputRequest::AddTo { 1.0 } else { 0.0 };
         // SAFETY: `outputs` has checked the shapes, so the strides stay within the three views.
         unsafe {
@@ -88,13 +91,16 @@ pub struct Embed {
 impl Operator for Embed {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let [table, tokens] = Spec::exactly(inputs)?;
-        let ([_, width], [_, batch]) = (table.axes(F32)?, tokens.axes(U32)?);
+        let [_, width] = table.axes(F32)?;
+        let [_, batch] = tokens.axes(U32)?;
         Ok(vec![Spec::new(F32, [batch, width])?])
     }
 
     fn run(&mut self, call: &Call) -> Result<()> {
-        let (width, batch) = (call.input(0)?.shape()[1], call.input(1)?.shape()[1]);
-        let (table, tokens) = (call.cpu_input::<f32>(0)?, call.cpu_input::<u32>(1)?);
+        let width = call.input(0)?.shape()[1];
+        let batch = call.input(1)?.shape()[1];
+        let table = call.cpu_input::<f32>(0)?;
+        let tokens = call.cpu_input::<u32>(1)?;
         for (row, &token) in call.cpu_output(0)?.chunks_mut(width).zip(&tokens[self.time * batch..])
         {
             row.copy_from_slice(&table[token as usize * width..][..width]);
@@ -124,10 +130,12 @@ impl Operator for EmbedGradient {
     }
 
     fn run(&mut self, call: &Call) -> Result<()> {
-        let (width, batch) = (call.input(0)?.shape()[1], call.input(1)?.shape()[1]);
-        let (tokens, gradient) = (call.cpu_input::<u32>(1)?, call.cpu_input::<f32>(2)?);
-        let (tokens, mut table) =
-            (&tokens[self.time * batch..][..batch], call.cpu_output::<f32>(0)?);
+        let width = call.input(0)?.shape()[1];
+        let batch = call.input(1)?.shape()[1];
+        let tokens = call.cpu_input::<u32>(1)?;
+        let gradient = call.cpu_input::<f32>(2)?;
+        let tokens = &tokens[self.time * batch..][..batch];
+        let mut table = call.cpu_output::<f32>(0)?;
         if call.request(0) != OutputRequest::AddTo {
             table.fill(0.0);
         }
@@ -233,7 +241,8 @@ pub struct CrossEntropy {
 impl Operator for CrossEntropy {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let [scores, tokens] = Spec::exactly(inputs)?;
-        let ([_, classes], [_, batch]) = (scores.axes(F32)?, tokens.axes(U32)?);
+        let [_, classes] = scores.axes(F32)?;
+        let [_, batch] = tokens.axes(U32)?;
         Spec::new(F32, [batch, classes])?.expect(scores)?;
         Ok(vec![Spec::new(F64, [])?, scores.clone()])
     }
@@ -243,12 +252,15 @@ impl Operator for CrossEntropy {
     }
 
     fn run(&mut self, call: &Call) -> Result<()> {
-        let (classes, batch) = (call.input(0)?.shape()[1], call.input(1)?.shape()[1]);
-        let (tokens, mut rows) = (call.cpu_input::<u32>(1)?, call.cpu_output::<f32>(1)?);
+        let classes = call.input(0)?.shape()[1];
+        let batch = call.input(1)?.shape()[1];
+        let tokens = call.cpu_input::<u32>(1)?;
+        let mut rows = call.cpu_output::<f32>(1)?;
         if call.request(1) != OutputRequest::InPlace {
             rows.copy_from_slice(&call.cpu_input(0)?);
         }
-        let (weight, mut loss) = (1.0 / (tokens.len() - batch) as f32, 0.0);
+        let weight = 1.0 / (tokens.len() - batch) as f32;
+        let mut loss = 0.0;
         for (row, &target) in rows.chunks_mut(classes).zip(&tokens[self.time * batch..]) {
             softmax(row);
             loss -= f64::from(row[target as usize].max(f32::MIN_POSITIVE)).ln();

@@ -30,7 +30,8 @@ fn the_loss_falls_well_below_the_entropy_of_single_characters() {
 
 #[test]
 fn gradients_agree_with_finite_differences() {
-    let (text, size) = (text(), Size { batch: 3, time_steps: 4, hidden: 6, dropout: 0.3 });
+    let text = text();
+    let size = Size { batch: 3, time_steps: 4, hidden: 6, dropout: 0.3 };
     let mut trainer = Trainer::new(&text, size, ExecutorOptions::new()).unwrap();
     let start = trainer.resources.state();
     trainer.forward_and_back().unwrap();
@@ -125,7 +126,8 @@ fn a_run_that_is_killed_at_random_ends_with_the_bits_of_an_unbroken_one() {
         };
         return train(&arguments, &text(), Size { time_steps: 4, ..SIZE }).unwrap();
     }
-    let (folder, mut random) = (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(1));
+    let folder = tempfile::tempdir().unwrap();
+    let mut random = StdRng::seed_from_u64(1);
     let start = |dir: &Path, threads: u32| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", std::thread::current().name().unwrap()]).stdout(Stdio::null());
@@ -143,7 +145,8 @@ fn a_run_that_is_killed_at_random_ends_with_the_bits_of_an_unbroken_one() {
             || Store::open(&broken).unwrap().steps().unwrap().last().map_or(0, |last| last.step);
         let mut kills = 0;
         while reached() < STEPS {
-            let (from, mut run) = (reached(), start(&broken, threads));
+            let from = reached();
+            let mut run = start(&broken, threads);
             while reached() == from {
                 assert!(run.try_wait().unwrap().is_none_or(|status| status.success()));
                 std::thread::sleep(Duration::from_millis(1));

@@ -30,7 +30,8 @@ impl<'a> Trainer<'a> {
                 format!("the text needs more than {} characters", size.time_steps),
             ));
         }
-        let (resources, classes) = (ResourceManager::new(1), text.alphabet.len());
+        let resources = ResourceManager::new(1);
+        let classes = text.alphabet.len();
         let mut parameters = [
             Parameter::zeros("embedding", [classes, size.hidden])?,
             Parameter::zeros("recurrent", [size.hidden, size.hidden])?,
@@ -121,8 +122,11 @@ impl<'a> Trainer<'a> {
         const SHARPNESS: f32 = 2.0;
         let [embedding, recurrent, readout] =
             self.parameters.each_ref().map(|parameter| parameter.value.to_vec());
-        let (embedding, recurrent, readout) = (embedding?, recurrent?, readout?);
-        let (classes, hidden) = (self.text.alphabet.len(), self.parameters[1].value.shape()[0]);
+        let embedding = embedding?;
+        let recurrent = recurrent?;
+        let readout = readout?;
+        let classes = self.text.alphabet.len();
+        let hidden = self.parameters[1].value.shape()[0];
         let times_column = |vector: &[f32], matrix: &[f32], column: usize| -> f32 {
             vector
                 .iter()
@@ -132,8 +136,9 @@ impl<'a> Trainer<'a> {
         };
         let mut random =
             self.resources.parallel_random(Context::Cpu, "sample")?.next_streams().get(0);
-        let (mut token, mut state, mut sample) =
-            (self.text.tokens[0] as usize, vec![0.0; hidden], String::new());
+        let mut token = self.text.tokens[0] as usize;
+        let mut state = vec![0.0; hidden];
+        let mut sample = String::new();
         for _ in 0..length {
             sample.push(self.text.alphabet[token]);
             state = (0..hidden)

@@ -172,7 +172,8 @@ impl Buffer {
         max_version: Option<(u32, u32)>,
         _others: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (dtype, mut numbers) = (self.0.dtype(), self.0.shape().to_vec());
+        let dtype = self.0.dtype();
+        let mut numbers = self.0.shape().to_vec();
         let code = CODES
             .iter()
             .find(|(_, dtypes)| dtypes.contains(&dtype))
@@ -187,7 +188,8 @@ impl Buffer {
         let data = self.0.cpu_data().raise()?.as_ptr().cast_mut().cast();
         let mut exported = Box::new(Exported { _blob: self.0.alias(), shape_and_strides: numbers });
         let shape = exported.shape_and_strides.as_mut_ptr();
-        let (bits, strides) = (dtype.bits() as u8, shape.wrapping_add(rank));
+        let bits = dtype.bits() as u8;
+        let strides = shape.wrapping_add(rank);
         let tensor = Tensor {
             data: if self.0.size() == 0 { null_mut() } else { data },
             device: [CPU, 0],

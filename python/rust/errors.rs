@@ -18,10 +18,8 @@ pub fn exception(
 }
 
 pub fn to_exception(error: parablob::Error) -> PyErr {
-    let (file, errno) = (
-        error.file().map(|file| file.display().to_string()),
-        error.io_error().and_then(std::io::Error::raw_os_error),
-    );
+    let file = error.file().map(|file| file.display().to_string());
+    let errno = error.io_error().and_then(std::io::Error::raw_os_error);
     exception(&format!("{:?}", error.kind()), error.to_string(), file, error.blob(), errno)
 }
 

@@ -32,7 +32,8 @@ pub fn save(
     compress: bool,
     durable: bool,
 ) -> PyResult<()> {
-    let (state, progress) = (state_of(object, hook, metadata)?, Progress::new());
+    let state = state_of(object, hook, metadata)?;
+    let progress = Progress::new();
     let options = SaveOptions::new().compress(compress).durable(durable).progress(&progress);
     interruptible(object.py(), &progress, || options.save(&state, path))
 }
@@ -74,7 +75,8 @@ impl File {
         verify: bool,
         mmap: bool,
     ) -> PyResult<Self> {
-        let (format, progress) = (format.map(str::parse).transpose().raise()?, Progress::new());
+        let format = format.map(str::parse).transpose().raise()?;
+        let progress = Progress::new();
         let options = format
             .into_iter()
             .fold(OpenOptions::new().verify(verify).progress(&progress), OpenOptions::format);
@@ -184,7 +186,9 @@ impl File {
         targets: Vec<(String, Bounds, Bound<'py, PyCapsule>)>,
     ) -> PyResult<()> {
         let none = py.None().into_bound(py);
-        let (mut encoder, mut boxes, mut blobs) = (Encoder::new(&none), State::new(), Vec::new());
+        let mut encoder = Encoder::new(&none);
+        let mut boxes = State::new();
+        let mut blobs = Vec::new();
         for (name, bounds, capsule) in targets {
             let label = if boxes.value(&name).is_ok() {
                 format!("{name}#{}", blobs.len())

@@ -137,8 +137,9 @@ impl Store {
         hook: &Bound<'_, PyAny>,
         label: Label,
     ) -> PyResult<Outcome> {
-        let (state, store, progress) =
-            (state_of(object, hook, BTreeMap::new())?, self.handle().raise()?, Progress::new());
+        let state = state_of(object, hook, BTreeMap::new())?;
+        let store = self.handle().raise()?;
+        let progress = Progress::new();
         interruptible(object.py(), &progress, || {
             store.save(new_step(label).progress(&progress), &state)
         })
@@ -164,8 +165,9 @@ impl Store {
         rank: usize,
         ranks: usize,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let (state, store, progress) =
-            (state_of(object, hook, BTreeMap::new())?, self.handle().raise()?, Progress::new());
+        let state = state_of(object, hook, BTreeMap::new())?;
+        let store = self.handle().raise()?;
+        let progress = Progress::new();
         let receipt = interruptible(object.py(), &progress, || {
             store.save_part(NewStep::new(step).progress(&progress), rank, ranks, &state)
         })?;

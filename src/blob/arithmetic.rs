@@ -56,7 +56,9 @@ impl<T: Contents> Blob<T> {
 
     pub(crate) fn copy_on(&mut self, source: &Self, stream: Option<&Stream>) -> Result<()> {
         self.raw.form.expect_same(&source.raw.form)?;
-        let (to, from, size) = (&self.raw.memory, &source.raw.memory, self.size());
+        let to = &self.raw.memory;
+        let from = &source.raw.memory;
+        let size = self.size();
         match stream {
             _ if self.shares_data_with(source) || size == 0 => {}
             Some(stream) => {
@@ -83,7 +85,8 @@ impl<T: Contents> Blob<T> {
 
     pub(crate) fn add_on(&mut self, other: &Self, stream: Option<&Stream>) -> Result<()> {
         self.raw.form.expect_same(&other.raw.form)?;
-        let (dtype, size) = (self.dtype(), self.size());
+        let dtype = self.dtype();
+        let size = self.size();
         expect_addable(dtype)?;
         if let Some(stream) = stream {
             let from = other.raw.memory.read_device::<u8>(size, Some(stream))?;

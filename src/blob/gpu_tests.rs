@@ -21,8 +21,9 @@ fn gpu_fills_and_sums_move_no_values_to_the_host() {
         let gpu = TestGpu::new();
         for count in [0, 1, 1000, 300_001] {
             let values: Vec<_> = (0..count).map(|at| values(at % 201 - 120)).collect();
-            let (host, mut device, before) =
-                (Blob::from(values.clone()), only_on(gpu, &values), gpu.downloaded_bytes());
+            let host = Blob::from(values.clone());
+            let mut device = only_on(gpu, &values);
+            let before = gpu.downloaded_bytes();
             assert_eq!(
                 [device.sum().unwrap(), device.abs_sum().unwrap()],
                 [host.sum().unwrap(), host.abs_sum().unwrap()]
@@ -47,8 +48,8 @@ fn gpu_fills_and_sums_move_no_values_to_the_host() {
     check(|at| u64::from(at as u32));
     let gpu = TestGpu::new();
     assert_eq!(only_on(gpu, &[1.0, f32::INFINITY]).sum().unwrap(), f64::INFINITY);
-    let (mut wide, value) =
-        (only_on(gpu, &[Complex::default(); 3]), Complex { re: 1.5f64, im: -2.0 });
+    let mut wide = only_on(gpu, &[Complex::default(); 3]);
+    let value = Complex { re: 1.5f64, im: -2.0 };
     wide.fill(value).unwrap();
     assert_eq!(wide.to_vec().unwrap(), [value; 3]);
 }
@@ -61,8 +62,9 @@ fn gpu_adds_give_the_hosts_bits() {
             let [left, right] = [0, offset].map(|offset| {
                 (0..1 << 16).map(|bits| from_bits(bits + offset)).collect::<Vec<_>>()
             });
-            let (mut host, mut device, other) =
-                (Blob::from(left.clone()), only_on(gpu, &left), Blob::from(right));
+            let mut host = Blob::from(left.clone());
+            let mut device = only_on(gpu, &left);
+            let other = Blob::from(right);
             host.add_from(&other).unwrap();
             device.add_from(&other).unwrap();
             assert_eq!(device.head(), Head::AtGpu);
@@ -83,7 +85,8 @@ fn gpu_adds_give_the_hosts_bits() {
 #[test]
 fn gpu_copies_between_blobs_stay_on_the_device() {
     let gpu = TestGpu::new();
-    let (source, mut copy) = (only_on(gpu, &[1, 2, 3]), Blob::from(vec![0; 3]));
+    let source = only_on(gpu, &[1, 2, 3]);
+    let mut copy = Blob::from(vec![0; 3]);
     copy.copy_from(&source).unwrap();
     assert_eq!((copy.head(), gpu.copies()), (Head::AtGpu, (1, 0)));
     assert_eq!(copy.to_vec().unwrap(), [1, 2, 3]);
@@ -91,7 +94,8 @@ fn gpu_copies_between_blobs_stay_on_the_device() {
 
 #[test]
 fn gpu_transfers_larger_than_a_staging_buffer_are_whole() {
-    let (gpu, values) = (TestGpu::new(), Vec::from_iter(0..2_500_001u32));
+    let gpu = TestGpu::new();
+    let values = Vec::from_iter(0..2_500_001u32);
     let blob = only_on(gpu, &values);
     assert!(gpu.read(&blob.gpu_data().unwrap()) == values);
     assert!(
@@ -101,7 +105,8 @@ fn gpu_transfers_larger_than_a_staging_buffer_are_whole() {
 
 #[test]
 fn gpu_prefetch_copies_once_and_its_failure_is_not_lost() {
-    let (gpu, mut blob) = (TestGpu::new(), Blob::from(vec![1, 2]));
+    let gpu = TestGpu::new();
+    let mut blob = Blob::from(vec![1, 2]);
     blob.prefetch_gpu_data(&gpu.new_stream()).unwrap();
     assert_eq!(
         (gpu.read(&blob.gpu_data_on(&gpu.stream()).unwrap()), gpu.copies()),
@@ -118,7 +123,8 @@ fn gpu_prefetch_copies_once_and_its_failure_is_not_lost() {
 #[test]
 fn gpu_memory_of_another_library_is_used_in_place_and_never_freed() {
     let gpu = TestGpu::new();
-    let (mut theirs, owner) = (only_on(gpu, &[0u32; 3]), Arc::new(()));
+    let mut theirs = only_on(gpu, &[0u32; 3]);
+    let owner = Arc::new(());
     let mut view = theirs.mutable_gpu_data().unwrap();
     gpu.write_later(&mut view, &[1, 2, 3]);
     // SAFETY: `theirs` outlives the blob, and is not used meanwhile.
@@ -159,7 +165,8 @@ fn host_memory_of_another_library_stays_in_place_under_a_snapshot() {
 
 #[test]
 fn gpu_operations_end_in_another_librarys_memory() {
-    let (gpu, mut theirs) = (TestGpu::new(), [1f32, 2.0]);
+    let gpu = TestGpu::new();
+    let mut theirs = [1f32, 2.0];
     // SAFETY: `theirs` outlives the blob, and is not used meanwhile.
     let wrapped =
         unsafe { AnyBlob::from_cpu_pointer(DType::F32, [2], theirs.as_mut_ptr().cast(), ()) };
@@ -188,7 +195,8 @@ fn gpu_blobs_go_back_to_their_device_after_a_release_or_a_growth() {
 
 #[test]
 fn gpu_prefetches_share_one_allowance_of_pinned_memory() {
-    let (gpu, blobs) = (TestGpu::new(), Vec::from_iter((0..140).map(|at| Blob::from(vec![at]))));
+    let gpu = TestGpu::new();
+    let blobs = Vec::from_iter((0..140).map(|at| Blob::from(vec![at])));
     blobs.iter().for_each(|blob| blob.prefetch_gpu_data(&gpu.stream()).unwrap());
     assert_eq!(gpu.staging_on_loan(), 128);
     for (blob, at) in blobs.iter().zip(0..) {
@@ -199,9 +207,11 @@ fn gpu_prefetches_share_one_allowance_of_pinned_memory() {
 
 #[test]
 fn gpu_loads_that_run_out_of_memory_change_no_target() {
-    let (gpu, mut saved) = (TestGpu::new(), State::new());
+    let gpu = TestGpu::new();
+    let mut saved = State::new();
     ["a", "b"].into_iter().for_each(|name| saved.insert(name, Blob::from(vec![9])).unwrap());
-    let (mut a, mut b) = (Blob::from(vec![1]), Blob::<i32>::zeros([1]).unwrap());
+    let mut a = Blob::from(vec![1]);
+    let mut b = Blob::<i32>::zeros([1]).unwrap();
     let _snapshot = a.snapshot().unwrap();
     b.set_stream(&gpu.stream());
     gpu.fail_next(Fault::Allocation);
@@ -260,9 +270,11 @@ mod driver {
                 .get::<extern "C" fn(i64) -> i64>("stand_in_fail_after")
         }
         .unwrap();
-        let (first, second) = (Stream::new(0).unwrap(), Stream::new(1).unwrap());
+        let first = Stream::new(0).unwrap();
+        let second = Stream::new(1).unwrap();
         for calls in 1.. {
-            let (mut blob, mut value) = (Blob::from(vec![1.0f32; 100]), 1.0);
+            let mut blob = Blob::from(vec![1.0f32; 100]);
+            let mut value = 1.0;
             fail_after(calls);
             let outcome = (|| {
                 blob.prefetch_gpu_data(&first)?;

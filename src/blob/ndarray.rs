@@ -14,7 +14,8 @@ impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Blob<T> {
         if !array.is_standard_layout() {
             return array.view().try_into();
         }
-        let (shape, count) = (array.shape().to_vec(), array.len());
+        let shape = array.shape().to_vec();
+        let count = array.len();
         let (mut values, first) = array.into_raw_vec_and_offset();
         values.drain(..first.unwrap_or(0));
         values.truncate(count);

@@ -35,7 +35,10 @@ impl ProtoFields {
         limits: &Limits,
         mut visit_piece: impl FnMut(&'a [u8]),
     ) -> Result<Self> {
-        let (mut dims, mut dtype, mut version, mut pieces) = (Dims::new(), DType::F32, None, 0);
+        let mut dims = Dims::new();
+        let mut dtype = DType::F32;
+        let mut version = None;
+        let mut pieces = 0;
         while let Some(field) = wire::take_field(&mut message)? {
             match field {
                 (SHAPE, field) => wire::each_varint(field, |dim| {

@@ -114,7 +114,9 @@ fn gpu_write_only_views_copy_nothing() {
 #[test]
 fn gpu_work_on_other_streams_is_waited_for() {
     let gpu = TestGpu::new();
-    let (writer, first, second) = (gpu.new_stream(), gpu.new_stream(), gpu.new_stream());
+    let writer = gpu.new_stream();
+    let first = gpu.new_stream();
+    let second = gpu.new_stream();
     let mut blob = blob_for(gpu, &[0; 4]);
     gpu.write_later(&mut blob.mutable_gpu_data_on(&writer).unwrap(), &[1; 4]);
     let reads = [&first, &second].map(|stream| gpu.read_later(&blob.gpu_data_on(stream).unwrap()));
@@ -150,7 +152,8 @@ fn gpu_failures_leave_the_last_good_values() {
 
 #[test]
 fn gpu_values_move_between_devices_and_either_copy_can_be_dropped() {
-    let (first, second) = (TestGpu::new(), TestGpu::new());
+    let first = TestGpu::new();
+    let second = TestGpu::new();
     let mut blob = blob_for(first, &[0; 2]);
     first.write_later(&mut blob.mutable_gpu_data().unwrap(), &[7, 8]);
     let view = blob.gpu_data().unwrap();
@@ -172,7 +175,8 @@ fn gpu_blobs_are_saved_and_loaded_with_no_host_mirror() {
     let mut blob = Blob::<u32>::zeros([values.len()]).unwrap();
     gpu.write_later(&mut blob.write_only_gpu_data_on(&gpu.stream()).unwrap(), &values);
     for compress in [false, true] {
-        let (mut state, mut bytes) = (State::new(), Vec::new());
+        let mut state = State::new();
+        let mut bytes = Vec::new();
         state.insert("w", &blob).unwrap();
         SaveOptions::new()
             .compress(compress)
@@ -213,11 +217,13 @@ fn gpu_random_use_with_faults_agrees_with_a_vector() {
         whole.set_stream(&streams[0]);
         let mut blobs = [whole.alias(), whole];
         blobs[0].reshape([4]).unwrap();
-        let (mut model, mut snapshots) = (vec![0; 6], Vec::new());
+        let mut model = vec![0; 6];
+        let mut snapshots = Vec::new();
         for turn in 0..150 {
-            let (blob, stream) =
-                (blobs.choose_mut(&mut random).unwrap(), streams.choose(&mut random).unwrap());
-            let (count, layout) = (blob.count(), reversed(blob.count()).1);
+            let blob = blobs.choose_mut(&mut random).unwrap();
+            let stream = streams.choose(&mut random).unwrap();
+            let count = blob.count();
+            let layout = reversed(blob.count()).1;
             let new: Vec<u32> = (0..count).map(|_| random.random()).collect();
             let backwards: Vec<u32> = new.iter().rev().copied().collect();
             if random.random_ratio(1, 8) {

@@ -54,8 +54,9 @@ impl Checkpoint {
             "the checkpoint was opened with verification off"
         );
         let (storages, ties) = state::distinct(self.blobs());
-        let (damage, mut ties, mut lost) =
-            (damaged_blobs(&storages, self.settings.threads)?, ties.into_iter(), Vec::new());
+        let damage = damaged_blobs(&storages, self.settings.threads)?;
+        let mut ties = ties.into_iter();
+        let mut lost = Vec::new();
         let whole = self.select(|name, value| {
             let error = matches!(value.untagged(), Value::Blob(_))
                 .then(|| damage.get(&ties.next()?))

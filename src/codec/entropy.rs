@@ -86,7 +86,9 @@ fn repeats(plane: &[u8]) -> bool {
     const SAMPLES: usize = 1024;
     const WINDOW: usize = 32;
     let Some(places) = plane.len().checked_sub(WINDOW) else { return false };
-    let (samples, mut seen, mut equal) = (SAMPLES.min(places / WINDOW), [0u64; 4 * SAMPLES], 0);
+    let samples = SAMPLES.min(places / WINDOW);
+    let mut seen = [0u64; 4 * SAMPLES];
+    let mut equal = 0;
     for sample in 0..samples {
         // One place in each stretch, jittered so that no period is missed.
         let jitter = (sample as u64 * sample as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;

@@ -54,7 +54,8 @@ fn device_count() -> Result<u32> {
     let probe = || {
         let found = load_library(&["libcuda.so.1", "libcuda.so", "nvcuda.dll"]).is_some();
         ensure!(found, Device, "the NVIDIA driver is not installed: libcuda.so.1 was not found");
-        let (mut version, mut count) = (0, 0);
+        let mut version = 0;
+        let mut count = 0;
         // SAFETY: the driver is there, and each call only writes the integer that it is given.
         unsafe {
             check(sys::cuInit(0), "start the NVIDIA driver")?;
@@ -73,7 +74,8 @@ fn device_count() -> Result<u32> {
 }
 
 fn find(ordinal: u32) -> Result<sys::CUdevice> {
-    let (count, mut device) = (device_count()?, 0);
+    let count = device_count()?;
+    let mut device = 0;
     ensure!(ordinal < count, Device, "the number of GPUs is {count}");
     // SAFETY: the driver is started, and the call only writes `device`.
     check(unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) }, "find the GPU").map(|()| device)
@@ -81,7 +83,9 @@ fn find(ordinal: u32) -> Result<sys::CUdevice> {
 
 pub(super) fn list() -> Result<Vec<GpuInfo>> {
     let describe = |ordinal| {
-        let (device, mut name, mut bytes) = (find(ordinal)?, [0u8; 256], 0);
+        let device = find(ordinal)?;
+        let mut name = [0u8; 256];
+        let mut bytes = 0;
         // SAFETY: the calls write within `name` and `bytes`.
         unsafe {
             check(
@@ -124,7 +128,8 @@ macro_rules! call {
 
 impl Cuda {
     pub fn open(ordinal: u32) -> Result<Self> {
-        let (device, mut context) = (find(ordinal)?, null_mut());
+        let device = find(ordinal)?;
+        let mut context = null_mut();
         // SAFETY: the driver is started, and the call only writes `context`.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) }, "make a context")?;
         Ok(Self { ordinal, context: context as Handle, kernels: Mutex::default() })
@@ -203,8 +208,8 @@ impl Device for Cuda {
         mut arguments: Arguments,
         stream: Handle,
     ) -> Result<()> {
-        let (function, blocks) =
-            (self.function(kernel)?, (arguments.threads as u32).div_ceil(THREADS_IN_BLOCK));
+        let function = self.function(kernel)?;
+        let blocks = (arguments.threads as u32).div_ceil(THREADS_IN_BLOCK);
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
         call!(
             self,
@@ -226,7 +231,8 @@ impl Device for Cuda {
     }
 
     fn create_stream(&self) -> Result<Handle> {
-        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         call!(self, "make a stream", cuStreamCreate(&mut stream, flags)).map(|()| stream as Handle)
     }
 
@@ -239,7 +245,8 @@ impl Device for Cuda {
     }
 
     fn record_event(&self, stream: Handle) -> Result<Handle> {
-        let (mut event, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         call!(self, "make an event", cuEventCreate(&mut event, flags))?;
         let recorded = call!(self, "record an event", cuEventRecord(event, stream as _));
         recorded.inspect_err(|_| self.destroy_event(event as Handle)).map(|()| event as Handle)

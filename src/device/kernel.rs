@@ -52,7 +52,8 @@ pub(crate) struct Elements {
 impl Elements {
     fn as_out(self) -> Arguments {
         let count = self.count as u64;
-        let (dtype, width) = (self.dtype as u32, self.dtype.bits() as u32 / 8);
+        let dtype = self.dtype as u32;
+        let width = self.dtype.bits() as u32 / 8;
         Arguments {
             out: self.address,
             count,
@@ -116,7 +117,8 @@ impl Stream {
     pub(crate) unsafe fn sum(&self, mut values: Elements, absolute: bool) -> Result<f64> {
         const ROUNDS: [usize; 3] = [1 << 17, 512, 1];
         let mut partial = DeviceBuffer::zeroed(self, 8 * ROUNDS.iter().sum::<usize>())?;
-        let (mut out, mut total) = (partial.address(), [0; 8]);
+        let mut out = partial.address();
+        let mut total = [0; 8];
         let summed = ROUNDS.into_iter().try_for_each(|threads| {
             let count = threads.min(values.count);
             let arguments = Arguments {

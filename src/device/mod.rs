@@ -114,7 +114,8 @@ impl Gpu {
     }
 
     fn start(device: &'static dyn Device) -> Result<&'static Self> {
-        let (shared_stream, side_stream) = (device.create_stream()?, device.create_stream()?);
+        let shared_stream = device.create_stream()?;
+        let side_stream = device.create_stream()?;
         Ok(Box::leak(Box::new(Self {
             device,
             shared_stream,

@@ -28,8 +28,8 @@ fn run(memory: &mut Memory, kernel: Kernel, arguments: Arguments) {
     let Arguments {
         out, input, key, stream, block, threshold, bits, scale, shift, low, high, ..
     } = arguments;
-    let (dtype, width) =
-        (DType::from_code(arguments.dtype.into()).unwrap(), arguments.width as usize);
+    let dtype = DType::from_code(arguments.dtype.into()).unwrap();
+    let width = arguments.width as usize;
     let bytes = arguments.count as usize * width;
     let distribution = match kernel {
         Kernel::Fill => {
@@ -185,7 +185,8 @@ impl Device for Simulated {
 
     fn record_event(&self, stream: Handle) -> Result<Handle> {
         let mut machine = lock(&self.0);
-        let (event, end) = (machine.new_handle(), machine.end_of(stream));
+        let event = machine.new_handle();
+        let end = machine.end_of(stream);
         machine.events.insert(event, end);
         Ok(event)
     }

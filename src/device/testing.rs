@@ -121,8 +121,8 @@ impl TestGpu {
         &self,
         view: &GpuView<'_, T>,
     ) -> impl FnOnce() -> Vec<T> + use<T> {
-        let (mut seen, stream) =
-            (std::mem::ManuallyDrop::new(vec![T::default(); view.len()]), view.stream().clone());
+        let mut seen = std::mem::ManuallyDrop::new(vec![T::default(); view.len()]);
+        let stream = view.stream().clone();
         // SAFETY: the target is neither read nor freed before the stream is idle.
         unsafe {
             self.inner.download(

@@ -24,9 +24,11 @@ impl AddTo {
 }
 
 pub(super) fn detect_inplace_add_to(graph: &Indexed) -> AddTo {
-    let (mut found, references) = (AddTo::nowhere(graph), graph.references());
+    let mut found = AddTo::nowhere(graph);
+    let references = graph.references();
     // For each entry: the last node that has written or read it so far, and where it comes from.
-    let (mut last_use, mut origin) = (vec![0; graph.names.len()], vec![None; graph.names.len()]);
+    let mut last_use = vec![0; graph.names.len()];
+    let mut origin = vec![None; graph.names.len()];
     let mut reads = vec![0; graph.names.len()];
     // A skipped add may come after the operator that adds to its sum, so a chain goes by its start.
     let mut chain_start = Vec::from_iter(0..graph.names.len());

@@ -109,7 +109,8 @@ pub struct Executor {
 fn attach_op_resources(graph: &Indexed, manager: &ResourceManager) -> Result<Vec<Call>> {
     let mut temp_spaces = HashMap::<_, Resource>::new();
     let attach = |(at, node): (usize, &super::graph::Node)| {
-        let (context, mut resources) = (node.context, Vec::<Resource>::new());
+        let context = node.context;
+        let mut resources = Vec::<Resource>::new();
         let stream = stream_of(context).map_err(|error| graph.locate(at, error))?;
         for request in node.operator.resources(context) {
             let key =
@@ -138,7 +139,8 @@ impl Executor {
 
     /// Plans for the variables' shapes as they are now, gives each node its blobs, and sets it up.
     fn attach_op_execs(&mut self) -> Result<()> {
-        let (graph, specs) = (&self.graph, self.graph.infer()?);
+        let graph = &self.graph;
+        let specs = self.graph.infer()?;
         let add_to =
             if self.options.add_to { detect_inplace_add_to(graph) } else { AddTo::nowhere(graph) };
         let planned = plan_memory(graph, &specs, &add_to, self.options.plan_memory);
@@ -234,8 +236,8 @@ impl Executor {
             self.finish(other)?;
         }
         let operator = &mut self.graph.nodes[at].operator;
-        let (is_async, outcome) =
-            (operator.exec_type() == ExecType::Async, operator.run(&self.calls[at]));
+        let is_async = operator.exec_type() == ExecType::Async;
+        let outcome = operator.run(&self.calls[at]);
         outcome.map_err(|error| self.graph.locate(at, error))?;
         self.running.extend(is_async.then_some(at));
         Ok(())

@@ -110,7 +110,8 @@ fn in_order(
     producers: &[Option<usize>],
     names: &[String],
 ) -> Result<Vec<Node>> {
-    let (mut sorted, mut started) = (Vec::with_capacity(nodes.len()), vec![false; nodes.len()]);
+    let mut sorted = Vec::with_capacity(nodes.len());
+    let mut started = vec![false; nodes.len()];
     let mut stack: Vec<_> = (0..nodes.len()).rev().map(|at| (at, 0)).collect();
     while let Some((at, next_input)) = stack.pop() {
         let Some(node) = &nodes[at] else { continue };

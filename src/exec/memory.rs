@@ -31,13 +31,14 @@ pub(super) fn plan_memory(
     share: bool,
 ) -> MemoryPlan {
     let references = graph.references();
-    let (mut storage_of, mut requests) =
-        (vec![None::<usize>; specs.len()], vec![OutputRequest::Write; specs.len()]);
+    let mut storage_of = vec![None::<usize>; specs.len()];
+    let mut requests = vec![OutputRequest::Write; specs.len()];
     let mut storages = Vec::<Storage>::new();
     let mut idle = HashMap::<_, BTreeSet<(usize, usize)>>::new();
     for (node, &skipped) in graph.nodes.iter().zip(&add_to.skip_plus_node) {
         for (output, &entry) in node.outputs.iter().enumerate() {
-            let (bytes, class) = (specs[entry].0.bytes, (node.context, specs[entry].dtype()));
+            let bytes = specs[entry].0.bytes;
+            let class = (node.context, specs[entry].dtype());
             let is_wanted = references[entry] > 0;
             let in_place =
                 node.operator.in_place(output).and_then(|input| node.inputs.get(input)).and_then(

@@ -70,7 +70,8 @@ impl Table {
             Damaged,
             "a chunk table's columns differ in length"
         );
-        let (mut starts, mut start) = (Vec::with_capacity(columns.chain_lengths.len()), 0);
+        let mut starts = Vec::with_capacity(columns.chain_lengths.len());
+        let mut start = 0;
         for (chunk, &links) in columns.chain_lengths.iter().enumerate() {
             ensure!(
                 (1..=LONGEST_CHAIN).contains(&(links as usize)),
@@ -81,7 +82,8 @@ impl Table {
                 let codec = Codec::try_from(columns.codecs[place]).map_err(|_| {
                     err!(TooNew, "codec {} needs a later release", columns.codecs[place])
                 })?;
-                let (stored, decoded) = (columns.lengths[place] as usize, cuts.length_of(chunk));
+                let stored = columns.lengths[place] as usize;
+                let decoded = cuts.length_of(chunk);
                 let fits = if codec == Codec::Raw {
                     stored == decoded
                 } else {
@@ -110,8 +112,8 @@ impl Table {
 
     pub fn chain(&self, chunk: usize) -> Chain {
         if let Some(start) = self.contiguous_at() {
-            let (offset, length) =
-                (start + chunk * self.cuts.chunk_bytes, self.cuts.length_of(chunk));
+            let offset = start + chunk * self.cuts.chunk_bytes;
+            let length = self.cuts.length_of(chunk);
             return smallvec![Place { file: self.first_file, offset, length, codec: Codec::Raw }];
         }
         let pb::ChunkTable { chain_lengths, files, offsets, lengths, codecs, .. } = &self.columns;

@@ -97,7 +97,8 @@ impl<W: Write> Encoder<W> {
         history: Option<&History>,
     ) -> Result<()> {
         let (storages, ties) = state::distinct(blobs);
-        let (first, mut ties) = (self.storages, ties.into_iter());
+        let first = self.storages;
+        let mut ties = ties.into_iter();
         let storage_of = || {
             ties.next().map(|at| (first + at, storages[at].1.shape())).expect("one for each blob")
         };

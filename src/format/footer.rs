@@ -52,8 +52,9 @@ pub(super) fn read_index(input: &Input, limits: &Limits) -> Result<(Bytes, usize
     let footer_offset = input.len() - FOOTER_BYTES;
     let tail = input.read_vec(footer_offset, FOOTER_BYTES)?;
     let number = |at: usize| usize::from_le_bytes(tail[at..at + 8].try_into().expect("8 bytes"));
-    let (offset, length, index_hash) =
-        (number(3), number(12), u128::from_le_bytes(tail[22..38].try_into().expect("16 bytes")));
+    let offset = number(3);
+    let length = number(12);
+    let index_hash = u128::from_le_bytes(tail[22..38].try_into().expect("16 bytes"));
     let adjoins = offset >= MAGIC.len() && offset.checked_add(length) == Some(footer_offset);
     ensure!(
         adjoins || tail.ends_with(END_MAGIC),

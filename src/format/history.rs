@@ -48,7 +48,9 @@ impl History {
         sharing: Sharing,
         is_live: impl Fn(&str) -> bool,
     ) -> Self {
-        let (mut blobs, mut by_name, mut by_hash) = (Vec::new(), HashMap::new(), HashMap::new());
+        let mut blobs = Vec::new();
+        let mut by_name = HashMap::new();
+        let mut by_hash = HashMap::new();
         let mut used = HashMap::<usize, HashMap<usize, usize>>::new();
         let storages = distinct(state.blobs()).0.into_iter().enumerate();
         for (slot, (name, _)) in storages.filter(|(_, (_, blob))| blob.size() >= SMALL_PIECE) {

@@ -143,7 +143,8 @@ impl Merger {
                     if let Some(Node::Map(entries)) = earlier { entries } else { IndexMap::new() };
                 for (key, item) in map.iter() {
                     let known = entries.get_mut(key);
-                    let (is_new, mut place) = (known.is_none(), Node::Plain(Value::Null));
+                    let is_new = known.is_none();
+                    let mut place = Node::Plain(Value::Null);
                     let node = known.unwrap_or(&mut place);
                     let earlier =
                         (!is_new).then(|| std::mem::replace(node, Node::Plain(Value::Null)));
@@ -273,7 +274,8 @@ impl Merger {
         let state = State::from_root(self.root.map_or(Ok(Value::Null), Node::into_value)?);
         check_limits(&state, limits)?;
         let (named, ties) = distinct(state.blobs());
-        let (mut blobs, mut message) = (Vec::new(), Vec::new());
+        let mut blobs = Vec::new();
+        let mut message = Vec::new();
         for (name, blob) in &named {
             let Storage { form, boxes, pieces } = &self.storages[slot(blob)];
             if !boxes.contains_key(&Region::whole(&[])) {
@@ -286,7 +288,8 @@ impl Merger {
             message.extend_from_slice(pieces);
             wire::put_bytes(&mut blobs, index::BLOB, &message);
         }
-        let (mut nodes, mut ties) = (Vec::new(), ties.into_iter());
+        let mut nodes = Vec::new();
+        let mut ties = ties.into_iter();
         let storage_of = || {
             let at = ties.next().expect("one for each blob");
             (at, &self.storages[slot(named[at].1)].form.dims[..])

@@ -47,7 +47,8 @@ fn plan(
     out: &mut Vec<u8>,
     scratch: &mut Scratch,
 ) -> Result<Plan> {
-    let (form, start) = (&span.reader.blob.form, out.len());
+    let form = &span.reader.blob.form;
+    let start = out.len();
     let mut plan = Plan { hash: hash(values), inherited: Chain::new(), own: Some(Codec::Raw) };
     if form.bytes < SMALL_PIECE {
         return Ok(plan);
@@ -70,8 +71,8 @@ fn plan(
         else {
             return Ok(plan);
         };
-        let (middle, whole) =
-            (out.len(), if out.len() > start { out.len() - start } else { values.len() });
+        let middle = out.len();
+        let whole = if out.len() > start { out.len() - start } else { values.len() };
         codec::encode(form.dtype, values, Some(previous), out)?;
         // A delta pins files and slows reading, so it has to save a tenth.
         if (out.len() - middle) * 10 > whole * 9 {
@@ -97,8 +98,9 @@ impl<W: Write> Payload<W> {
         let choose = |span: &Span<'_>, values: &[u8], out: &mut Vec<u8>, scratch: &mut Scratch| {
             plan(&storages[span.blob].0, span, values, (settings.compress, history), out, scratch)
         };
-        let (mut hashes, mut table, mut message) =
-            (Vec::new(), pb::ChunkTable::default(), Vec::new());
+        let mut hashes = Vec::new();
+        let mut table = pb::ChunkTable::default();
+        let mut message = Vec::new();
         state::stream(storages, settings.threads, choose, |span, values, encoded, plan| {
             let form = &span.reader.blob.form;
             hashes.extend_from_slice(&plan.hash.to_le_bytes());

@@ -120,8 +120,8 @@ impl StoredBlob {
         while !to.is_empty() {
             let run = self.run_at(offset)?;
             let piece = &self.pieces[run.piece];
-            let (chunk, within) =
-                (run.offset / piece.cuts.chunk_bytes, run.offset % piece.cuts.chunk_bytes);
+            let chunk = run.offset / piece.cuts.chunk_bytes;
+            let within = run.offset % piece.cuts.chunk_bytes;
             let chunk_length = piece.cuts.length_of(chunk);
             let part = to
                 .split_off_mut(..to.len().min(run.length).min(chunk_length - within))
@@ -129,10 +129,8 @@ impl StoredBlob {
             if part.len() == chunk_length {
                 self.read_chunk(piece, chunk, part, scratch)?;
             } else {
-                let (key, keep) = (
-                    [self.file.id(), self.slot, run.piece, chunk],
-                    self.pieces_abreast(piece).clamp(2, MOST_CACHED),
-                );
+                let key = [self.file.id(), self.slot, run.piece, chunk];
+                let keep = self.pieces_abreast(piece).clamp(2, MOST_CACHED);
                 let whole = scratch.cached(key, chunk_length, keep, |whole, scratch| {
                     self.read_chunk(piece, chunk, whole, scratch)
                 })?;

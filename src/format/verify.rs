@@ -73,7 +73,8 @@ impl PblobFile {
             })
         };
         if let Some(GoodChunks(good)) = good {
-            let (table, mut identity) = (piece.table(self)?, Hasher::new());
+            let table = piece.table(self)?;
+            let mut identity = Hasher::new();
             identity.write(&table.hash(chunk).to_le_bytes());
             for place in table.chain(chunk) {
                 identity.write(self.file_name(place.file)?.as_bytes());
@@ -97,8 +98,10 @@ impl PblobFile {
     /// frame has bits that do not affect what it decodes to.
     pub fn verify_framing(self: &Arc<Self>) -> Result<()> {
         let verify = || {
-            let (mut hasher, mut position) = (Hasher::new(), 0);
-            let (mut buffer, mut scratch) = (vec![0; 1 << 18], Scratch::default());
+            let mut hasher = Hasher::new();
+            let mut position = 0;
+            let mut buffer = vec![0; 1 << 18];
+            let mut scratch = Scratch::default();
             for (offset, length) in self.separately_hashed()? {
                 ensure!(
                     offset.saturating_add(length) <= self.index_offset,

@@ -56,10 +56,13 @@ pub(super) fn entries(
     let input = importer.input;
     let mut archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
     importer.limits.check_entries(archive.len())?;
-    let (mut entries, mut total, mut headers) = (IndexMap::new(), 0usize, Cursor::new(input));
+    let mut entries = IndexMap::new();
+    let mut total = 0usize;
+    let mut headers = Cursor::new(input);
     for index in 0..archive.len() {
         let file = archive.by_index_raw(index).map_err(zip_error)?;
-        let (name, method) = (file.name().map_err(zip_error)?.into_owned(), file.compression());
+        let name = file.name().map_err(zip_error)?.into_owned();
+        let method = file.compression();
         let entry = Entry {
             input: input.clone(),
             offset: file.data_start().unwrap_or(u64::MAX) as usize,
@@ -151,7 +154,8 @@ struct Progress {
 
 impl Stored {
     fn sum(&self, range: std::ops::Range<usize>) -> Result<crc32fast::Hasher> {
-        let (mut crc, mut buffer) = (crc32fast::Hasher::new(), vec![0; range.len().min(1 << 18)]);
+        let mut crc = crc32fast::Hasher::new();
+        let mut buffer = vec![0; range.len().min(1 << 18)];
         for start in range.clone().step_by(1 << 18) {
             let part = &mut buffer[..(range.end - start).min(1 << 18)];
             self.entry.input.read_at(self.entry.offset + start, part)?;
@@ -238,8 +242,8 @@ impl Read for Compressed {
 impl Inflation {
     fn inflate(&mut self, entry: &Entry, to: &mut [u8]) -> Result<()> {
         let start = || flate2::CrcReader::new(DeflateDecoder::new(Compressed(entry.clone())));
-        let (mut decoder, position) =
-            (self.decoder.take().unwrap_or_else(start), std::mem::take(&mut self.position));
+        let mut decoder = self.decoder.take().unwrap_or_else(start);
+        let position = std::mem::take(&mut self.position);
         decoder.read_exact(to).map_err(|cause| {
             cause
                 .downcast()
@@ -282,8 +286,8 @@ impl Inflation {
             (self.decoder, self.position) = (None, 0);
         }
         while self.position < offset {
-            let (start, end) =
-                (self.position, if self.position < kept_from { kept_from } else { offset });
+            let start = self.position;
+            let end = if self.position < kept_from { kept_from } else { offset };
             let mut bytes = vec![0; (end.min(offset) - start).min(1 << 20)];
             self.inflate(entry, &mut bytes)?;
             if start >= kept_from {
@@ -300,7 +304,8 @@ impl Inflation {
 
 impl Reader for Deflated {
     fn read_at(&self, offset: usize, mut to: &mut [u8], _: &mut Scratch) -> Result<()> {
-        let (state, mut offset) = (&mut *lock(&self.state), self.start + offset);
+        let state = &mut *lock(&self.state);
+        let mut offset = self.start + offset;
         while let recalled @ 1.. = state.recall(offset, to) {
             (offset, to) = (offset + recalled, &mut to[recalled..]);
         }

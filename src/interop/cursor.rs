@@ -25,7 +25,8 @@ impl<'a> Cursor<'a> {
     /// At least `len` bytes from the position on, if the file has them.
     #[inline]
     pub fn peek(&mut self, len: usize) -> Result<&[u8]> {
-        let (len, end) = (len.min(self.left()), self.buffer_start + self.buffer.len());
+        let len = len.min(self.left());
+        let end = self.buffer_start + self.buffer.len();
         if self.position < self.buffer_start || self.position + len > end {
             let wanted = len.max(self.input.read_ahead() / 8).min(self.left());
             (self.buffer, self.buffer_start) =

@@ -32,7 +32,8 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
         return super::numpy::read_npz(opening);
     }
     ensure!(parser.cursor.array()? == MAGIC, Foreign, "this is not MXNet's list of arrays");
-    let (_reserved, count) = (parser.cursor.usize()?, parser.cursor.usize()?);
+    let _reserved = parser.cursor.usize()?;
+    let count = parser.cursor.usize()?;
     parser.importer.limits.check_entries(count)?;
     // The names come last, so until then an array is known by its number.
     let arrays =
@@ -109,7 +110,8 @@ impl Parser<'_> {
         let Some(dims) = dims.filter(|dims| version == V3 || !dims.is_empty()) else {
             return Ok(None);
         };
-        let (_context, dtype) = (self.cursor.skip(8)?, self.dtype()?);
+        let _context = self.cursor.skip(8)?;
+        let dtype = self.dtype()?;
         let form = self.importer.form(dtype, &dims)?;
         let Some(stored_dims) = stored_dims else {
             return Ok(Some((form, self.values(dtype, &dims)?)));
@@ -139,7 +141,8 @@ pub(super) fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettin
             Unsupported,
             "MXNet's V2 cannot hold a scalar; leave it out"
         );
-        let (dense, cpu) = (0, [1, 0]);
+        let dense = 0;
+        let cpu = [1, 0];
         let start = [V2, dense, form.dims.len() as u32];
         Ok([
             bytemuck::cast_slice(&start),

@@ -68,7 +68,9 @@ impl ChannelLayout {
             InvalidInput,
             "{form} has no channels that could be moved"
         );
-        let (batch, channels, positions) = (shape[0], shape[1], shape[2..].iter().product());
+        let batch = shape[0];
+        let channels = shape[1];
+        let positions = shape[2..].iter().product();
         Form::new(dtype, &[batch, channels.div_ceil(block), positions, block])?;
         Ok(Arc::new(Self { kind, width: dtype.bits() / 8, batch, channels, positions, block }))
     }
@@ -171,7 +173,8 @@ impl Layout for ChannelLayout {
         let Some(other) = (other as &dyn Any).downcast_ref::<Self>().filter(fits) else {
             return false;
         };
-        let (to_stride, from_stride) = (self.block * self.width, other.block * self.width);
+        let to_stride = self.block * self.width;
+        let from_stride = other.block * self.width;
         self.each_block(private, self.blocks() * self.block, |image, first, real, block| {
             if real < self.block {
                 block.fill(0);

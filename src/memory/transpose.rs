@@ -41,8 +41,10 @@ impl Transposition {
         to: &mut [u8],
         whole_tile: impl Fn(Self, &[[u8; N]], &mut [[u8; N]]),
     ) {
-        let (from, to) = (from.as_chunks::<N>().0, to.as_chunks_mut::<N>().0);
-        let (rows, columns) = (self.rows / TILE * TILE, self.columns / TILE * TILE);
+        let from = from.as_chunks::<N>().0;
+        let to = to.as_chunks_mut::<N>().0;
+        let rows = self.rows / TILE * TILE;
+        let columns = self.columns / TILE * TILE;
         for top in (0..rows).step_by(SQUARE) {
             for left in (0..columns).step_by(SQUARE) {
                 for column in (left..columns.min(left + SQUARE)).step_by(TILE) {
@@ -77,7 +79,8 @@ fn tile<T: Copy>(shape: Transposition, from: &[T], to: &mut [T]) {
 #[inline]
 fn avx_tile(shape: Transposition, from: &[[u8; 4]], to: &mut [[u8; 4]]) {
     use std::arch::x86_64::*;
-    let (from, to) = (&from[..7 * shape.from_stride + TILE], &mut to[..7 * shape.to_stride + TILE]);
+    let from = &from[..7 * shape.from_stride + TILE];
+    let to = &mut to[..7 * shape.to_stride + TILE];
     for half in [0, 4] {
         // Four columns of row `row` in the low lane, and of row `row + 4` in the high one.
         // SAFETY: the rows are below 8 and the columns end by 8, which is within `from`.
@@ -85,9 +88,14 @@ fn avx_tile(shape: Transposition, from: &[[u8; 4]], to: &mut [[u8; 4]]) {
             let start = from.as_ptr().add(row * shape.from_stride + half);
             _mm256_loadu2_m128(start.add(4 * shape.from_stride).cast(), start.cast())
         };
-        let (a, b, c, d) = (load(0), load(1), load(2), load(3));
-        let (low_ab, low_cd) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
-        let (high_ab, high_cd) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+        let a = load(0);
+        let b = load(1);
+        let c = load(2);
+        let d = load(3);
+        let low_ab = _mm256_unpacklo_ps(a, b);
+        let low_cd = _mm256_unpacklo_ps(c, d);
+        let high_ab = _mm256_unpackhi_ps(a, b);
+        let high_cd = _mm256_unpackhi_ps(c, d);
         let columns = [
             _mm256_shuffle_ps::<0x44>(low_ab, low_cd),
             _mm256_shuffle_ps::<0xee>(low_ab, low_cd),

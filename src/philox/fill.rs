@@ -52,7 +52,8 @@ pub(crate) fn fill(
 fn fill_span(distribution: Distribution, start: Address, dtype: DType, span: &mut [u8]) {
     let width = dtype.bits() / 8;
     // Each row is one word of every block, which is the order that vector units want.
-    let (mut rows, mut in_order) = ([[0u32; LANES]; 4], [[0u32; 4]; LANES]);
+    let mut rows = [[0u32; LANES]; 4];
+    let mut in_order = [[0u32; 4]; LANES];
     for (out, number) in span.chunks_mut(4 * LANES * width).zip(0..) {
         let start = start.plus(number * LANES as u64);
         #[allow(clippy::needless_range_loop)]

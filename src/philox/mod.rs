@@ -31,8 +31,8 @@ impl Address {
         let mut words = [self.block, self.block >> 32, self.stream, self.stream >> 32];
         let mut key = [self.key, self.key >> 32];
         for _ in 0..10 {
-            let (first, second) =
-                (multiply(words[0], 0xD251_1F53), multiply(words[2], 0xCD9E_8D57));
+            let first = multiply(words[0], 0xD251_1F53);
+            let second = multiply(words[2], 0xCD9E_8D57);
             words =
                 [second >> 32 ^ words[1] ^ key[0], second, first >> 32 ^ words[3] ^ key[1], first];
             key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];

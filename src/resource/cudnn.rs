@@ -87,7 +87,9 @@ impl Dropout {
         });
         ensure!(*installed, Device, "cuDNN is not installed: libcudnn.so.9 was not found");
 
-        let (handle, mut descriptor, mut bytes) = (handle.cast(), null_mut(), 0);
+        let handle = handle.cast();
+        let mut descriptor = null_mut();
+        let mut bytes = 0;
         // SAFETY: the caller vouches for the handle; the calls write only what they are given.
         let descriptor = unsafe {
             check(sys::cudnnSetStream(handle, stream.as_raw().cast()), "set the stream")?;
@@ -95,7 +97,8 @@ impl Dropout {
             check(sys::cudnnCreateDropoutDescriptor(&mut descriptor), "make a descriptor")?;
             Descriptor(descriptor)
         };
-        let (mut current, seedings) = (lock(&self.cudnn.0), self.generator.seedings());
+        let mut current = lock(&self.cudnn.0);
+        let seedings = self.generator.seedings();
         let (memory, seed, is_new) = match &*current {
             Some(known) if known.seedings == seedings => (known.memory.alias(), known.seed, false),
             _ => {

@@ -159,7 +159,8 @@ impl Generator {
     }
 
     fn draw<T: Contents>(&self, blob: &Blob<T>, distribution: Distribution) -> Result<()> {
-        let (memory, blocks) = (&blob.raw.memory, blob.count().div_ceil(4));
+        let memory = &blob.raw.memory;
+        let blocks = blob.count().div_ceil(4);
         let Some(shared) = &self.stream else {
             let mut bytes = memory.write_host(blob.size(), Intent::Overwrite)?;
             philox::fill(distribution, self.reserve(blocks), blob.dtype(), &mut bytes, 0);

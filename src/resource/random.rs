@@ -26,7 +26,8 @@ const SPAN: usize = 1 << 14;
 
 /// The least and the greatest value of the type from `low` to `high`, inclusive.
 fn bounds(dtype: DType, low: f32, high: f32) -> Result<(f32, f32)> {
-    let (least, greatest) = (-largest_at_most(dtype, -low), largest_at_most(dtype, high));
+    let least = -largest_at_most(dtype, -low);
+    let greatest = largest_at_most(dtype, high);
     ensure!(least <= greatest, InvalidInput, "no {dtype} lies between {low} and {high}");
     Ok((least, greatest))
 }
@@ -88,7 +89,8 @@ impl Random {
         let (least, greatest) = bounds(T::DTYPE, low, high)?;
         let standard = |value: f32| (f64::from(value) - f64::from(mean)) / f64::from(deviation);
         let truncated = Truncated::new(standard(low), standard(high));
-        let (width, threads) = (size_of::<T>(), parallel::threads_for(0, 16 * blob.size()));
+        let width = size_of::<T>();
+        let threads = parallel::threads_for(0, 16 * blob.size());
         let mut bytes = blob.raw.memory.write_host::<u8>(blob.size(), Intent::Overwrite)?;
         // An element takes any number of tries, so each has a stream of its own.
         let streams = RandomStreams::at(self.0.reserve(1));

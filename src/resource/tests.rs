@@ -29,8 +29,8 @@ fn gpu_random_fills_give_the_hosts_bits() {
     fn check<T: Float>(gpu: &TestGpu, count: usize) {
         let [host, device] = [Context::Cpu, gpu.context()].map(|context| {
             let resources = ResourceManager::new(u64::MAX - 1);
-            let (random, dropout) =
-                (resources.random(context, "a").unwrap(), resources.dropout(context, "a").unwrap());
+            let random = resources.random(context, "a").unwrap();
+            let dropout = resources.dropout(context, "a").unwrap();
             let mut blobs = [(); 5].map(|()| Blob::<T>::zeros([count]).unwrap());
             random.uniform(&mut blobs[0], -0.3, 1.7).unwrap();
             random.normal(&mut blobs[1], 0.1, 3e4).unwrap();
@@ -54,7 +54,8 @@ fn gpu_random_fills_give_the_hosts_bits() {
 
 #[test]
 fn gpu_and_cpu_share_generators_until_one_is_seeded_alone() {
-    let (resources, gpu) = (ResourceManager::new(0), TestGpu::new().context());
+    let resources = ResourceManager::new(0);
+    let gpu = TestGpu::new().context();
     let draw = |context| {
         let mut blob = Blob::<f32>::zeros([4]).unwrap();
         resources.random(context, "a").unwrap().uniform(&mut blob, 0.0, 1.0).unwrap();
@@ -73,10 +74,12 @@ fn gpu_and_cpu_share_generators_until_one_is_seeded_alone() {
 
 #[test]
 fn gpu_temp_space_orders_its_users_and_is_released() {
-    let (gpu, resources) = (TestGpu::new(), ResourceManager::new(0));
+    let gpu = TestGpu::new();
+    let resources = ResourceManager::new(0);
     let temp = resources.temp_space(gpu.context()).unwrap();
     gpu.write_later(&mut temp.gpu_on::<u32>(&gpu.new_stream(), [2, 2]).unwrap(), &[1, 2, 3, 4]);
-    let (device, _host) = (temp.gpu::<u32>([3]).unwrap(), temp.cpu::<u8>([5]).unwrap());
+    let device = temp.gpu::<u32>([3]).unwrap();
+    let _host = temp.cpu::<u8>([5]).unwrap();
     assert_eq!(gpu.read(&device), [1, 2, 3]);
     drop(device);
     gpu.write_later(&mut temp.gpu::<u32>([4]).unwrap(), &[0; 4]);
@@ -92,7 +95,8 @@ fn gpu_temp_space_orders_its_users_and_is_released() {
 
 #[test]
 fn gpu_nodes_keep_their_values_on_the_device() {
-    let (gpu, mut graph) = (TestGpu::new(), Graph::new());
+    let gpu = TestGpu::new();
+    let mut graph = Graph::new();
     graph.variable("x", &Blob::from(vec![1.0f32, 2.0]));
     graph.node(Add, gpu.context(), &["x", "x"], &["a"]).node(
         Add,
@@ -116,9 +120,11 @@ fn gpu_nodes_keep_their_values_on_the_device() {
 #[ignore = "needs the stand-in driver"]
 fn gpu_stand_in_cudnn_state_is_initialised_on_seeding_and_restored_on_use() {
     use cudarc::{cudnn::sys as cudnn, driver::sys as cuda};
-    let (resources, stream) = (ResourceManager::new(0), crate::Stream::shared(0).unwrap());
+    let resources = ResourceManager::new(0);
+    let stream = crate::Stream::shared(0).unwrap();
     let library = crate::device::load_library(&["libcudnn.so"]).unwrap();
-    let (mut context, mut handle) = (std::ptr::null_mut(), std::ptr::null_mut());
+    let mut context = std::ptr::null_mut();
+    let mut handle = std::ptr::null_mut();
     // SAFETY: the stand-in is loaded, and these are its functions' types.
     unsafe {
         let initialisations =

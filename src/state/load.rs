@@ -261,7 +261,8 @@ impl State {
 }
 
 fn fill_targets(pairs: &[(String, LazyBlob, &mut RawBlob)]) -> Result<()> {
-    let (mut sources, mut targets) = (Vec::<Named<'_>>::new(), Vec::new());
+    let mut sources = Vec::<Named<'_>>::new();
+    let mut targets = Vec::new();
     let mut first_of_memory = HashMap::<_, usize>::new();
     for (name, blob, target) in pairs {
         let source = (name.clone(), blob);

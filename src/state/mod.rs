@@ -139,7 +139,8 @@ impl State {
 
     /// The same tree and metadata, with each blob replaced, in the order of [`State::blobs`].
     pub(crate) fn with_blobs(&self, blobs: impl IntoIterator<Item = LazyBlob>) -> Self {
-        let (mut state, mut blobs) = (self.clone(), blobs.into_iter());
+        let mut state = self.clone();
+        let mut blobs = blobs.into_iter();
         state.root.each_blob_mut(&mut |blob| *blob = blobs.next().expect("one for each blob"));
         state
     }

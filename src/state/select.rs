@@ -18,7 +18,8 @@ impl State {
 
     /// A flat map of the same blobs and plain values under new names, which must all differ.
     pub fn rename(&self, mut new_name: impl FnMut(&str) -> String) -> Result<State> {
-        let (mut map, mut outcome) = (Map::new(), Ok(()));
+        let mut map = Map::new();
+        let mut outcome = Ok(());
         names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
             outcome = outcome.clone().and_then(|()| map.insert(new_name(name), value.clone()));
         });
@@ -41,7 +42,8 @@ fn kept(value: &Value, decisions: &mut impl Iterator<Item = bool>) -> Option<Val
             })
         }
         Value::Map(map) if !map.is_empty() => {
-            let (mut rest, mut keeps_any) = (Map::new(), false);
+            let mut rest = Map::new();
+            let mut keeps_any = false;
             for (key, item) in map.iter() {
                 let item = match names::is_bookkeeping(key, item) {
                     true => Some(item.clone()),

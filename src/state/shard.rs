@@ -23,10 +23,12 @@ impl Value {
         shape: &[usize],
         boxes: impl IntoIterator<Item = (impl AsRef<[usize]>, impl Into<LazyBlob>)>,
     ) -> Result<Self> {
-        let (mut numbers, mut items) = (Vec::new(), vec![Self::Null]);
+        let mut numbers = Vec::new();
+        let mut items = vec![Self::Null];
         shape.iter().for_each(|&dim| wire::put_varint(&mut numbers, dim as u64));
         for (origin, blob) in boxes {
-            let (origin, blob) = (origin.as_ref(), blob.into());
+            let origin = origin.as_ref();
+            let blob = blob.into();
             ensure!(
                 [origin.len(), blob.shape().len()] == [shape.len(); 2],
                 InvalidInput,

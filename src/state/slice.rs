@@ -13,7 +13,8 @@ impl LazyBlob {
     /// it is, only the chunks under the box are read, and each of those is verified.
     pub fn slice(&self, ranges: &[Range<usize>]) -> Result<LazyBlob> {
         let region = Region::new(&self.form, ranges).map_err(|error| self.locate(error))?;
-        let (whole, form) = (self.form.clone(), Form::new(self.dtype(), &region.extent)?);
+        let whole = self.form.clone();
+        let form = Form::new(self.dtype(), &region.extent)?;
         Ok(self.derive(form, move |inner| {
             Arc::new(Slice { inner, whole: whole.clone(), region: region.clone() })
         }))
@@ -42,7 +43,8 @@ struct Slice {
 impl Slice {
     /// Where a byte of the box is in the whole blob, and how many lie together from there on.
     fn run_at(&self, offset: usize) -> Result<(usize, usize)> {
-        let (Form { dtype, dims, .. }, position) = (&self.whole, self.whole.dtype.count_in(offset));
+        let Form { dtype, dims, .. } = &self.whole;
+        let position = self.whole.dtype.count_in(offset);
         let run = self.region.run_length(dims);
         Ok((
             dtype.bytes_for(self.region.to_outer(dims, position))?,
@@ -64,7 +66,8 @@ impl Reader for Slice {
     }
 
     fn span_end(&self, offset: usize) -> Option<usize> {
-        let ((start, together), chunk) = (self.run_at(offset).ok()?, chunk_bytes(self.whole.dtype));
+        let (start, together) = self.run_at(offset).ok()?;
+        let chunk = chunk_bytes(self.whole.dtype);
         Some(match self.inner.span_end(start) {
             Some(end) if together >= chunk => offset + together.min(end - start),
             // A chunk that two spans share is decoded twice, so a span is several chunks long.

@@ -15,7 +15,8 @@ pub(crate) fn batches<T>(
 ) -> impl Iterator<Item = Vec<T>> {
     const COST_OF_AN_ITEM: usize = 512;
     std::iter::from_fn(move || {
-        let (mut batch, mut total) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut total = 0;
         while total < 1 << 19
             && let Some(item) = items.next()
         {
@@ -60,8 +61,8 @@ fn spans<'a>(
 ) -> impl Iterator<Item = Vec<(usize, Result<Span<'a>>)>> + Send {
     let all = blobs.iter().enumerate().flat_map(|(position, (name, blob))| {
         let reader = BlobReader::open(name, blob).map(Arc::new);
-        let (size, step) =
-            (if reader.is_ok() { blob.size() } else { 0 }, chunk_bytes(blob.dtype()));
+        let size = if reader.is_ok() { blob.size() } else { 0 };
+        let step = chunk_bytes(blob.dtype());
         (0..size.max(1)).step_by(step).map(move |start| {
             (
                 position,

@@ -75,7 +75,8 @@ impl DirectWriter {
             // A file system that refuses gets ordinary writes.
             drop(set_direct(&self.file, true));
         }
-        let (file, offset) = (self.file.clone(), self.offset);
+        let file = self.file.clone();
+        let offset = self.offset;
         let write = move || write_block(&file, block.bytes(), offset).map(|()| block);
         self.in_flight.push_back(thread::Builder::new().spawn(write)?);
         self.offset += BLOCK as u64;

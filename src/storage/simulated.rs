@@ -146,7 +146,8 @@ impl SimulatedDisk {
     /// One thing that a power cut could leave. Seed 0 loses all that was not synced, seed 1 keeps
     /// the names and loses the bytes, and the others choose at random.
     pub fn after_power_cut(&self, seed: u64) -> Self {
-        let (disk, mut random) = (self.after_kill(), StdRng::seed_from_u64(seed));
+        let disk = self.after_kill();
+        let mut random = StdRng::seed_from_u64(seed);
         let mut platter = lock(&disk.0.platter);
         let Platter { inodes, names, durable_names, unsynced, .. } = &mut *platter;
         for change in unsynced.drain(..).filter(|_| seed == 1 || seed > 1 && random.random()) {

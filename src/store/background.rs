@@ -91,7 +91,8 @@ impl Background {
         let slot = Arc::new(Mutex::new(Slot::Running));
         let mut queue = lock(&self.queue);
         if !queue.has_worker {
-            let (background, engine) = (self.clone(), engine.clone());
+            let background = self.clone();
+            let engine = engine.clone();
             let thread = std::thread::Builder::new().name("parablob-save".into());
             thread.spawn(move || background.work(&engine)).cannot("start a thread")?;
             queue.has_worker = true;

@@ -31,12 +31,16 @@ pub(super) struct Collector<'a> {
 impl Collector<'_> {
     /// `view` is the store without the `dropped` steps, or would be after a dry run.
     pub fn run(&self, view: &View, dropped: &[pb::Step]) -> Result<Collected> {
-        let (storage, mut collected) = (&self.log.storage, Collected::default());
+        let storage = &self.log.storage;
+        let mut collected = Collected::default();
         if !view.damaged.is_empty() {
             return Ok(collected);
         }
-        let (kept, committed) = (kept_files(&view.root), root::live_files(dropped));
-        let (mut doomed, mut claims, mut old_roots) = (Vec::new(), Vec::new(), Vec::new());
+        let kept = kept_files(&view.root);
+        let committed = root::live_files(dropped);
+        let mut doomed = Vec::new();
+        let mut claims = Vec::new();
+        let mut old_roots = Vec::new();
         for name in view.names.iter().filter(|name| !kept.contains(&name[..])) {
             match names::kind(name) {
                 None => {}

@@ -114,7 +114,8 @@ impl Store {
                 other => other.map_err(|error| error.in_file(&log.path))?,
             };
             let numbers = |steps: &[pb::Step]| steps.iter().map(|entry| entry.step).collect();
-            let (pruned, kept) = (numbers(&dropped), numbers(&steps));
+            let pruned = numbers(&dropped);
+            let kept = numbers(&steps);
             let is_same = |(a, b): (&pb::Step, &pb::Step)| a.pinned == b.pinned;
             if dry_run || dropped.is_empty() && steps.iter().zip(&view.root.steps).all(is_same) {
                 view.root.steps = steps;

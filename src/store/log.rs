@@ -116,7 +116,8 @@ impl Log {
 
     /// Tries to make `steps` the live ones, in the root that follows `view`.
     pub fn publish(&self, view: &View, steps: Vec<pb::Step>) -> Result<Published> {
-        let (number, id) = (view.next_number(), random_id());
+        let number = view.next_number();
+        let id = random_id();
         // A damaged root's id is unknown, but its place in the line has to be kept.
         let unknown = (view.root.number + 1..number).map(|_| 0);
         let lineage = [id].into_iter().chain(unknown).chain(view.root.lineage.iter().copied());

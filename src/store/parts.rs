@@ -53,7 +53,8 @@ impl Store {
     ) -> Result<Vec<u8>> {
         ensure!(rank < ranks, InvalidInput, "there is no rank {rank} among {ranks}");
         self.wait()?;
-        let (step, engine) = (step.into(), &self.engine);
+        let step = step.into();
+        let engine = &self.engine;
         let view = engine.log.view()?;
         // A rank's own last part has its boxes, and is far smaller than the index of all of them.
         let base = root::newest_commit(&view.root.steps)
@@ -85,13 +86,14 @@ impl Store {
         receipts: &[impl AsRef<[u8]>],
     ) -> Result<Saved> {
         self.wait()?;
-        let (step, log) = (step.into(), &self.engine.log);
+        let step = step.into();
+        let log = &self.engine.log;
         let commit = || {
             let receipts = in_rank_order(step.step, receipts)?;
             let view = log.view()?;
             let damaged = self.engine.check_vacant(&step, &view)?;
-            let (present, live) =
-                (HashSet::<_>::from_iter(&view.names), root::live_files(&view.root.steps));
+            let present = HashSet::<_>::from_iter(&view.names);
+            let live = root::live_files(&view.root.steps);
             let mut merger = Merger::new(receipts.len(), &self.engine.checking());
             for receipt in &receipts {
                 let pb::Receipt { rank, file, .. } = receipt;

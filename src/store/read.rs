@@ -94,7 +94,8 @@ impl Store {
     /// `None` is the highest step, whether it verifies or not.
     pub(crate) fn open_listed(&self, step: Option<u64>) -> Result<Checkpoint> {
         self.wait()?;
-        let (engine, log) = (&self.engine, &self.engine.log);
+        let engine = &self.engine;
+        let log = &self.engine.log;
         for _ in 0..MOST_TRIES {
             let view = log.view()?;
             let entry =
@@ -145,7 +146,8 @@ impl Store {
         mut load: impl FnMut(Checkpoint) -> Result<T>,
     ) -> Result<Option<Resumed<T>>> {
         self.wait()?;
-        let (engine, log) = (&self.engine, &self.engine.log);
+        let engine = &self.engine;
+        let log = &self.engine.log;
         'view: for _ in 0..MOST_TRIES {
             let view = log.view()?;
             let mut skipped = view.warnings();
@@ -171,7 +173,8 @@ impl Store {
     /// Reads and checks every root and every step. A chunk that steps share is read once.
     pub fn verify(&self) -> Result<StoreVerification> {
         self.wait()?;
-        let (engine, log) = (&self.engine, &self.engine.log);
+        let engine = &self.engine;
+        let log = &self.engine.log;
         let View { root, names, .. } = log.view()?;
         let mut found = StoreVerification { steps: Vec::new(), roots: Vec::new() };
         // A root that is spared was passed over by a later commit, which reported it.
@@ -198,7 +201,8 @@ impl Store {
 
     /// Writes a step as a `.pblob` file that stands alone, compressed if this store compresses.
     pub fn export(&self, step: u64, path: impl AsRef<Path>) -> Result<()> {
-        let (path, checkpoint) = (path.as_ref(), self.open_step(step)?);
+        let path = path.as_ref();
+        let checkpoint = self.open_step(step)?;
         let encoder = Encoder::new(storage::create(path, true)?, &self.engine.options.writing);
         let written = encoder.and_then(|encoder| encoder.write_state(&checkpoint, None));
         written.and_then(|mut written| written.sink.commit()).map_err(|error| error.in_file(path))

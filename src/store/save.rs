@@ -223,7 +223,8 @@ impl Engine {
                 Missing,
                 "there is no step {step}: the store is empty"
             );
-            let (first, last) = (&view.root.steps[0], &view.root.steps[view.root.steps.len() - 1]);
+            let first = &view.root.steps[0];
+            let last = &view.root.steps[view.root.steps.len() - 1];
             view.step(step).ok_or_else(|| {
                 err!(
                     Missing,

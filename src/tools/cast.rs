@@ -48,14 +48,16 @@ impl State {
             Unsupported,
             "a cast gives f64, f32, f16, bf16 or a signed 8-bit float, not {dtype}"
         );
-        let (overflows, mut storages) = (Overflows::default(), HashMap::<_, LazyBlob>::new());
+        let overflows = Overflows::default();
+        let mut storages = HashMap::<_, LazyBlob>::new();
         let cast = |(name, blob): (String, &LazyBlob)| {
             if !blob.dtype().is_float() || blob.dtype() == dtype {
                 return Ok(blob.clone());
             }
             let form = Form::new(dtype, blob.shape())?;
             let storage = storages.entry(blob.identity()).or_insert_with(|| {
-                let (from, overflows) = (blob.dtype(), overflows.clone());
+                let from = blob.dtype();
+                let overflows = overflows.clone();
                 blob.derive(form.clone(), move |source| {
                     Arc::new(Cast {
                         name: name.clone(),
@@ -85,7 +87,8 @@ struct Cast {
 
 impl Reader for Cast {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        let (from, source) = (self.from, &self.source);
+        let from = self.from;
+        let source = &self.source;
         let [start, len] =
             [offset, to.len()].map(|bytes| from.bytes_for(self.dtype.count_in(bytes)));
         let overflows = scratch.with_buffer(len?, |values, scratch| {
@@ -125,7 +128,9 @@ fn cast_block(
         );
     }
     widen(from, values, numbers);
-    let (target, width, mut overflows) = (Target::of(dtype), dtype.word_bytes(), 0);
+    let target = Target::of(dtype);
+    let width = dtype.word_bytes();
+    let mut overflows = 0;
     for (element, &number) in to.chunks_mut(width).zip(&*numbers) {
         let (bits, overflowed) =
             target.as_ref().map_or((number.to_bits(), false), |target| target.round(number));
@@ -140,7 +145,8 @@ fn cast_block(
 fn halve(values: &[[u8; 4]], dtype: DType, to: &mut [[u8; 2]]) -> u64 {
     let infinity = if dtype == DType::F16 { 0x7c00 } else { 0x7f80 };
     if dtype == DType::F16 {
-        let (mut wide, mut narrow) = ([0.0; BLOCK_BYTES / 4], [f16::ZERO; BLOCK_BYTES / 4]);
+        let mut wide = [0.0; BLOCK_BYTES / 4];
+        let mut narrow = [f16::ZERO; BLOCK_BYTES / 4];
         wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = f32::from_le_bytes(*value));
         narrow.convert_from_f32_slice(&wide);
         to.iter_mut().zip(&narrow).for_each(|(to, half)| *to = half.to_le_bytes());

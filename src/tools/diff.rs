@@ -60,7 +60,9 @@ impl Tally {
     }
 
     fn of(dtype: DType, a: &[u8], b: &[u8]) -> Self {
-        let (mut tally, mut left, mut right) = (Self::default(), Vec::new(), Vec::new());
+        let mut tally = Self::default();
+        let mut left = Vec::new();
+        let mut right = Vec::new();
         for (a, b) in a.chunks(BLOCK_BYTES).zip(b.chunks(BLOCK_BYTES)).filter(|(a, b)| a != b) {
             widen(dtype, a, &mut left);
             widen(dtype, b, &mut right);
@@ -108,7 +110,8 @@ impl Tally {
 ///
 /// Order, ties, tags and metadata are not compared. Returns nothing for equal states.
 pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
-    let (in_a, in_b) = (a.leaves(), b.leaves());
+    let in_a = a.leaves();
+    let in_b = b.leaves();
     // A flat name can occur twice. Occurrences are paired in order.
     let mut unpaired = HashMap::<&str, VecDeque<usize>>::with_capacity(in_b.len());
     in_b.iter()
@@ -128,7 +131,8 @@ pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
     only_in_b.sort_unstable();
     pairs.extend(only_in_b.into_iter().map(|at| (&in_b[at].0, None, Some(in_b[at].1))));
 
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
     for &(name, a, b) in &pairs {
         if let (Some(Value::Blob(a)), Some(Value::Blob(b))) = (a, b)
             && a.form == b.form

@@ -25,7 +25,8 @@ impl SaveOptions {
         path: impl AsRef<Path>,
         shard_bytes: usize,
     ) -> Result<ExportReport> {
-        let (path, durable) = (path.as_ref(), self.settings.durable);
+        let path = path.as_ref();
+        let durable = self.settings.durable;
         let export = || {
             ensure!(shard_bytes > 0, InvalidInput, "a shard needs a size");
             ensure!(!path.is_dir(), InvalidInput, "this is a folder; name a file in it");
@@ -35,7 +36,8 @@ impl SaveOptions {
                 .ok_or_else(|| err!(InvalidInput, "the name of a shard must be UTF-8"))?;
             let stem = name.trim_end_matches(".index.json").trim_end_matches(".safetensors");
             let flat = Flat::new(state, &self.settings)?;
-            let (mut shards, mut filled) = (vec![State::new()], 0usize);
+            let mut shards = vec![State::new()];
+            let mut filled = 0usize;
             for (name, blob) in &flat.blobs {
                 if filled > 0 && filled.saturating_add(blob.size()) > shard_bytes {
                     shards.push(State::new());
@@ -44,8 +46,9 @@ impl SaveOptions {
                 filled += blob.size();
                 shards.last_mut().expect("there is one").insert(name, (*blob).clone())?;
             }
-            let (count, mut files, mut uploads) =
-                (shards.len(), serde_json::Map::new(), Vec::new());
+            let count = shards.len();
+            let mut files = serde_json::Map::new();
+            let mut uploads = Vec::new();
             for (mut shard, number) in shards.into_iter().zip(1..) {
                 let file = format!("{stem}-{number:05}-of-{count:05}.safetensors");
                 *shard.metadata_mut() = state.metadata().clone();

@@ -60,7 +60,8 @@ fn pass<P: Default + Send>(
     mut merge: impl FnMut(P),
 ) -> Result<()> {
     let summarise = |_: &Span<'_>, values: &[u8], _: &mut Vec<u8>, _: &mut _| {
-        let (mut part, mut numbers) = (P::default(), Vec::new());
+        let mut part = P::default();
+        let mut numbers = Vec::new();
         for block in values.chunks(BLOCK_BYTES) {
             widen(blob.dtype(), block, &mut numbers);
             if matches!(blob.dtype(), DType::C64 | DType::C128) {
@@ -133,8 +134,10 @@ impl LazyBlob {
         }
         // Scaling by a power of two is exact, and keeps the squares of any f64 in range.
         let scale = power_of_two(-(min.abs().max(max.abs()).log2().clamp(-1000.0, 1000.0) as i32));
-        let (low, high) = (min * scale, max * scale);
-        let (pivot, bins_per_unit) = (0f64.clamp(low, high), BINS as f64 / (high - low));
+        let low = min * scale;
+        let high = max * scale;
+        let pivot = 0f64.clamp(low, high);
+        let bins_per_unit = BINS as f64 / (high - low);
         let add_spread = |spread: &mut Spread, numbers: &mut Vec<f64>| {
             if nans + infinities > 0 {
                 numbers.retain(|number| number.is_finite());

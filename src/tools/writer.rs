@@ -86,7 +86,8 @@ impl<W: Write> Writer<W> {
 
     /// Writes one entry of the root map. After any error but a repeated key, the writer is spent.
     pub fn insert(&mut self, key: impl Into<Key>, value: impl Into<Value>) -> Result<()> {
-        let (key, encoder) = (key.into(), self.encoder.as_mut().map_err(|error| error.clone())?);
+        let key = key.into();
+        let encoder = self.encoder.as_mut().map_err(|error| error.clone())?;
         if self.keys.contains(&key) {
             return Err(locate(
                 &self.path,

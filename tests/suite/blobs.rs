@@ -40,7 +40,8 @@ fn reshape_reallocates_only_past_the_capacity() {
 
 #[test]
 fn growing_after_sharing_leaves_the_other_blob_intact() {
-    let (mut a, b) = (Blob::<i32>::zeros([100]).unwrap(), Blob::from(vec![7; 10]));
+    let mut a = Blob::<i32>::zeros([100]).unwrap();
+    let b = Blob::from(vec![7; 10]);
     a.reshape([10]).unwrap();
     a.share_data(&b).unwrap();
     a.reshape([50]).unwrap();
@@ -70,7 +71,8 @@ fn copies_compare_whole_shapes_and_reach_aliases() {
 
 #[test]
 fn swap_exchanges_values_and_not_versions() {
-    let (mut a, mut b) = (Blob::from(vec![1]), Blob::from(vec![2]));
+    let mut a = Blob::from(vec![1]);
+    let mut b = Blob::from(vec![2]);
     a.set_version(5);
     a.swap(&mut b).unwrap();
     assert_eq!(
@@ -132,8 +134,10 @@ fn threads_never_see_a_half_written_blob_or_a_changed_snapshot() {
 
 #[test]
 fn vectors_are_adopted_without_a_copy() {
-    let (mut blob, values) = (Blob::zeros([2]).unwrap(), vec![Complex { re: 1.0f32, im: 2.0 }; 2]);
-    let (alias, address) = (blob.alias(), values.as_ptr());
+    let mut blob = Blob::zeros([2]).unwrap();
+    let values = vec![Complex { re: 1.0f32, im: 2.0 }; 2];
+    let alias = blob.alias();
+    let address = values.as_ptr();
     blob.set_cpu_data(values).unwrap();
     assert_eq!(alias.cpu_data().unwrap().as_ptr(), address);
     drop(alias);
@@ -194,8 +198,10 @@ fn arrays_convert_in_logical_order() {
 
 #[test]
 fn a_vector_that_was_saved_in_the_background_comes_back_uncopied_and_unshared() {
-    let (folder, values) = (tempfile::tempdir().unwrap(), vec![1f32; 1 << 16]);
-    let (store, address) = (parablob::Store::open(folder.path()).unwrap(), values.as_ptr());
+    let folder = tempfile::tempdir().unwrap();
+    let values = vec![1f32; 1 << 16];
+    let store = parablob::Store::open(folder.path()).unwrap();
+    let address = values.as_ptr();
     let blob = Blob::from(values);
     store.save_async(1, parablob::State::from_root(&blob)).unwrap().wait().unwrap();
     store.wait().unwrap();

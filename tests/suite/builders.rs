@@ -147,7 +147,8 @@ pub fn mxnet_csr(rows: i64, pointers: &[i64], columns: &[i64], values: &[f32]) -
 /// One small file of each kind that we read.
 pub fn one_of_each() -> Vec<(parablob::Format, Vec<u8>)> {
     use parablob::Format::*;
-    let (six, data) = ([0.0, 1.0, 2.0, 3.0, 4.0, 5.0], floats(&[0.0, 1.0, 2.0, 3.0, 4.0, 5.0]));
+    let six = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0];
+    let data = floats(&[0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
     let singa = [int(1, 2), int(1, 3), nested(2, &[&data])].concat();
     let array = npy("'>f4'", "True", "(2, 3)", &data);
     let snapshot = [int(1, 2), int(1, 3), int(3, 1), nested(4, &[&data])].concat();

@@ -24,7 +24,8 @@ fn casts_round_to_the_nearest_and_ties_to_even() {
         let mut ladder =
             as_f64(AnyBlob::from_bytes(dtype, [patterns.len() / width], &patterns).unwrap());
         ladder.retain(|value| value.is_finite());
-        let (mut inputs, mut expected) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut expected = Vec::new();
         for (at, pair) in ladder.windows(2).enumerate() {
             let middle = (pair[0] + pair[1]) / 2.0;
             inputs.extend([
@@ -84,7 +85,8 @@ fn convert_casts_floats_only_and_reports_overflow() {
 
 #[test]
 fn convert_selects_and_renames_by_pattern() {
-    let (folder, blob) = (Folder::new(), || Value::from(Blob::from(vec![bf16::ONE])));
+    let folder = Folder::new();
+    let blob = || Value::from(Blob::from(vec![bf16::ONE]));
     let model = state_of([("module.a.weight", blob()), ("module.a.bias", blob())]);
     folder.save(
         "a.pblob",
@@ -144,7 +146,8 @@ fn convert_writes_shards_that_open_through_their_index() {
 
 #[test]
 fn salvage_writes_what_is_whole_and_lists_the_rest() {
-    let (folder, bad) = (Folder::new(), Blob::from(vec![1234.5f32; 500]));
+    let folder = Folder::new();
+    let bad = Blob::from(vec![1234.5f32; 500]);
     let good = [("good", Value::from(Blob::from(vec![1u8; 9]))), ("epoch", 3.into())];
     let mut bytes = encoded(
         &state_of([("bad", (&bad).into()), ("tied", bad.into())].into_iter().chain(good.clone())),

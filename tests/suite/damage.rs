@@ -144,7 +144,8 @@ fn failed_downloads_are_called_what_they_are() {
 /// A file of these index fields and no payload, with a true checksum.
 pub fn file_with_index(index: &[u8]) -> Vec<u8> {
     let empty = encoded(&parablob::State::new(), &SaveOptions::new());
-    let (mut record, mut footer) = (Vec::new(), empty[empty.len() - 48..].to_vec());
+    let mut record = Vec::new();
+    let mut footer = empty[empty.len() - 48..].to_vec();
     prost::encoding::bytes::encode(5, &index.to_vec(), &mut record);
     footer[12..20].copy_from_slice(&record.len().to_le_bytes());
     footer[22..38].copy_from_slice(&twox_hash::XxHash3_128::oneshot(&record).to_le_bytes());

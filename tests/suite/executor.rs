@@ -53,7 +53,8 @@ impl Operator for Mix {
             .collect();
         let mut outputs = Vec::new();
         for (at, &(_, in_place, adds)) in self.outputs.iter().enumerate() {
-            let (output, request) = (call.output::<f32>(at)?, call.request(at));
+            let output = call.output::<f32>(at)?;
+            let request = call.request(at);
             assert!(adds || request != OutputRequest::AddTo);
             for (number, input) in inputs.iter().enumerate() {
                 assert_eq!(
@@ -90,7 +91,8 @@ impl Operator for Mix {
 }
 
 fn random_graph(seed: u64) -> (Graph, Vec<String>) {
-    let (mut random, mut graph) = (StdRng::seed_from_u64(seed), Graph::new());
+    let mut random = StdRng::seed_from_u64(seed);
+    let mut graph = Graph::new();
     let mut values = vec![("x".to_owned(), 3)];
     graph.variable("x", &Blob::from(vec![1.0f32, 2.0, 3.0]));
     for _ in 0..random.random_range(1..30) {
@@ -104,7 +106,8 @@ fn random_graph(seed: u64) -> (Graph, Vec<String>) {
             values.push((names[0].clone(), inputs[0].1));
             continue;
         }
-        let (arity, results) = (random.random_range(0..3), random.random_range(1..3));
+        let arity = random.random_range(0..3);
+        let results = random.random_range(1..3);
         let output = |_| {
             (
                 *[3, 3, 3, 3, 1, 8].choose(&mut random).unwrap(),

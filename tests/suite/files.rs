@@ -126,7 +126,8 @@ fn compression_suits_itself_to_the_data() {
 
 #[test]
 fn any_box_can_be_read() {
-    let (mut random, shape) = (StdRng::seed_from_u64(1), [9, 301, 257]);
+    let mut random = StdRng::seed_from_u64(1);
+    let shape = [9, 301, 257];
     let blob =
         Blob::from_vec(shape, (0..shape.iter().product::<usize>() as u32).collect()).unwrap();
     for options in both_ways() {
@@ -166,8 +167,8 @@ fn mapped_blobs_are_the_files_pages_until_written() {
     let path = folder.save("a.pblob", &state_of([("w", Blob::from(values.clone()))]));
     // SAFETY: the file is only ever replaced.
     let file = unsafe { parablob::open_mapped(&path) }.unwrap();
-    let (mut first, second) =
-        (file.get::<Blob<f32>>("w").unwrap(), file.get::<Blob<f32>>("w").unwrap());
+    let mut first = file.get::<Blob<f32>>("w").unwrap();
+    let second = file.get::<Blob<f32>>("w").unwrap();
     assert_eq!(first.cpu_data().unwrap().as_ptr(), second.cpu_data().unwrap().as_ptr());
     first.mutable_cpu_data().unwrap()[0] = 9.0;
     parablob::save(&state_of([("w", &first)]), &path).unwrap();
@@ -201,7 +202,8 @@ fn tiny_blobs_are_aligned_and_cost_no_page_each() {
 #[test]
 fn a_streamed_file_is_the_file_that_save_writes() {
     let folder = Folder::new();
-    let (path, blob) = (folder.join("a.pblob"), Blob::from(weights(1, 300_000)));
+    let path = folder.join("a.pblob");
+    let blob = Blob::from(weights(1, 300_000));
     let mut writer = Writer::create(&path, &SaveOptions::new()).unwrap();
     writer.insert("w", &blob).unwrap();
     assert_fails(writer.insert("w", 1), ErrorKind::AlreadyExists, &["a.pblob"]);
@@ -242,8 +244,8 @@ fn four_gibibytes_stream_to_a_pipe_in_little_memory() {
     let (mut output, input) = std::io::pipe().unwrap();
     let reader =
         std::thread::spawn(move || std::io::copy(&mut output, &mut std::io::sink()).unwrap());
-    let (mut writer, mut blob) =
-        (Writer::new(input, &SaveOptions::new()).unwrap(), Blob::<u8>::zeros([64 * MIB]).unwrap());
+    let mut writer = Writer::new(input, &SaveOptions::new()).unwrap();
+    let mut blob = Blob::<u8>::zeros([64 * MIB]).unwrap();
     for number in 0..64 {
         blob.mutable_cpu_data().unwrap().fill(number);
         writer.insert(format!("layer{number}"), &blob).unwrap();

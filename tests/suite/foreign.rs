@@ -197,7 +197,8 @@ fn numpy_arrays_of_any_order_give_their_logical_values() {
     assert!(mixed.blobs().len() == 1 && mixed.warnings()[0].contains("notes"));
 
     // Larger than a slab, deflated, and read on several threads.
-    let (rows, columns) = (3001, 3003);
+    let rows = 3001;
+    let columns = 3003;
     let data: Vec<_> = (0..rows * columns).flat_map(|at: u32| (at / 1024).to_le_bytes()).collect();
     for (order, deflate) in [("True", false), ("False", true)] {
         let file = zipped(
@@ -220,7 +221,8 @@ fn numpy_arrays_of_any_order_give_their_logical_values() {
 
 #[test]
 fn a_zip_entrys_crc_is_checked_however_it_is_read() {
-    let (folder, storage) = (Folder::new(), weights(1, MIB));
+    let folder = Folder::new();
+    let storage = weights(1, MIB);
     let views: &[(&str, &[u8])] = &[
         ("whole", &tensor(0, &[MIB as i64], &[1])),
         ("part", &tensor(5, &[2], &[1])),
@@ -252,14 +254,12 @@ fn a_zip_entrys_crc_is_checked_however_it_is_read() {
 
 #[test]
 fn random_strided_views_give_their_logical_values() {
-    let (mut random, storage) =
-        (StdRng::seed_from_u64(1), Vec::from_iter((0..400_000).map(|at| at as f32)));
+    let mut random = StdRng::seed_from_u64(1);
+    let storage = Vec::from_iter((0..400_000).map(|at| at as f32));
     for _ in 0..30 {
         let shape = [(); 3].map(|()| random.random_range(1..12));
-        let (strides, offset) = (
-            [(); 3].map(|()| *[0, 1, 7, 144, 9000].choose(&mut random).unwrap()),
-            random.random_range(0..99),
-        );
+        let strides = [(); 3].map(|()| *[0, 1, 7, 144, 9000].choose(&mut random).unwrap());
+        let offset = random.random_range(0..99);
         let position = |at: i64| {
             offset
                 + at / shape[2] / shape[1] * strides[0]
@@ -281,8 +281,8 @@ fn random_strided_views_give_their_logical_values() {
 #[test]
 fn an_expansion_may_reach_its_limit_and_not_pass_it() {
     let file = |count| torch_zip(&[("w", &tensor(0, &[count], &[0]))], &SIX);
-    let (stored, most) =
-        (SIX.len() as i64, (Limits::default().expansion_bytes + file(0).len()) as i64 / 4);
+    let stored = SIX.len() as i64;
+    let most = (Limits::default().expansion_bytes + file(0).len()) as i64 / 4;
     let broadcast = |count| opened(&file(count));
     assert_eq!(broadcast(stored + most).unwrap().blobs()[0].1.count() as i64, stored + most);
     assert_fails(broadcast(stored + most + 1), ErrorKind::Limit, &["expansion_bytes"]);

@@ -29,7 +29,9 @@ fn assert_follows(mut values: Vec<f32>, (low, high): (f64, f64), density: impl F
     values.sort_by(f32::total_cmp);
     let at = |cell: f64| low + (high - low) * cell / CELLS as f64;
     let masses: Vec<_> = (0..CELLS).map(|cell| density(at(cell as f64 + 0.5))).collect();
-    let (total, mut below, count) = (masses.iter().sum::<f64>(), 0.0, values.len() as f64);
+    let total = masses.iter().sum::<f64>();
+    let mut below = 0.0;
+    let count = values.len() as f64;
     for (cell, mass) in masses.iter().enumerate() {
         below += mass / total;
         let found = values.partition_point(|&value| f64::from(value) <= at(cell as f64 + 1.0))
@@ -121,7 +123,8 @@ fn counts_follow_their_distributions() {
 #[test]
 fn initialisers_have_their_deviations() {
     type Fill = fn(&Random, &mut Blob<f32>, f32) -> Result<()>;
-    let (xavier, kaiming) = ((2.0f64 / 2700.0).sqrt(), 1.0 / 30.0);
+    let xavier = (2.0f64 / 2700.0).sqrt();
+    let kaiming = 1.0 / 30.0;
     let fills: [(Fill, f64); 4] = [
         (Random::xavier_uniform, xavier),
         (Random::xavier_normal, xavier),
@@ -143,7 +146,8 @@ fn initialisers_have_their_deviations() {
 fn draws_are_pinned() {
     let resources = ResourceManager::new(42);
     resources.set_rank(3);
-    let (random, mut order) = (resources.random(Cpu, "pinned").unwrap(), [0, 1, 2, 3, 4]);
+    let random = resources.random(Cpu, "pinned").unwrap();
+    let mut order = [0, 1, 2, 3, 4];
     random.shuffle(&mut order);
     let found = format!(
         "{order:?} {:?} {:?} {:?} {:?} {:?} {:?} {:?}",
@@ -208,7 +212,8 @@ fn a_saved_state_and_a_seed_reach_handles_that_are_out() {
 fn the_rand_crate_draws_from_our_generators() {
     use rand::prelude::*;
     let resources = ResourceManager::new(0);
-    let (mut random, start) = (resources.random(Cpu, "a").unwrap(), resources.state());
+    let mut random = resources.random(Cpu, "a").unwrap();
+    let start = resources.state();
     let first: [u64; 3] = random.random();
     resources.restore(&start).unwrap();
     assert!(first[0] != first[1] && first == random.random::<[u64; 3]>());
@@ -216,8 +221,9 @@ fn the_rand_crate_draws_from_our_generators() {
 
 #[test]
 fn bad_requests_are_refused() {
-    let (resources, random, mut blob) =
-        (ResourceManager::new(0), random(0), Blob::<f32>::zeros([3]).unwrap());
+    let resources = ResourceManager::new(0);
+    let random = random(0);
+    let mut blob = Blob::<f32>::zeros([3]).unwrap();
     let temp = resources.request(Cpu, Request::TempSpace).unwrap();
     assert_fails(temp.random(), ErrorKind::Mismatch, &["Random", "TempSpace"]);
     assert_fails(
@@ -282,20 +288,23 @@ fn channel_layouts_put_every_element_where_their_formula_says() {
     for (shape, dtype) in shapes.into_iter().flat_map(|shape| {
         [DType::U8, DType::BF16, DType::F32, DType::F64, DType::C128].map(|dtype| (shape, dtype))
     }) {
-        let (original, width) =
-            (patterned(dtype, shape, 1).cpu_data().unwrap().to_vec(), dtype.bits() / 8);
+        let original = patterned(dtype, shape, 1).cpu_data().unwrap().to_vec();
+        let width = dtype.bits() / 8;
         let mut blob = AnyBlob::from_bytes(dtype, shape, &original).unwrap();
-        let (channels, positions) = (shape[1], shape[2..].iter().product::<usize>());
+        let channels = shape[1];
+        let positions = shape[2..].iter().product::<usize>();
         for block in [Some(8), Some(16), None, Some(8), None, Some(16), Some(8)] {
             let layout = block
                 .map_or(ChannelLayout::channels_last(dtype, shape), |block| {
                     ChannelLayout::blocked(dtype, shape, block)
                 })
                 .unwrap();
-            let (block, mut expected) = (block.unwrap_or(channels), vec![0; layout.size()]);
+            let block = block.unwrap_or(channels);
+            let mut expected = vec![0; layout.size()];
             for (at, element) in original.chunks(width).enumerate() {
-                let (image, channel, position) =
-                    (at / positions / channels, at / positions % channels, at % positions);
+                let image = at / positions / channels;
+                let channel = at / positions % channels;
+                let position = at % positions;
                 let to = ((image * channels.div_ceil(block) + channel / block) * positions
                     + position)
                     * block
@@ -314,8 +323,8 @@ fn channel_layouts_put_every_element_where_their_formula_says() {
 fn draws_reach_the_ends_of_their_types() {
     let resources = ResourceManager::new(0);
     let random = resources.random(Cpu, "a").unwrap();
-    let (mut bytes, mut longs) =
-        (Blob::<i8>::zeros([9999]).unwrap(), Blob::<u64>::zeros([64]).unwrap());
+    let mut bytes = Blob::<i8>::zeros([9999]).unwrap();
+    let mut longs = Blob::<u64>::zeros([64]).unwrap();
     random.integers(&mut bytes, ..).unwrap();
     assert_eq!(std::collections::HashSet::<i8>::from_iter(bytes.to_vec().unwrap()).len(), 256);
     random.integers(&mut longs, 0..=u64::MAX).unwrap();

@@ -27,7 +27,8 @@ fn public_samples_give_their_expected_values() {
             // From memory, so that no name or extension can help.
             let file = opened(&std::fs::read(samples.join(&path)).unwrap())
                 .unwrap_or_else(|error| panic!("{path}: {error}"));
-            let (found, expected) = (file.blobs(), expected.as_array().unwrap());
+            let found = file.blobs();
+            let expected = expected.as_array().unwrap();
             assert_eq!(found.len(), expected.len(), "{path}");
             for ((name, blob), expected) in found.into_iter().zip(expected) {
                 let hash = format!("{:x}", Sha256::digest(bytes_of(blob)));

@@ -89,7 +89,8 @@ fn a_symbolic_link_is_written_through() {
 
 #[test]
 fn a_cancelled_or_misdirected_save_changes_nothing() {
-    let (folder, progress) = (Folder::new(), Progress::new());
+    let folder = Folder::new();
+    let progress = Progress::new();
     let path = folder.join("a.pblob");
     SaveOptions::new().progress(&progress).save(&filled(1), &path).unwrap();
     assert_eq!(progress.bytes(), 6 << 20);
@@ -114,9 +115,11 @@ fn a_killed_save_leaves_one_whole_file() {
     if let Some(path) = child_argument() {
         return (2..=255).for_each(|value| parablob::save(&filled(value), &path).unwrap());
     }
-    let (folder, mut random) = (Folder::new(), StdRng::seed_from_u64(1));
+    let folder = Folder::new();
+    let mut random = StdRng::seed_from_u64(1);
     let path = folder.save("a.pblob", &filled(1));
-    let (mut kills, mut replaced) = (0, false);
+    let mut kills = 0;
+    let mut replaced = false;
     while kills < 15 || !replaced {
         let mut saver = child(&path).spawn().unwrap();
         std::thread::sleep(Duration::from_millis(random.random_range(5..80) + kills));

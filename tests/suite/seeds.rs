@@ -28,13 +28,11 @@ fn each_seed_is_a_valid_input() {
         );
     }
     for format in [Safetensors, Mxnet, Npz] {
-        let (state, mut bytes) = (
-            state_of([
-                ("a", patterned(DType::F32, &[2, 3], 1)),
-                ("b", patterned(DType::U8, &[4], 2)),
-            ]),
-            Vec::new(),
-        );
+        let state = state_of([
+            ("a", patterned(DType::F32, &[2, 3], 1)),
+            ("b", patterned(DType::U8, &[4], 2)),
+        ]);
+        let mut bytes = Vec::new();
         SaveOptions::new().export_to(&state, &mut bytes, format).unwrap();
         files.push((format, bytes));
     }

@@ -61,8 +61,9 @@ fn load_into_checks_everything_before_it_writes() {
     let mut saved = Blob::from(vec![1.0f32, 2.0]);
     saved.set_version(4);
     let file = stored(&state_of([("a", &saved), ("b", &Blob::from(vec![3.0f32]))]));
-    let (mut a, mut b, mut c) =
-        (Blob::from(vec![9.0f32; 2]), Blob::from(vec![9.0f32]), Blob::from(vec![9.0f32; 3]));
+    let mut a = Blob::from(vec![9.0f32; 2]);
+    let mut b = Blob::from(vec![9.0f32]);
+    let mut c = Blob::from(vec![9.0f32; 3]);
     assert_fails(file.load_into([("a", &mut a)]), ErrorKind::Mismatch, &["not loaded: \"b\""]);
     assert_fails(
         file.load_into([("a", &mut a), ("b", &mut b), ("c", &mut c)]),

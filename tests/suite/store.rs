@@ -26,7 +26,8 @@ pub fn numbers(store: &Store) -> Vec<u64> {
 
 #[test]
 fn steps_are_saved_listed_resumed_and_exported() {
-    let (place, folder) = (Place::new(), Folder::new());
+    let place = Place::new();
+    let folder = Folder::new();
     let store = Store::open(place.path()).unwrap();
     assert!(store.resume().unwrap().is_none());
     assert_fails(store.open_step(1), ErrorKind::Missing, &["empty"]);
@@ -106,7 +107,8 @@ fn a_mostly_dead_file_is_let_go() {
 
 #[test]
 fn a_nudged_step_is_a_small_delta_that_outlives_its_base() {
-    let (place, mut random) = (Place::new(), StdRng::seed_from_u64(1));
+    let place = Place::new();
+    let mut random = StdRng::seed_from_u64(1);
     let store = StoreOptions::new().delta(true).max_deltas(2).open(place.path()).unwrap();
     let mut blob =
         Blob::from(weights(0, 1_500_000).into_iter().map(bf16::from_f32).collect::<Vec<_>>());
@@ -138,15 +140,17 @@ fn a_step_that_is_pruned_while_open_reads_or_says_that_it_is_gone() {
 #[test]
 fn random_changes_agree_with_a_model() {
     for seed in 0..4 {
-        let (place, mut random) = (Place::new(), StdRng::seed_from_u64(seed));
-        let (mut model, mut last_saved) = (BTreeMap::<u64, (u64, bool)>::new(), Vec::new());
+        let place = Place::new();
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut model = BTreeMap::<u64, (u64, bool)>::new();
+        let mut last_saved = Vec::new();
         for version in 0..50 {
             let options = StoreOptions::new()
                 .compress(random.random())
                 .delta(random.random())
                 .reuse(random.random_bool(0.8));
-            let (store, step) =
-                (options.max_deltas(3).open(place.path()).unwrap(), random.random_range(0..10));
+            let store = options.max_deltas(3).open(place.path()).unwrap();
+            let step = random.random_range(0..10);
             let known = model.get(&step).copied();
             match random.random_range(0..9) {
                 0..5 => {
@@ -227,7 +231,9 @@ fn writers_a_pruner_and_a_reader_survive_random_kills() {
         let words: Vec<_> = argument.split('\n').collect();
         return play(words[0], words[1], words[2]);
     }
-    let (place, folder, mut random) = (Place::new(), Folder::new(), StdRng::seed_from_u64(3));
+    let place = Place::new();
+    let folder = Folder::new();
+    let mut random = StdRng::seed_from_u64(3);
     let log = folder.write("reported", "");
     let reported = || -> Vec<u64> {
         std::fs::read_to_string(&log).unwrap().lines().map(|line| line.parse().unwrap()).collect()
@@ -236,7 +242,8 @@ fn writers_a_pruner_and_a_reader_survive_random_kills() {
     let start = |role: &str| {
         Killed(child(format!("{role}\n{}\n{}", place.path(), log.display())).spawn().unwrap())
     };
-    let (mut processes, mut kills) = (roles.map(start), 0);
+    let mut processes = roles.map(start);
+    let mut kills = 0;
     while kills < 60 || reported().len() < 60 {
         std::thread::sleep(Duration::from_millis(random.random_range(0..60 + kills)));
         for (process, role) in processes.iter_mut().zip(roles) {
@@ -249,7 +256,8 @@ fn writers_a_pruner_and_a_reader_survive_random_kills() {
     }
     drop(processes);
     let store = Store::open(place.path()).unwrap();
-    let (reported, live) = (reported(), numbers(&store));
+    let reported = reported();
+    let live = numbers(&store);
     assert!(
         reported.iter().all(|step| step % 10 != 0 || live.contains(step))
             && live.last() >= reported.iter().max()
@@ -267,7 +275,8 @@ fn writers_a_pruner_and_a_reader_survive_random_kills() {
 
 #[test]
 fn the_commands_add_list_and_prune() {
-    let (place, folder) = (Place::new(), Folder::new());
+    let place = Place::new();
+    let folder = Folder::new();
     let run = place.path();
     for (step, loss) in [(30, "2"), (10, "0.25"), (20, "nan")] {
         folder.save("in.pblob", &versioned(step));

@@ -76,7 +76,8 @@ fn a_save_commits_and_warns_when_a_kept_step_cannot_be_read() {
 #[test]
 fn a_damaged_root_is_skipped_and_what_it_listed_is_never_deleted() {
     let (folder, store) = store_of(&[1, 2]);
-    let (root, unlisted) = (last_file(&folder, "root"), last_file(&folder, "step"));
+    let root = last_file(&folder, "root");
+    let unlisted = last_file(&folder, "step");
     flip_middle(root.clone());
     let resumed = store.resume().unwrap().unwrap();
     assert_eq!((resumed.step.step, resumed.skipped.len()), (1, 1));
@@ -130,7 +131,8 @@ fn other_peoples_files_are_left_alone() {
 
 #[test]
 fn a_store_can_be_moved_and_a_lone_step_says_what_it_lacks() {
-    let ((folder, _), elsewhere) = (store_of(&[1, 2]), Folder::new());
+    let (folder, _) = store_of(&[1, 2]);
+    let elsewhere = Folder::new();
     fs::copy(last_file(&folder, "step"), elsewhere.join("lone.pblob")).unwrap();
     assert_fails(
         parablob::load(elsewhere.join("lone.pblob")),

@@ -29,7 +29,8 @@ fn matrix(rows: usize, columns: usize) -> LazyBlob {
 
 #[test]
 fn uneven_row_shards_load_as_column_shards_and_whole() {
-    let (place, whole) = (Place::new(), matrix(10, 6));
+    let place = Place::new();
+    let whole = matrix(10, 6);
     let store = Store::open(place.path()).unwrap();
     let shard =
         |rows: &Range<usize>| state_of([("w", boxes_of(&whole, &[vec![rows.clone(), 0..6]]))]);
@@ -54,7 +55,8 @@ fn uneven_row_shards_load_as_column_shards_and_whole() {
 
 #[test]
 fn any_tiling_reads_back_as_any_box() {
-    let (place, mut random) = (Place::new(), StdRng::seed_from_u64(1));
+    let place = Place::new();
+    let mut random = StdRng::seed_from_u64(1);
     for step in 0..8 {
         let store =
             StoreOptions::new().compress(step % 2 == 0).delta(true).open(place.path()).unwrap();
@@ -70,8 +72,10 @@ fn any_tiling_reads_back_as_any_box() {
         ));
         let mut boxes = vec![shape.iter().map(|&dim| 0..dim).collect::<Vec<_>>()];
         for _ in 0..7 {
-            let (at, axis) = (random.random_range(0..boxes.len()), random.random_range(0..3));
-            let (mut other, range) = (boxes[at].clone(), boxes[at][axis].clone());
+            let at = random.random_range(0..boxes.len());
+            let axis = random.random_range(0..3);
+            let mut other = boxes[at].clone();
+            let range = boxes[at][axis].clone();
             let cut = (random.random_range(range.start..=range.end) & !1).max(range.start);
             (boxes[at][axis].end, other[axis].start) = (cut, cut);
             boxes.push(other);
@@ -141,7 +145,8 @@ fn wrong_receipts_are_refused() {
 
 #[test]
 fn each_writer_reuses_its_own_chunks_while_their_step_lives() {
-    let (place, whole) = (Place::new(), matrix(100, 1000));
+    let place = Place::new();
+    let whole = matrix(100, 1000);
     let store = StoreOptions::new().retention(Retention::new().last(1)).open(place.path()).unwrap();
     let states = [0..50, 50..100].map(|rows| {
         let shard = boxes_of(&whole, &[vec![rows, 0..1000]]);

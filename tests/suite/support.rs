@@ -54,8 +54,8 @@ impl Folder {
     #[track_caller]
     pub fn run(&self, line: &str, status: i32) -> (String, String) {
         let Output { status: found, stdout, stderr } = self.command(line).output().unwrap();
-        let (stdout, stderr) =
-            (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap());
+        let stdout = String::from_utf8(stdout).unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
         assert_eq!(found.code(), Some(status), "{line}\n{stdout}{stderr}");
         (stdout, stderr)
     }

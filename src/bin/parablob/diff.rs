@@ -26,8 +26,8 @@ pub struct Diff {
 impl Diff {
     pub fn run(self) -> Result<Outcome> {
         let progress = Progress::new();
-        let (a, b) =
-            (self.reading.open(&self.a, &progress)?, self.reading.open(&self.b, &Progress::new())?);
+        let a = self.reading.open(&self.a, &progress)?;
+        let b = self.reading.open(&self.b, &Progress::new())?;
         let mut differences =
             with_bar(&progress, total_bytes(&a, false), || parablob::diff(&a, &b))?;
         if let Some(flat) = [a.format(), b.format()]

@@ -157,10 +157,8 @@ fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
         });
         sections.push(text::table(&["METADATA", "VALUE"], entries.collect()));
     }
-    let (blobs, elements) = (
-        text::counted(rows.len(), "blob"),
-        text::counted(total_elements(rows) as usize, "element"),
-    );
+    let blobs = text::counted(rows.len(), "blob");
+    let elements = text::counted(total_elements(rows) as usize, "element");
     sections.push(format!(
         "{}: {blobs}, {elements}, {}\n",
         source.format(),

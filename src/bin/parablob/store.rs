@@ -145,7 +145,8 @@ impl Store {
 
 impl Add {
     fn run(self) -> Result<String> {
-        let (source, progress) = (self.reading.open(&self.src, &Progress::new())?, Progress::new());
+        let source = self.reading.open(&self.src, &Progress::new())?;
+        let progress = Progress::new();
         let store =
             StoreOptions::new().compress(self.compress).delta(self.delta).open(&self.store)?;
         let step =

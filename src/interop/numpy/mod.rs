@@ -57,7 +57,9 @@ fn array(
 }
 
 pub(super) fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
-    let (mut importer, input, mut extra) = (Importer::new(opening), opening.input, 0);
+    let mut importer = Importer::new(opening);
+    let input = opening.input;
+    let mut extra = 0;
     let (form, data) = array(
         &importer,
         |len| input.read_vec(0, len.min(input.len())),
@@ -79,8 +81,8 @@ fn entry_array(importer: &Importer<'_>, entry: &Entry) -> Result<(Form, Data)> {
 
 pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
-    let (entries, mut root) =
-        (archive::entries(&mut importer, opening.settings.verify)?, Map::new());
+    let entries = archive::entries(&mut importer, opening.settings.verify)?;
+    let mut root = Map::new();
     for (file, entry) in &entries {
         let name = file.strip_suffix(".npy").unwrap_or(file);
         let is_sparse = |folder: &str| {
@@ -124,8 +126,10 @@ fn sparse(
         found.transpose().map(|array| array.map(|(form, data)| (form.dtype, data)))
     };
     let required = |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
-    let ((dtype, values), (shape_type, shape)) = (required("data")?, required("shape")?);
-    let (indices, row_pointers) = (required("indices")?, part("indptr")?);
+    let (dtype, values) = required("data")?;
+    let (shape_type, shape) = required("shape")?;
+    let indices = required("indices")?;
+    let row_pointers = part("indptr")?;
     ensure!(shape_type == DType::I64, Unsupported, "the shape of a sparse array is {shape_type}");
     importer.limits.check_rank(shape.len / 8)?;
     let dims: Vec<_> = shape

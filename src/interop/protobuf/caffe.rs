@@ -34,7 +34,10 @@ fn blob(
     message: &Range<usize>,
 ) -> Result<Located> {
     let mut parse = || -> Result<Located> {
-        let (mut four_axes, mut dims, mut raw_type, mut raw_data) = (None, Vec::new(), None, None);
+        let mut four_axes = None;
+        let mut dims = Vec::new();
+        let mut raw_type = None;
+        let mut raw_data = None;
         fields::each(cursor, message, |cursor, number, field| {
             match (number, field) {
                 (1..=4, Field::Varint(dim)) => {
@@ -106,7 +109,8 @@ fn model_blobs(
     let mut found = Vec::<(String, Located)>::new();
     let mut layer =
         |cursor: &mut Cursor<'_>, message: &Range<usize>, name_field: u64, blobs_field: u64| {
-            let (layer, first) = (fields::text(cursor, message, name_field)?, found.len());
+            let layer = fields::text(cursor, message, name_field)?;
+            let first = found.len();
             fields::each_delimited(cursor, message, blobs_field, |cursor, message| {
                 let name = format!("{layer}.{}", found.len() - first);
                 blob(cursor, importer, &name, &message).map(|blob| found.push((name, blob)))
@@ -128,7 +132,8 @@ fn model_blobs(
 }
 
 pub(in crate::interop) fn read_model(opening: &Opening<'_>) -> Result<Imported> {
-    let (mut importer, mut map) = (Importer::new(opening), Map::new());
+    let mut importer = Importer::new(opening);
+    let mut map = Map::new();
     model_blobs(opening, &mut importer)?
         .into_iter()
         .try_for_each(|(name, (blob, _))| map.insert(name, blob))?;
@@ -137,8 +142,9 @@ pub(in crate::interop) fn read_model(opening: &Opening<'_>) -> Result<Imported> 
 
 pub(in crate::interop) fn read_solver(opening: &Opening<'_>) -> Result<Imported> {
     expect_signature(opening, Format::CaffeSolver)?;
-    let (mut importer, mut map, mut history) =
-        (Importer::new(opening), Map::new(), Vec::<Value>::new());
+    let mut importer = Importer::new(opening);
+    let mut map = Map::new();
+    let mut history = Vec::<Value>::new();
     fields::each(
         &mut Cursor::new(opening.input),
         &(0..opening.input.len()),
@@ -163,8 +169,10 @@ pub(in crate::interop) fn write_blob(
     settings: &WriteSettings,
 ) -> Result<()> {
     let (name, LazyBlob { form, .. }) = flat.only_blob()?;
-    let (mut head, mut dims, mut shape, mut tail) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut head = Vec::new();
+    let mut dims = Vec::new();
+    let mut shape = Vec::new();
+    let mut tail = Vec::new();
     match form.dtype {
         DType::F32 => wire::put_header(&mut head, DATA, form.bytes),
         DType::F64 if form.bytes > 0 => wire::put_header(&mut head, DOUBLE_DATA, form.bytes),
@@ -202,7 +210,8 @@ pub(in crate::interop) fn write_model(
     let theirs = model_blobs(template, &mut Importer::new(template))
         .map_err(|error| template.input.locate(error))?;
     let mut ours: HashMap<_, _> = flat.blobs.iter().map(|(name, blob)| (name, *blob)).collect();
-    let (mut replacements, mut kept) = (Vec::new(), Vec::new());
+    let mut replacements = Vec::new();
+    let mut kept = Vec::new();
     for (name, (old, stretch)) in &theirs {
         let Some(new) = ours.remove(name) else {
             kept.push(name.clone());

@@ -65,7 +65,8 @@ fn signature(format: Format) -> (fn(Tag) -> bool, &'static [Tag]) {
 
 /// The kinds of field at the top of the file, as far as it parses. One that is cut short counts.
 fn top_level_tags(opening: &Opening<'_>) -> Result<BTreeSet<Tag>> {
-    let (mut cursor, mut tags) = (Cursor::new(opening.input), BTreeSet::new());
+    let mut cursor = Cursor::new(opening.input);
+    let mut tags = BTreeSet::new();
     // Unpacked values are a field each, and tell nothing new after the first few.
     for _ in 0..1 << 20 {
         let start = cursor.position;

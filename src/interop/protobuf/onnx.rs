@@ -44,7 +44,8 @@ pub(in crate::interop) fn read(opening: &Opening<'_>) -> Result<Imported> {
         7,
         |cursor, graph| model.graph(cursor, &graph, 0),
     )?;
-    let (mut map, mut uses) = (Map::new(), HashMap::<String, usize>::new());
+    let mut map = Map::new();
+    let mut uses = HashMap::<String, usize>::new();
     for (name, value) in model.initializers.into_iter().chain(model.constants) {
         // The branches of an If may each have a value of one name.
         let count = uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
@@ -155,8 +156,11 @@ impl Model<'_, '_> {
         name: &str,
         tensor: &Range<usize>,
     ) -> Result<Value> {
-        let (mut dims, mut code, mut raw, mut is_external, mut external) =
-            (Vec::new(), 0, None, false, HashMap::new());
+        let mut dims = Vec::new();
+        let mut code = 0;
+        let mut raw = None;
+        let mut is_external = false;
+        let mut external = HashMap::new();
         fields::each(cursor, tensor, |cursor, number, field| {
             match (number, field) {
                 (1, field) => fields::push_dims(cursor, field, &mut dims, &self.importer.limits)?,
@@ -245,7 +249,8 @@ impl Reader for External {
     fn check_whole(&self) -> Result<()> {
         let mut unchecked = lock(&self.unchecked_sha1);
         let Some(expected) = &*unchecked else { return Ok(()) };
-        let (input, mut sha1) = (self.storage.open(&self.name)?, sha1_smol::Sha1::new());
+        let input = self.storage.open(&self.name)?;
+        let mut sha1 = sha1_smol::Sha1::new();
         for start in (0..input.len()).step_by(1 << 20) {
             sha1.update(&input.read_vec(start, (input.len() - start).min(1 << 20))?);
         }

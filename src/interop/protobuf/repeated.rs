@@ -47,7 +47,8 @@ impl Repeated {
             len: 0,
             stretch: None,
         };
-        let (mut len, mut stretch) = (0, Some(0..0));
+        let mut len = 0;
+        let mut stretch = Some(0..0);
         found.each(cursor, |_, values| {
             (stretch, len) = match values {
                 Values::Stretch(range) => ((len == 0).then_some(range.clone()), len + range.len()),

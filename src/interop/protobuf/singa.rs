@@ -32,7 +32,10 @@ fn blob(
     name: &str,
     message: &Range<usize>,
 ) -> Result<LazyBlob> {
-    let (mut dims, mut dtype, mut raw_data, mut version) = (Vec::new(), DType::F32, None, None);
+    let mut dims = Vec::new();
+    let mut dtype = DType::F32;
+    let mut raw_data = None;
+    let mut version = None;
     fields::each(cursor, message, |cursor, number, field| {
         match (number, field) {
             (1, field) => fields::push_dims(cursor, field, &mut dims, &importer.limits)?,
@@ -74,9 +77,12 @@ pub(in crate::interop) fn read_blob(opening: &Opening<'_>) -> Result<Imported> {
 
 pub(in crate::interop) fn read_checkpoint(opening: &Opening<'_>) -> Result<Imported> {
     expect_signature(opening, Format::SingaCheckpoint)?;
-    let (mut cursor, mut importer) = (Cursor::new(opening.input), Importer::new(opening));
-    let (mut versions, mut names, mut blobs, limits) =
-        (Vec::new(), Vec::new(), Vec::new(), importer.limits);
+    let mut cursor = Cursor::new(opening.input);
+    let mut importer = Importer::new(opening);
+    let mut versions = Vec::new();
+    let mut names = Vec::new();
+    let mut blobs = Vec::new();
+    let limits = importer.limits;
     fields::each(&mut cursor, &(0..opening.input.len()), |cursor, number, field| {
         match (number, field) {
             (VERSION, field) => fields::each_integer(cursor, field, |version| {
@@ -114,8 +120,9 @@ pub(in crate::interop) fn is_snapshot(head: &[u8]) -> bool {
 }
 
 pub(in crate::interop) fn read_snapshot(opening: &Opening<'_>) -> Result<Imported> {
-    let (mut cursor, mut importer, mut map) =
-        (Cursor::new(opening.input), Importer::new(opening), Map::new());
+    let mut cursor = Cursor::new(opening.input);
+    let mut importer = Importer::new(opening);
+    let mut map = Map::new();
     // Lengths are the writer's `size_t`. A key or a message does not start with four zeros.
     let are_wide = cursor.peek(12)?.get(8..12) == Some(&[0; 4]);
     let stretch = |cursor: &mut Cursor<'_>| {
@@ -154,7 +161,9 @@ fn tensor(
     name: &str,
     message: &Range<usize>,
 ) -> Result<LazyBlob> {
-    let (mut dims, mut code, mut strides) = (Vec::new(), 0, Vec::new());
+    let mut dims = Vec::new();
+    let mut code = 0;
+    let mut strides = Vec::new();
     fields::each(cursor, message, |cursor, number, field| {
         match (number, field) {
             (1, field) => fields::push_dims(cursor, field, &mut dims, &importer.limits)?,
@@ -227,7 +236,8 @@ pub(in crate::interop) fn write_checkpoint(
 ) -> Result<()> {
     ensure!(!flat.blobs.is_empty(), Unsupported, "a SINGA checkpoint needs at least one blob");
     let heads = flat.each(|_, form| {
-        let (head, mut field) = (blob_head(form)?, Vec::new());
+        let head = blob_head(form)?;
+        let mut field = Vec::new();
         wire::put_header(&mut field, BLOB, head.len() + form.bytes);
         Ok([field, head].concat())
     })?;

@@ -28,7 +28,8 @@ pub(super) fn stand_in_key(value: &Value) -> Option<Key> {
 
 fn number(blob: &LazyBlob) -> Option<Key> {
     use DType::*;
-    let (bytes, mut numbers) = (blob.read().ok()?.cpu_data().ok()?.to_vec(), Vec::new());
+    let bytes = blob.read().ok()?.cpu_data().ok()?.to_vec();
+    let mut numbers = Vec::new();
     Some(match blob.dtype() {
         Bool => Key::Bool(bytes != [0]),
         I8 | I16 | I32 | I64 => Key::Int(Int::from_le_bytes(&bytes)),

@@ -45,7 +45,8 @@ struct Contents {
 }
 
 pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
-    let (mut importer, mut cursor) = (Importer::new(opening), Cursor::new(opening.input));
+    let mut importer = Importer::new(opening);
+    let mut cursor = Cursor::new(opening.input);
     let Contents { pickle, storages, is_big_endian, has_checksums } = match cursor.peek(32)? {
         head if is_legacy(head) => legacy(&mut cursor, &importer)?,
         [b'P', b'K', ..] => zipped(&mut importer, opening.settings.verify)?,
@@ -95,7 +96,11 @@ fn zipped(importer: &mut Importer<'_>, verify: bool) -> Result<Contents> {
 
 fn legacy(cursor: &mut Cursor<'_>, importer: &Importer<'_>) -> Result<Contents> {
     let mut next = || pickle::read(cursor, &importer.limits);
-    let (_magic, _protocol, _system, pickle, keys) = (next()?, next()?, next()?, next()?, next()?);
+    let _magic = next()?;
+    let _protocol = next()?;
+    let _system = next()?;
+    let pickle = next()?;
+    let keys = next()?;
     // The storages that follow do not say how wide their elements are.
     let references =
         (0..pickle.objects.len()).filter(|&id| matches!(pickle.objects[id], Object::Persistent(_)));

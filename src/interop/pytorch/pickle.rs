@@ -188,7 +188,8 @@ impl Machine<'_, '_> {
                     b's' => self.pop_many(2)?,
                     _ => self.pop_to_mark()?,
                 };
-                let (target, are_pairs) = (self.top()?, added.len().is_multiple_of(2));
+                let target = self.top()?;
+                let are_pairs = added.len().is_multiple_of(2);
                 match (opcode, &mut self.objects[target]) {
                     (b'a' | b'e', Object::List(items)) | (0x90, Object::Set(items)) => {
                         items.append(&mut added)

@@ -149,8 +149,8 @@ impl<'p> Tensors<'p> {
                 pickle.text(pair[0]).is_ok_and(|key| key == flag) && pickle.is_true(pair[1])
             })
         });
-        let (dims, strides) =
-            (pickle.sizes(dims, &importer.limits)?, pickle.sizes(strides, &importer.limits)?);
+        let dims = pickle.sizes(dims, &importer.limits)?;
+        let strides = pickle.sizes(strides, &importer.limits)?;
         ensure!(
             dims.len() == strides.len(),
             Damaged,
@@ -250,7 +250,8 @@ pub(super) fn array(
     let Some(((dtype, is_big_endian), bytes)) = descriptor.zip(bytes_of(pickle, bytes)) else {
         return Ok(None);
     };
-    let (form, len) = (importer.form(dtype, dims)?, bytes.len());
+    let form = importer.form(dtype, dims)?;
+    let len = bytes.len();
     let data = Data::raw(&Input::from_bytes(bytes.into(), importer.input.path()), 0, len)?;
     let is_order = axes.len() == dims.len() && (0..dims.len()).all(|axis| axes.contains(&axis));
     ensure!(is_order, Damaged, "{axes:?} is no order of the axes of {form}");
@@ -258,8 +259,8 @@ pub(super) fn array(
     let stride = |axis: usize| dims[axis + 1..].iter().product::<usize>();
     let (shape, strides): (Vec<_>, Vec<_>) =
         axes.iter().map(|&axis| (dims[axis], stride(axis))).unzip();
-    let (form, data) =
-        (importer.form(dtype, &shape)?, data.strided(dtype.bits() / 8, 0, &shape, &strides)?);
+    let form = importer.form(dtype, &shape)?;
+    let data = data.strided(dtype.bits() / 8, 0, &shape, &strides)?;
     importer.blob(name, form, data.swapped_if(is_big_endian, dtype)).map(Some)
 }
 

@@ -147,7 +147,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
     }
 
     fn map(&mut self, entries: &[Id]) -> Result<Map> {
-        let (mut map, mut stand_ins) = (Map::new(), HashSet::new());
+        let mut map = Map::new();
+        let mut stand_ins = HashSet::new();
         for (at, pair) in entries.chunks_exact(2).enumerate() {
             let given = self.value(pair[0])?;
             let position = || Key::List(vec!["object".into(), at.into()]);
@@ -325,7 +326,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         arguments: &[Id],
         call: &Call,
     ) -> Result<Option<Value>> {
-        let (pickle, limits) = (self.pickle, self.importer.limits);
+        let pickle = self.pickle;
+        let limits = self.importer.limits;
         let plain = |dims, is_column_major| -> Result<_> {
             let mut dims = pickle.sizes(dims, &limits)?;
             let mut axes = Vec::from_iter(0..dims.len());

@@ -81,7 +81,8 @@ impl Data {
 
     /// Applies PyTorch's lazy conjugation and negation.
     pub fn with_signs(self, dtype: DType, conjugate: bool, negate: bool) -> Self {
-        let (word, is_complex) = (dtype.word_bytes(), matches!(dtype, DType::C64 | DType::C128));
+        let word = dtype.word_bytes();
+        let is_complex = matches!(dtype, DType::C64 | DType::C128);
         if !(negate || conjugate && is_complex) {
             return self;
         }

@@ -79,7 +79,8 @@ impl Computed for Sparse {
     }
 
     fn compute(&self, offset: usize, slab: &mut [u8]) -> Result<()> {
-        let (row_bytes, width) = (self.row_bytes(), self.form.dtype.bits() / 8);
+        let row_bytes = self.row_bytes();
+        let width = self.form.dtype.bits() / 8;
         let rows = offset / row_bytes..(offset + slab.len()) / row_bytes;
         let Some(pointers) = self.row_pointers.as_ref().filter(|_| self.values.len > 0) else {
             let numbers = read(&self.indices, 0..count(&self.indices))?;
@@ -108,7 +109,8 @@ impl Computed for Sparse {
             Damaged,
             "the row pointers of a sparse array are out of order"
         );
-        let (first, end) = (pointers[0], pointers[rows.len()]);
+        let first = pointers[0];
+        let end = pointers[rows.len()];
         let columns = read(&self.indices, first..end)?;
         let values = self.values.read(first * width..end * width)?;
         for (row, ends) in slab.chunks_mut(row_bytes).zip(pointers.windows(2)) {

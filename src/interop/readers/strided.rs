@@ -51,7 +51,9 @@ impl Data {
                 self.len
             )
         };
-        let (mut axes, mut len, mut reach) = (Vec::new(), width, width);
+        let mut axes = Vec::new();
+        let mut len = width;
+        let mut reach = width;
         for (&dim, &stride) in dims.iter().zip(strides).rev().filter(|(dim, _)| **dim > 1) {
             let from = stride.checked_mul(width).ok_or_else(outside)?;
             reach = from
@@ -79,7 +81,8 @@ impl Data {
 impl Computed for Strided {
     fn slab_at(&self, offset: usize) -> Range<usize> {
         let Axis { len, to, .. } = self.axes[self.cut];
-        let (whole_axis, slab) = (len * to, SLAB_BYTES / to * to);
+        let whole_axis = len * to;
+        let slab = SLAB_BYTES / to * to;
         let axis_start = offset - offset % whole_axis;
         let start = offset - offset % whole_axis % slab;
         start..(start + slab).min(axis_start + whole_axis)

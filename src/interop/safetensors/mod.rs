@@ -65,8 +65,10 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
     let invalid = |cause: serde_json::Error| err!(Damaged, "the header is not valid: {cause}");
     let entries: IndexMap<String, &RawValue> = serde_json::from_slice(&header).map_err(invalid)?;
     settings.limits.check_entries(entries.len())?;
-    let (origin, data) = (Origin::new(input.path(), settings), 8 + length);
-    let (mut state, mut ranges) = (State::new(), Vec::with_capacity(entries.len()));
+    let origin = Origin::new(input.path(), settings);
+    let data = 8 + length;
+    let mut state = State::new();
+    let mut ranges = Vec::with_capacity(entries.len());
     for (name, entry) in &entries {
         if name == METADATA {
             *state.metadata_mut() = serde_json::from_str::<Option<_>>(entry.get())
@@ -118,11 +120,13 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
 }
 
 pub(super) fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
-    let (blobs, metadata) = (&flat.blobs, flat.state.metadata());
+    let blobs = &flat.blobs;
+    let metadata = flat.state.metadata();
     // The format allows no padding, so wide types go first and every blob ends up aligned.
     let mut order: Vec<_> = (0..blobs.len()).collect();
     order.sort_by_key(|&at| Reverse(blobs[at].1.dtype().bits()));
-    let (mut offsets, mut end) = (vec![(0, 0); blobs.len()], 0usize);
+    let mut offsets = vec![(0, 0); blobs.len()];
+    let mut end = 0usize;
     for &at in &order {
         let start = end;
         end = end

@@ -45,7 +45,8 @@ impl Client {
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let ((sender, receiver), future) = (mpsc::channel(), request(self.store.clone()));
+        let (sender, receiver) = mpsc::channel();
+        let future = request(self.store.clone());
         self.runtime.spawn(async move { drop(sender.send(future.await)) });
         Reply(receiver)
     }
@@ -144,7 +145,8 @@ impl Bucket {
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let (client, mut tries) = (self.client()?, 1);
+        let client = self.client()?;
+        let mut tries = 1;
         loop {
             match client.start(&request).wait() {
                 Err(error) if tries < 8 && was_cut(&error) => tries += 1,

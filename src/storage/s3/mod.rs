@@ -64,7 +64,8 @@ impl Prefix {
     fn expect_conditional_puts(&self) -> Result<()> {
         let known = &self.bucket.client()?.has_conditional_puts;
         if !known.load(Relaxed) {
-            let (name, empty) = (temporary_name(), Bytes::new());
+            let name = temporary_name();
+            let empty = Bytes::new();
             let probe = self.object(&name)?;
             let overwrote = probe.create(&empty).and_then(|_| probe.create(&empty));
             drop(self.remove(&name));

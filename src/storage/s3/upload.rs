@@ -60,7 +60,8 @@ impl ObjectUpload {
     }
 
     fn send_part(&mut self) -> Result<()> {
-        let (Object { bucket, key, .. }, number) = (self.object.clone(), self.parts());
+        let Object { bucket, key, .. } = self.object.clone();
+        let number = self.parts();
         ensure!(number < MOST_PARTS, Limit, "the object needs more than {MOST_PARTS} parts");
         let id = match &self.id {
             Some(id) => id.clone(),
@@ -94,7 +95,8 @@ impl ObjectUpload {
             });
         };
         let completed = self.object.request("write", |s3, key| {
-            let (id, parts) = (id.clone(), self.done.clone());
+            let id = id.clone();
+            let parts = self.done.clone();
             async move { s3.complete_multipart(&key, &id, parts).await }
         });
         match completed {

@@ -38,7 +38,8 @@ fn a_stalled_save_keeps_the_values_that_it_was_given() {
 
 #[test]
 fn gpu_values_are_staged_before_the_call_returns() {
-    let (gpu, (disk, store)) = (TestGpu::new(), stalled(&StoreOptions::new()));
+    let gpu = TestGpu::new();
+    let (disk, store) = stalled(&StoreOptions::new());
     let mut blob = Blob::<u32>::zeros([5000]).unwrap();
     gpu.write_later(&mut blob.write_only_gpu_data_on(&gpu.stream()).unwrap(), &[1; 5000]);
     let pending = store.save_async(1, holding(&blob)).unwrap();
@@ -78,7 +79,8 @@ fn past_the_budget_the_caller_waits() {
 fn a_hundred_saves_to_a_slow_disk_use_two_buffers() {
     let (disk, store) =
         stalled(&StoreOptions::new().memory_budget(0).retention(Retention::new().last(1)));
-    let (mut blob, mut addresses) = (Blob::<u32>::zeros([5000]).unwrap(), HashSet::new());
+    let mut blob = Blob::<u32>::zeros([5000]).unwrap();
+    let mut addresses = HashSet::new();
     blob.mutable_cpu_data().unwrap();
     let mut decoys = Vec::new();
     for step in 0..100 {

@@ -8,8 +8,8 @@ use crate::{ErrorKind, Retention, Store, StoreOptions};
 
 fn two_handles(second: StoreOptions) -> (SimulatedDisk, Store, Store) {
     let disk = SimulatedDisk::default();
-    let (ours, theirs) =
-        (open(&disk, &StoreOptions::new()).unwrap(), open(&disk, &second).unwrap());
+    let ours = open(&disk, &StoreOptions::new()).unwrap();
+    let theirs = open(&disk, &second).unwrap();
     ours.save(1, &state(1)).unwrap();
     (disk, ours, theirs)
 }
