@@ -34,60 +34,54 @@
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("parablob needs a 64-bit, little-endian target");
 
+mod backend;
+mod base;
 mod blob;
 mod checkpoint;
 mod codec;
 mod device;
-mod dtype;
-mod element;
-mod error;
 pub mod exec;
+mod flow;
 mod format;
 #[cfg(fuzzing)]
 pub mod fuzzing;
-mod hash;
 mod interop;
-mod limits;
+mod locate;
 mod memory;
-mod numbers;
-mod parallel;
 mod philox;
-mod progress;
 mod resource;
-mod shape;
-mod simd;
 mod state;
-mod storage;
 mod store;
 mod tools;
-mod wire;
+mod types;
 
 pub use half::{bf16, f16};
 
+pub use base::error::{Error, ErrorKind, Result, escape};
+pub use base::limits::Limits;
+pub use base::progress::Progress;
 pub use blob::{AnyBlob, Blob, BlobProto};
 pub use checkpoint::{Checkpoint, Verification};
 pub use device::{Context, GpuInfo, Stream, gpus};
-pub use dtype::DType;
-pub use element::{Complex, Contents, Element, Float, Real, Untyped};
-pub use error::{Error, ErrorKind, Result, escape};
+pub use flow::LazyBlob;
 pub use interop::Format;
-pub use limits::Limits;
+pub use locate::{
+    ExportReport, FileSink, OpenOptions, SaveOptions, Writer, load, open, open_mapped, save,
+};
 pub use memory::{
     ChannelLayout, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, Layout, SyncedMemory,
 };
-pub use progress::Progress;
 #[cfg(feature = "cudnn")]
 pub use resource::CudnnDropout;
 pub use resource::{
     CpuSpace, Dropout, GpuSpace, ParallelRandom, Philox, Random, RandomStreams, Request, Resource,
     ResourceManager, TempSpace, TempStats,
 };
-pub use state::{FromValue, Int, Key, LazyBlob, LoadReport, Map, State, Target, Value};
+pub use state::{FromValue, Int, Key, LoadReport, Map, State, Target, Value};
 pub use store::{
-    Goal, NewStep, PendingSave, PruneReport, Resumed, Retention, Saved, Step, Store, StoreOptions,
-    StoreVerification,
+    Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed, Retention, Saved, Step,
+    Store, StoreOptions, StoreVerification,
 };
-pub use tools::{
-    Change, Difference, ExportReport, FileSink, OpenOptions, Overflows, SaveOptions, Stats, Writer,
-    diff, load, open, open_mapped, save,
-};
+pub use tools::{Change, Difference, Overflows, Stats, diff};
+pub use types::dtype::DType;
+pub use types::element::{Complex, Contents, Element, Float, Real, Untyped};

@@ -4,26 +4,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use parablob::{Checkpoint, LazyBlob, OpenOptions, Progress, SaveOptions, State, Value};
+use parablob::{Checkpoint, LazyBlob, Limits, OpenOptions, Progress, SaveOptions, State, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::errors::Raise;
-use crate::from_python::{Encoder, to_value};
+use crate::from_python::{ChosenLimits, Encoder, to_state};
 use crate::to_python::to_object;
 use crate::waiting::interruptible;
 
-pub fn state_of(
-    object: &Bound<'_, PyAny>,
-    hook: &Bound<'_, PyAny>,
-    metadata: BTreeMap<String, String>,
-) -> PyResult<State> {
-    let mut state = State::from_root(to_value(object, hook)?);
-    *state.metadata_mut() = metadata;
-    Ok(state)
-}
-
 #[pyfunction]
+#[pyo3(signature = (object, hook, path, *, metadata, compress, durable, limits))]
 pub fn save(
     object: &Bound<'_, PyAny>,
     hook: &Bound<'_, PyAny>,
@@ -31,10 +22,13 @@ pub fn save(
     metadata: BTreeMap<String, String>,
     compress: bool,
     durable: bool,
+    limits: ChosenLimits,
 ) -> PyResult<()> {
-    let state = state_of(object, hook, metadata)?;
+    let mut state = to_state(object, hook, limits.0)?;
+    *state.metadata_mut() = metadata;
     let progress = Progress::new();
-    let options = SaveOptions::new().compress(compress).durable(durable).progress(&progress);
+    let options =
+        SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
     interruptible(object.py(), &progress, || options.save(&state, path))
 }
 
@@ -47,13 +41,11 @@ pub struct File {
     progress: Progress,
 }
 
-impl From<Checkpoint> for File {
-    fn from(checkpoint: Checkpoint) -> Self {
-        Self { checkpoint, progress: Progress::new() }
-    }
-}
-
 impl File {
+    pub fn from_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Self {
+        Self { checkpoint, progress }
+    }
+
     fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
         let Some(bounds) = bounds else { return self.checkpoint.value(name).cloned() };
         let ranges: Vec<Range<_>> = bounds.into_iter().map(|(start, end)| start..end).collect();
@@ -68,18 +60,21 @@ impl File {
 #[pymethods]
 impl File {
     #[new]
+    #[pyo3(signature = (path, *, format, verify, mmap, limits))]
     fn new(
         py: Python<'_>,
         path: PathBuf,
         format: Option<&str>,
         verify: bool,
         mmap: bool,
+        limits: ChosenLimits,
     ) -> PyResult<Self> {
         let format = format.map(str::parse).transpose().raise()?;
         let progress = Progress::new();
-        let options = format
-            .into_iter()
-            .fold(OpenOptions::new().verify(verify).progress(&progress), OpenOptions::format);
+        let options = format.into_iter().fold(
+            OpenOptions::new().verify(verify).limits(limits.0).progress(&progress),
+            OpenOptions::format,
+        );
         let opened = py.detach(|| {
             if mmap {
                 // SAFETY: `load` passes on to its caller the rule that a mapped file must not change.
@@ -157,6 +152,7 @@ impl File {
     }
 
     /// Fills tensors by name. Returns the names that are missing, and those that are unused.
+    #[pyo3(signature = (targets, *, strict))]
     fn load_into<'py>(
         &self,
         py: Python<'py>,
@@ -164,19 +160,19 @@ impl File {
         strict: bool,
     ) -> PyResult<(Vec<String>, Vec<String>)> {
         let none = py.None().into_bound(py);
-        let mut encoder = Encoder::new(&none);
+        let mut encoder = Encoder::new(&none, Limits::default());
         let blobs =
             targets.into_iter().map(|(name, capsule)| Ok((name, encoder.blob(&capsule, true)?)));
         let mut blobs = blobs.collect::<parablob::Result<Vec<_>>>().raise()?;
         let targets = blobs.iter_mut().map(|(name, blob)| (&*name, blob));
-        let report = py.detach(|| {
+        let report = interruptible(py, &self.progress, || {
             if strict {
                 self.checkpoint.load_into(targets).map(|()| Default::default())
             } else {
                 self.checkpoint.load_matching(targets)
             }
         });
-        report.map(|report| (report.missing, report.unused)).raise()
+        report.map(|report| (report.missing, report.unused))
     }
 
     /// Fills each tensor with a box of a saved one, all in one parallel pass.
@@ -186,7 +182,7 @@ impl File {
         targets: Vec<(String, Bounds, Bound<'py, PyCapsule>)>,
     ) -> PyResult<()> {
         let none = py.None().into_bound(py);
-        let mut encoder = Encoder::new(&none);
+        let mut encoder = Encoder::new(&none, Limits::default());
         let mut boxes = State::new();
         let mut blobs = Vec::new();
         for (name, bounds, capsule) in targets {
@@ -200,6 +196,8 @@ impl File {
                 .raise()?;
             blobs.push((label, encoder.blob(&capsule, true).raise()?));
         }
-        py.detach(|| boxes.load_into(blobs.iter_mut().map(|(name, blob)| (&*name, blob)))).raise()
+        interruptible(py, &self.progress, || {
+            boxes.load_into(blobs.iter_mut().map(|(name, blob)| (&*name, blob)))
+        })
     }
 }

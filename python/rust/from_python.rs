@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use parablob::{AnyBlob, DType, Error, ErrorKind, Int, Key, LazyBlob, Limits, Map, Value, escape};
+use parablob::{
+    AnyBlob, DType, Error, ErrorKind, Int, Key, LazyBlob, Limits, Map, State, Value, escape,
+};
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use crate::dlpack::Borrowed;
-use crate::errors::exception;
+use crate::errors::{Raise, exception};
 
 pub const TUPLE: &str = "tuple";
 /// These two are kinds of value in a file, and tags only on their way to and from Python.
@@ -120,15 +122,66 @@ pub struct Encoder<'a, 'py> {
     open: Vec<usize>,
     /// Tensors over the same bytes are tied. Each blob keeps its tensor, and so its address, alive.
     storages: HashMap<(usize, DType, usize), AnyBlob>,
+    limits: Limits,
+    /// Counted before anything is copied, since running out of memory would end the process.
+    entries: usize,
+    index_bytes: usize,
 }
 
-pub fn to_value(object: &Bound<'_, PyAny>, hook: &Bound<'_, PyAny>) -> PyResult<Value> {
-    Encoder::new(hook).value(object).map_err(|failure| failure.into_exception(object.py()))
+/// A dict of the limits that differ from the defaults.
+#[derive(Clone, Copy)]
+pub struct ChosenLimits(pub Limits);
+
+impl FromPyObject<'_, '_> for ChosenLimits {
+    type Error = PyErr;
+
+    fn extract(object: pyo3::Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let mut limits = Limits::default();
+        for (name, value) in object.extract::<HashMap<String, usize>>()? {
+            limits.set(&name, value).raise()?;
+        }
+        Ok(Self(limits))
+    }
+}
+
+pub fn to_state(
+    object: &Bound<'_, PyAny>,
+    hook: &Bound<'_, PyAny>,
+    limits: Limits,
+) -> PyResult<State> {
+    let root = Encoder::new(hook, limits).value(object);
+    root.map(State::from_root).map_err(|failure| failure.into_exception(object.py()))
 }
 
 impl<'a, 'py> Encoder<'a, 'py> {
-    pub fn new(hook: &'a Bound<'py, PyAny>) -> Self {
-        Self { hook, open: Vec::new(), storages: HashMap::new() }
+    pub fn new(hook: &'a Bound<'py, PyAny>, limits: Limits) -> Self {
+        Self {
+            hook,
+            open: Vec::new(),
+            storages: HashMap::new(),
+            limits,
+            entries: 0,
+            index_bytes: 0,
+        }
+    }
+
+    /// Counts the items of a container, or the length of a string, that is about to be converted.
+    fn count(&mut self, entries: usize, bytes: usize) -> parablob::Result<()> {
+        self.entries += entries;
+        self.index_bytes += bytes;
+        let Limits { entries, index_bytes, .. } = self.limits;
+        let message = if self.entries > entries {
+            format!(
+                "the number of values is past the entries limit of {entries}; an array holds any number"
+            )
+        } else if self.index_bytes > index_bytes {
+            format!(
+                "the strings and bytes are past the index_bytes limit of {index_bytes}; an array holds any amount"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Limit, message))
     }
 
     pub fn blob(
@@ -149,6 +202,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
     }
 
     fn value(&mut self, object: &Bound<'py, PyAny>) -> Result<Value, Failure> {
+        self.count(0, text_length(object)?)?;
         if let Some(scalar) = scalar(object)? {
             return Ok(scalar.into());
         } else if self.open.contains(&object.as_ptr().addr()) {
@@ -157,7 +211,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
                 "there is a cycle: this object contains itself",
             )
             .into());
-        } else if self.open.len() > 2 * Limits::default().nesting {
+        } else if self.open.len() > self.limits.nesting.saturating_mul(2) {
             return Err(
                 Error::new(ErrorKind::Limit, "the tree is deeper than the nesting limit").into()
             );
@@ -172,9 +226,11 @@ impl<'a, 'py> Encoder<'a, 'py> {
         Ok(if let Ok(capsule) = object.cast_exact::<PyCapsule>() {
             self.blob(capsule, false)?.into()
         } else if let Ok(dict) = object.cast_exact::<PyDict>() {
+            self.count(dict.len(), 0)?;
             let mut map = Map::new();
             // A copy, since a hook may let another thread change the dict.
             for (key, item) in dict.copy()?.iter() {
+                self.count(0, text_length(&key)?)?;
                 let key = key_of(&key, 0)?;
                 let value = self.value(&item).map_err(|failure| failure.under(&key))?;
                 map.insert(key, value)?;
@@ -206,13 +262,25 @@ impl<'a, 'py> Encoder<'a, 'py> {
 
     fn items(
         &mut self,
-        items: impl Iterator<Item = Bound<'py, PyAny>>,
+        items: impl ExactSizeIterator<Item = Bound<'py, PyAny>>,
     ) -> Result<Vec<Value>, Failure> {
-        items
-            .enumerate()
-            .map(|(at, item)| self.value(&item).map_err(|failure| failure.under(at)))
-            .collect()
+        self.count(items.len(), 0)?;
+        let mut values = Vec::new();
+        values
+            .try_reserve_exact(items.len())
+            .map_err(|cause| Error::new(ErrorKind::OutOfMemory, cause.to_string()))?;
+        for (at, item) in items.enumerate() {
+            values.push(self.value(&item).map_err(|failure| failure.under(at))?);
+        }
+        Ok(values)
     }
+}
+
+/// The least that a string or bytes add to the index.
+fn text_length(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let is_text =
+        object.is_exact_instance_of::<PyString>() || object.is_exact_instance_of::<PyBytes>();
+    if is_text { object.len() } else { Ok(0) }
 }
 
 /// Only the exact types, since a subclass would come back as its base.

@@ -4,6 +4,8 @@ mod dlpack;
 mod errors;
 mod file;
 mod from_python;
+mod pending;
+mod process;
 mod store;
 mod to_python;
 mod waiting;
@@ -17,7 +19,11 @@ mod _native {
     #[pymodule_export]
     use crate::from_python::{Boxes, Tagged, flat_part};
     #[pymodule_export]
-    use crate::store::{Pending, Store};
+    use crate::pending::Pending;
+    #[pymodule_export]
+    use crate::process::fail_at_exit;
+    #[pymodule_export]
+    use crate::store::{Store, repair};
 
     #[allow(non_upper_case_globals)]
     #[pymodule_export]

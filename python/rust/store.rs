@@ -1,100 +1,154 @@
-//! A store, and its background saves.
+//! A store.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
-use parablob::{Goal, NewStep, PendingSave, Progress, Retention, Saved, Step, StoreOptions};
-use pyo3::exceptions::PyTimeoutError;
+use parablob::{
+    Error, ErrorKind, Goal, Limits, NewStep, Progress, Repair, Resumed, Retention, Saved, Step,
+    StoreOptions,
+};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
 use crate::errors::Raise;
-use crate::file::{File, state_of};
+use crate::file::File;
+use crate::from_python::{ChosenLimits, to_state};
+use crate::pending::Pending;
+use crate::process::OfProcess;
 use crate::to_python::to_object;
 use crate::waiting::interruptible;
 
-/// A forked child has none of its parent's threads, so it must neither wait for them nor take
-/// their locks: it lets go of what it inherited without dropping it.
-struct OfProcess<T> {
-    process: u32,
-    value: Option<T>,
+#[derive(FromPyObject)]
+struct Rules {
+    last: Option<usize>,
+    every: Option<u64>,
+    best: Vec<Best>,
 }
 
-impl<T> OfProcess<T> {
-    fn new(value: T) -> Self {
-        Self { process: std::process::id(), value: Some(value) }
-    }
-
-    fn get(&mut self) -> &mut Option<T> {
-        if std::mem::replace(&mut self.process, std::process::id()) != std::process::id() {
-            std::mem::forget(self.value.take());
-        }
-        &mut self.value
-    }
+#[derive(FromPyObject)]
+struct Best {
+    metric: String,
+    higher_is_better: bool,
+    count: usize,
 }
 
-impl<T> Drop for OfProcess<T> {
-    fn drop(&mut self) {
-        self.get();
-    }
-}
-
-/// The last steps, every so many, and the best by metrics, each with whether higher is better.
-type Rules = (Option<usize>, Option<u64>, Vec<(String, bool, usize)>);
-
-fn retention((last, every, best): Rules) -> Retention {
-    let rules = every
-        .into_iter()
-        .fold(last.into_iter().fold(Retention::new(), Retention::last), Retention::every);
-    best.into_iter().fold(rules, |rules, (name, higher, count)| {
-        rules.best(name, if higher { Goal::Max } else { Goal::Min }, count)
-    })
-}
-
-/// A number, metrics, whether to replace, and whether to pin.
-type Label = (u64, BTreeMap<String, f64>, bool, bool);
-
-fn new_step((step, metrics, replace, pinned): Label) -> NewStep {
-    metrics
-        .into_iter()
-        .fold(NewStep::new(step).replace(replace).pinned(pinned), |step, (name, value)| {
-            step.metric(name, value)
+impl From<Rules> for Retention {
+    fn from(Rules { last, every, best }: Rules) -> Self {
+        let rules = last.into_iter().fold(Self::new(), Self::last);
+        let rules = every.into_iter().fold(rules, Self::every);
+        best.into_iter().fold(rules, |rules, Best { metric, higher_is_better, count }| {
+            rules.best(metric, if higher_is_better { Goal::Max } else { Goal::Min }, count)
         })
+    }
 }
 
-type StepFields = (u64, f64, BTreeMap<String, f64>, u64, u64, bool, usize);
+#[derive(FromPyObject)]
+struct Settings {
+    location: PathBuf,
+    rules: Rules,
+    create: bool,
+    compress: bool,
+    delta: bool,
+    reuse: bool,
+    verify_reused: Option<bool>,
+    memory_budget: Option<usize>,
+    limits: ChosenLimits,
+}
 
-fn fields(step: Step) -> StepFields {
-    let time = step.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-    (step.step, time, step.metrics, step.bytes, step.added_bytes, step.pinned, step.ranks)
+#[derive(FromPyObject)]
+struct Label {
+    step: u64,
+    metrics: BTreeMap<String, f64>,
+    replace: bool,
+    pin: bool,
+}
+
+impl From<Label> for NewStep {
+    fn from(label: Label) -> Self {
+        let step = Self::new(label.step).replace(label.replace).pinned(label.pin);
+        label.metrics.into_iter().fold(step, |step, (name, value)| step.metric(name, value))
+    }
+}
+
+/// The arguments of Python's `Step`.
+#[derive(IntoPyObject)]
+struct StepFields {
+    step: u64,
+    time: f64,
+    metrics: BTreeMap<String, f64>,
+    bytes: u64,
+    added_bytes: u64,
+    pinned: bool,
+    ranks: usize,
+}
+
+impl From<Step> for StepFields {
+    fn from(Step { step, time, metrics, bytes, added_bytes, pinned, ranks, .. }: Step) -> Self {
+        let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        Self { step, time, metrics, bytes, added_bytes, pinned, ranks }
+    }
 }
 
 fn texts(errors: &[parablob::Error]) -> Vec<String> {
     errors.iter().map(ToString::to_string).collect()
 }
 
-/// The step, and the warnings.
-type Outcome = (StepFields, Vec<String>);
+#[derive(IntoPyObject)]
+pub struct SavedFields {
+    step: StepFields,
+    warnings: Vec<String>,
+}
 
-fn outcome(saved: Saved) -> Outcome {
-    (fields(saved.step), texts(&saved.warnings))
+impl From<Saved> for SavedFields {
+    fn from(saved: Saved) -> Self {
+        Self { step: saved.step.into(), warnings: texts(&saved.warnings) }
+    }
+}
+
+#[derive(IntoPyObject)]
+struct ResumedFields<T> {
+    step: u64,
+    state: T,
+    skipped: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl<T> ResumedFields<T> {
+    fn new<S>(resumed: &Resumed<S>, state: T) -> Self {
+        Self {
+            step: resumed.step.step,
+            state,
+            skipped: texts(&resumed.skipped),
+            warnings: texts(&resumed.warnings),
+        }
+    }
+}
+
+/// Why a step did not load.
+#[derive(FromPyObject)]
+struct Loss {
+    message: String,
+    /// A file is missing or ends early, as in a store that was copied in part.
+    is_cut_short: bool,
 }
 
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Store {
     path: PathBuf,
     options: StoreOptions,
+    limits: Limits,
     store: Mutex<OfProcess<Arc<parablob::Store>>>,
 }
 
 impl Store {
-    fn handle(&self) -> parablob::Result<Arc<parablob::Store>> {
+    fn handle(&self) -> PyResult<Arc<parablob::Store>> {
+        // The lock is taken only with the GIL, so a fork never finds it held.
         match self.store.lock().unwrap_or_else(PoisonError::into_inner).get() {
             Some(store) => Ok(store.clone()),
-            empty => Ok(empty.insert(Arc::new(self.options.open(&self.path)?)).clone()),
+            empty => Ok(empty.insert(Arc::new(self.options.open(&self.path).raise()?)).clone()),
         }
     }
 
@@ -103,32 +157,39 @@ impl Store {
         py: Python<'_>,
         work: impl FnOnce(&parablob::Store) -> parablob::Result<T> + Send,
     ) -> PyResult<T> {
-        // The lock is taken only with the GIL, so a fork never finds it held.
-        let store = self.handle().raise()?;
+        let store = self.handle()?;
         py.detach(|| work(&store)).raise()
+    }
+
+    /// Reads through a handle of its own, so that Ctrl-C cancels this call and no later one.
+    /// Python has waited for the background saves.
+    fn reading<T: Send>(
+        &self,
+        py: Python<'_>,
+        progress: &Progress,
+        work: impl FnOnce(&parablob::Store) -> parablob::Result<T> + Send,
+    ) -> PyResult<T> {
+        let options = self.options.clone().create(false).progress(progress);
+        interruptible(py, progress, || work(&options.open(&self.path)?))
     }
 }
 
 #[pymethods]
 impl Store {
     #[new]
-    fn new(
-        py: Python<'_>,
-        path: PathBuf,
-        rules: Rules,
-        switches: (bool, bool, bool, bool),
-        memory_budget: Option<usize>,
-    ) -> PyResult<Self> {
-        let (create, compress, delta, reuse) = switches;
+    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
         let options = StoreOptions::new()
-            .create(create)
-            .compress(compress)
-            .delta(delta)
-            .reuse(reuse)
-            .retention(retention(rules));
-        let options = memory_budget.into_iter().fold(options, StoreOptions::memory_budget);
-        let store = py.detach(|| options.open(&path)).raise()?;
-        Ok(Self { path, options, store: Mutex::new(OfProcess::new(Arc::new(store))) })
+            .create(settings.create)
+            .compress(settings.compress)
+            .delta(settings.delta)
+            .reuse(settings.reuse)
+            .limits(settings.limits.0)
+            .retention(settings.rules.into());
+        let options = settings.memory_budget.into_iter().fold(options, StoreOptions::memory_budget);
+        let options = settings.verify_reused.into_iter().fold(options, StoreOptions::verify_reused);
+        let store = py.detach(|| options.open(&settings.location)).raise()?;
+        let store = Mutex::new(OfProcess::new(Arc::new(store)));
+        Ok(Self { path: settings.location, options, limits: settings.limits.0, store })
     }
 
     fn save(
@@ -136,14 +197,12 @@ impl Store {
         object: &Bound<'_, PyAny>,
         hook: &Bound<'_, PyAny>,
         label: Label,
-    ) -> PyResult<Outcome> {
-        let state = state_of(object, hook, BTreeMap::new())?;
-        let store = self.handle().raise()?;
+    ) -> PyResult<SavedFields> {
+        let state = to_state(object, hook, self.limits)?;
+        let store = self.handle()?;
         let progress = Progress::new();
-        interruptible(object.py(), &progress, || {
-            store.save(new_step(label).progress(&progress), &state)
-        })
-        .map(outcome)
+        let step = NewStep::from(label).progress(&progress);
+        interruptible(object.py(), &progress, || store.save(step, &state)).map(Saved::into)
     }
 
     fn save_async(
@@ -152,11 +211,12 @@ impl Store {
         hook: &Bound<'_, PyAny>,
         label: Label,
     ) -> PyResult<Pending> {
-        let state = state_of(object, hook, BTreeMap::new())?;
-        let pending = self.with(object.py(), |store| store.save_async(new_step(label), &state))?;
-        Ok(Pending { save: OfProcess::new(pending), outcome: None })
+        let state = to_state(object, hook, self.limits)?;
+        let pending = self.with(object.py(), |store| store.save_async(label, &state))?;
+        Ok(pending.into())
     }
 
+    #[pyo3(signature = (object, hook, *, step, rank, ranks))]
     fn save_part<'py>(
         &self,
         object: &Bound<'py, PyAny>,
@@ -165,8 +225,8 @@ impl Store {
         rank: usize,
         ranks: usize,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let state = state_of(object, hook, BTreeMap::new())?;
-        let store = self.handle().raise()?;
+        let state = to_state(object, hook, self.limits)?;
+        let store = self.handle()?;
         let progress = Progress::new();
         let receipt = interruptible(object.py(), &progress, || {
             store.save_part(NewStep::new(step).progress(&progress), rank, ranks, &state)
@@ -179,38 +239,65 @@ impl Store {
         py: Python<'_>,
         label: Label,
         receipts: Vec<PyBackedBytes>,
-    ) -> PyResult<Outcome> {
-        self.with(py, |store| store.commit_parts(new_step(label), &receipts)).map(outcome)
+    ) -> PyResult<SavedFields> {
+        self.with(py, |store| store.commit_parts(label, &receipts)).map(Saved::into)
     }
 
-    fn steps(&self, py: Python<'_>) -> PyResult<(Vec<StepFields>, Vec<String>)> {
-        self.with(py, |store| {
-            Ok((store.steps()?.into_iter().map(fields).collect(), texts(&store.warnings()?)))
-        })
+    fn discard_parts(&self, py: Python<'_>, receipts: Vec<PyBackedBytes>) -> PyResult<()> {
+        self.with(py, |store| store.discard_parts(&receipts))
+    }
+
+    fn steps(&self, py: Python<'_>) -> PyResult<Vec<StepFields>> {
+        self.with(py, |store| Ok(store.steps()?.into_iter().map(Step::into).collect()))
+    }
+
+    fn warnings(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.with(py, |store| Ok(texts(&store.warnings()?)))
     }
 
     fn open(&self, py: Python<'_>, step: u64) -> PyResult<File> {
-        self.with(py, |store| store.open_step(step)).map(File::from)
+        let progress = Progress::new();
+        let checkpoint = self.reading(py, &progress, |store| store.open_step(step))?;
+        Ok(File::from_checkpoint(checkpoint, progress))
     }
 
-    /// The step, why others were skipped, and what it holds.
     fn resume<'py>(
         &self,
         hook: &Bound<'py, PyAny>,
-    ) -> PyResult<Option<(Outcome, Bound<'py, PyAny>)>> {
-        let resumed = self.with(hook.py(), |store| store.resume_with(|step| step.load()))?;
+    ) -> PyResult<Option<ResumedFields<Bound<'py, PyAny>>>> {
+        let resumed = self
+            .reading(hook.py(), &Progress::new(), |store| store.resume_with(|step| step.load()))?;
         resumed
-            .map(|resumed| {
-                Ok((
-                    (fields(resumed.step), texts(&resumed.skipped)),
-                    to_object(resumed.state.root(), hook)?,
-                ))
-            })
+            .map(|resumed| Ok(ResumedFields::new(&resumed, to_object(resumed.state.root(), hook)?)))
             .transpose()
     }
 
+    /// Resumes with `load` as the check. It is given a step's number, and returns `None` if that
+    /// has loaded, or else what is damaged or gone. An exception ends the search.
+    fn resume_with(&self, py: Python<'_>, load: Py<PyAny>) -> PyResult<Option<ResumedFields<()>>> {
+        let mut raised = None;
+        let resumed = self.with(py, |store| {
+            store.resume_with(|step| {
+                match Python::attach(|py| {
+                    load.call1(py, (step.step(),))?.extract::<Option<Loss>>(py)
+                }) {
+                    Ok(None) => Ok(()),
+                    Ok(Some(Loss { message, is_cut_short: true })) => {
+                        Err(Error::new(ErrorKind::Truncated, message))
+                    }
+                    Ok(Some(Loss { message, .. })) => Err(Error::new(ErrorKind::Damaged, message)),
+                    Err(exception) => {
+                        raised = Some(exception);
+                        Err(Error::new(ErrorKind::Cancelled, "the load raised an exception"))
+                    }
+                }
+            })
+        });
+        Ok(raised.map_or(resumed, Err)?.map(|resumed| ResumedFields::new(&resumed, ())))
+    }
+
     fn prune(&self, py: Python<'_>, rules: Rules) -> PyResult<Vec<u64>> {
-        self.with(py, |store| Ok(store.prune(&retention(rules))?.pruned))
+        self.with(py, |store| Ok(store.prune(&rules.into())?.pruned))
     }
 
     fn rewind(&self, py: Python<'_>, step: u64) -> PyResult<Vec<u64>> {
@@ -221,50 +308,50 @@ impl Store {
         self.with(py, |store| store.remove(step).map(drop))
     }
 
+    #[pyo3(signature = (step, *, pinned))]
     fn pin(&self, py: Python<'_>, step: u64, pinned: bool) -> PyResult<()> {
         self.with(py, |store| store.pin(step, pinned))
     }
 
     fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<()> {
-        self.with(py, |store| store.export(step, path))
-    }
-
-    fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, parablob::Store::wait)
+        self.reading(py, &Progress::new(), |store| store.export(step, path))
     }
 }
 
-#[pyclass(module = "parablob._native")]
-pub struct Pending {
-    save: OfProcess<PendingSave>,
-    outcome: Option<parablob::Result<Saved>>,
+/// The arguments of Python's `RepairReport`.
+#[derive(IntoPyObject)]
+pub struct RepairFields {
+    root: Option<u64>,
+    other_roots: Vec<u64>,
+    adopted: Vec<u64>,
+    forgotten: Vec<u64>,
+    damaged: Vec<u64>,
+    set_aside: BTreeMap<String, String>,
 }
 
-#[pymethods]
-impl Pending {
-    fn done(&mut self) -> bool {
-        self.save.get().as_ref().is_none_or(PendingSave::is_finished)
-    }
-
-    fn result(this: &Bound<'_, Self>, timeout: Option<f64>) -> PyResult<Outcome> {
-        let start = Instant::now();
-        while !this.borrow_mut().done() {
-            if timeout.is_some_and(|seconds| start.elapsed().as_secs_f64() >= seconds) {
-                return Err(PyTimeoutError::new_err("the save is still running"));
-            }
-            this.py().detach(|| std::thread::sleep(Duration::from_millis(1)));
-            this.py().check_signals()?;
-        }
-        let mut pending = this.borrow_mut();
-        if let Some(save) = pending.save.get().take() {
-            pending.outcome = Some(save.wait());
-        }
-        let inherited = || {
-            Err(parablob::Error::new(
-                parablob::ErrorKind::InvalidInput,
-                "this save is the parent process's",
-            ))
-        };
-        pending.outcome.clone().unwrap_or_else(inherited).map(outcome).raise()
-    }
+#[pyfunction]
+#[pyo3(signature = (path, *, root, dry_run, limits))]
+pub fn repair(
+    py: Python<'_>,
+    path: PathBuf,
+    root: Option<u64>,
+    dry_run: bool,
+    limits: ChosenLimits,
+) -> PyResult<RepairFields> {
+    let progress = Progress::new();
+    let repair = Repair::new().dry_run(dry_run).limits(limits.0).progress(&progress);
+    let repair = root.into_iter().fold(repair, Repair::root);
+    let report = interruptible(py, &progress, || repair.run(path))?;
+    Ok(RepairFields {
+        root: report.root,
+        other_roots: report.other_roots,
+        adopted: report.adopted.iter().map(|step| step.step).collect(),
+        forgotten: report.forgotten,
+        damaged: report.damaged,
+        set_aside: report
+            .set_aside
+            .into_iter()
+            .map(|(file, reason)| (file.display().to_string(), reason))
+            .collect(),
+    })
 }

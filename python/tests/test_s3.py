@@ -42,6 +42,7 @@ def test_the_rust_suite_of_the_store_passes_on_a_faulty_server(proxy):
     command = [
         "cargo",
         "test",
+        "--workspace",
         "--all-features",
         "--test",
         "suite",

@@ -1,34 +1,35 @@
 //! Filling, copying and adding, on whichever side has the values.
 
-use half::{bf16, f16};
-
 use super::Blob;
+use crate::base::copy::copy_bytes;
+use crate::base::error::{Result, ensure};
+use crate::base::parallel;
 use crate::device::{Elements, Stream};
-use crate::dtype::DType;
-use crate::element::{Contents, Element, bytes_of};
-use crate::error::{Result, ensure};
 use crate::memory::{Head, Intent};
-use crate::parallel;
-use crate::simd::vectorised;
+use crate::types::dtype::DType;
+use crate::types::element::{Contents, Element, bytes_of};
+use crate::types::numbers::add_bytes;
 
 const SPAN_BYTES: usize = 1 << 20;
 
 impl<T: Element> Blob<T> {
     /// Sets every element. A blob that lives on a GPU is filled there, and nothing is copied.
     pub fn fill(&mut self, value: T) -> Result<()> {
-        if self.raw.memory.lives_on_device() {
-            let stream = self.raw.memory.stream()?;
-            return self.raw.memory.overwrite_device(self.size(), &stream, |address| {
-                // SAFETY: we are given the right to write these elements on the stream.
-                unsafe { stream.fill(self.elements(address), bytes_of(&[value])) }
+        self.raw.memory.edit(|memory| {
+            if self.raw.memory.lives_on_device() {
+                let stream = self.raw.memory.stream()?;
+                return memory.overwrite_device(self.size(), &stream, |address| {
+                    // SAFETY: we are given the right to write these elements on the stream.
+                    unsafe { stream.fill(self.elements(address), bytes_of(&[value])) }
+                });
+            }
+            let mut values = memory.write_host::<T>(self.size(), Intent::Overwrite)?;
+            let spans = values.chunks_mut(SPAN_BYTES / size_of::<T>());
+            parallel::for_all(parallel::threads_for(0, self.size()), spans, |span| {
+                span.fill(value)
             });
-        }
-        let threads = parallel::threads_for(0, self.size());
-        let mut values = self.write_only_cpu_data()?;
-        parallel::for_all(threads, values.chunks_mut(SPAN_BYTES / size_of::<T>()), |span| {
-            span.fill(value)
-        });
-        Ok(())
+            Ok(())
+        })
     }
 }
 
@@ -56,31 +57,30 @@ impl<T: Contents> Blob<T> {
 
     pub(crate) fn copy_on(&mut self, source: &Self, stream: Option<&Stream>) -> Result<()> {
         self.raw.form.expect_same(&source.raw.form)?;
-        let to = &self.raw.memory;
+
         let from = &source.raw.memory;
         let size = self.size();
-        match stream {
-            _ if self.shares_data_with(source) || size == 0 => {}
+        self.raw.memory.edit(|to| match stream {
+            _ if self.shares_data_with(source) || size == 0 => Ok(()),
             Some(stream) => {
                 let from = from.read_device::<u8>(size, Some(stream))?;
                 // SAFETY: the views are the rights to read and to write these ranges on the stream.
                 to.overwrite_device(size, stream, |to| unsafe {
                     stream.device().copy(to, from.as_ptr() as u64, size, stream.handle())
-                })?;
+                })
             }
             None => {
                 let from = from.read_host(size)?;
-                parallel::copy(&mut to.write_host(size, Intent::Overwrite)?, &from);
+                copy_bytes(&mut to.write_host(size, Intent::Overwrite)?, &from);
+                Ok(())
             }
-        }
-        to.write_back()
+        })
     }
 
     /// Adds the values of a blob of the same shape, of `f16`, `bf16`, `f32` or `f64`. It runs on
     /// a GPU if either blob's values are only there.
     pub fn add_from(&mut self, other: &Self) -> Result<()> {
-        self.add_on(other, self.stream_for(other)?.as_ref())?;
-        self.raw.memory.write_back()
+        self.add_on(other, self.stream_for(other)?.as_ref())
     }
 
     pub(crate) fn add_on(&mut self, other: &Self, stream: Option<&Stream>) -> Result<()> {
@@ -88,19 +88,23 @@ impl<T: Contents> Blob<T> {
         let dtype = self.dtype();
         let size = self.size();
         expect_addable(dtype)?;
-        if let Some(stream) = stream {
-            let from = other.raw.memory.read_device::<u8>(size, Some(stream))?;
-            let to = self.raw.memory.write_device::<u8>(size, Some(stream), Intent::Modify)?;
-            // SAFETY: the views are the rights to read and to write these elements on the stream.
-            return unsafe { stream.add(self.elements(to.as_ptr() as u64), from.as_ptr() as u64) };
-        }
-        let from = other.raw.memory.read_host::<u8>(size)?;
-        let mut to = self.raw.memory.write_host::<u8>(size, Intent::Modify)?;
-        let spans = to.chunks_mut(SPAN_BYTES).zip(from.chunks(SPAN_BYTES));
-        parallel::for_all(parallel::threads_for(0, size), spans, |(to, from)| {
-            add_bytes(dtype, to, from)
-        });
-        Ok(())
+        self.raw.memory.edit(|memory| {
+            if let Some(stream) = stream {
+                let from = other.raw.memory.read_device::<u8>(size, Some(stream))?;
+                let to = memory.write_device::<u8>(size, Some(stream), Intent::Modify)?;
+                // SAFETY: the views are the rights to read and to write these elements on the stream.
+                return unsafe {
+                    stream.add(self.elements(to.as_ptr() as u64), from.as_ptr() as u64)
+                };
+            }
+            let from = other.raw.memory.read_host::<u8>(size)?;
+            let mut to = memory.write_host::<u8>(size, Intent::Modify)?;
+            let spans = to.chunks_mut(SPAN_BYTES).zip(from.chunks(SPAN_BYTES));
+            parallel::for_all(parallel::threads_for(0, size), spans, |(to, from)| {
+                add_bytes(dtype, to, from)
+            });
+            Ok(())
+        })
     }
 }
 
@@ -111,23 +115,4 @@ pub(crate) fn expect_addable(dtype: DType) -> Result<()> {
         "elements of {dtype} cannot be added"
     );
     Ok(())
-}
-
-pub(crate) fn add_bytes(dtype: DType, to: &mut [u8], from: &[u8]) {
-    macro_rules! add {
-        ($type:ty) => {
-            for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
-                *to = (<$type>::from_le_bytes(*to) + <$type>::from_le_bytes(*from)).to_le_bytes();
-            }
-        };
-    }
-    vectorised(
-        #[inline(always)]
-        || match dtype {
-            DType::F16 => add!(f16),
-            DType::BF16 => add!(bf16),
-            DType::F32 => add!(f32),
-            _ => add!(f64),
-        },
-    );
 }

@@ -3,12 +3,12 @@
 use std::any::TypeId;
 
 use super::{AnyBlob, Blob, RawBlob, expect_dtype};
-use crate::dtype::DType;
-use crate::element::{Contents, Element, Untyped, bytes_of};
-use crate::error::{Error, Result, ensure, err};
+use crate::base::copy::copy_bytes;
+use crate::base::error::{Error, Result, ensure, err};
 use crate::memory::{HostBuffer, Intent, SyncedMemory};
-use crate::parallel;
-use crate::shape::Form;
+use crate::types::dtype::DType;
+use crate::types::element::{Contents, Element, Untyped, bytes_of};
+use crate::types::shape::Form;
 
 fn expect_count(form: &Form, found: usize) -> Result<()> {
     ensure!(form.count() == found, Mismatch, "{form} needs {} values, found {found}", form.count());
@@ -35,12 +35,13 @@ impl<T: Element> Blob<T> {
     /// library's memory.
     pub fn set_cpu_data(&mut self, values: Vec<T>) -> Result<()> {
         expect_count(&self.raw.form, values.len())?;
-        if self.size() == self.raw.memory.size() {
-            self.raw.memory.set_host(HostBuffer::adopt(values))?;
-        } else {
-            self.write_only_cpu_data()?.copy_from_slice(&values);
-        }
-        self.raw.memory.write_back()
+        self.raw.memory.edit(|memory| {
+            if self.size() == self.raw.memory.size() {
+                return memory.set_host(HostBuffer::adopt(values));
+            }
+            memory.write_host(self.size(), Intent::Overwrite)?.copy_from_slice(&values);
+            Ok(())
+        })
     }
 
     /// A copy of the values.
@@ -88,7 +89,7 @@ impl AnyBlob {
             bytes.len()
         );
         dtype.check_values(bytes)?;
-        parallel::copy(&mut blob.raw.memory.write_host(bytes.len(), Intent::Overwrite)?, bytes);
+        copy_bytes(&mut blob.raw.memory.lend().write_host(bytes.len(), Intent::Overwrite)?, bytes);
         Ok(blob)
     }
 

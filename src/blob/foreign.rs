@@ -6,11 +6,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::AnyBlob;
+use crate::base::error::{Result, ensure};
 use crate::device::{DeviceBuffer, Stream};
-use crate::dtype::DType;
-use crate::error::{Result, ensure};
 use crate::memory::{HostBuffer, SyncedMemory};
-use crate::shape::Form;
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 fn form_at(dtype: DType, shape: &[usize], address: usize, alignment: usize) -> Result<Form> {
     let form = Form::new(dtype, shape)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use crate::device::testing::{Fault, TestGpu};
-use crate::element::bytes_of;
+use crate::types::element::bytes_of;
 use crate::{AnyBlob, Blob, Complex, DType, Element, ErrorKind, Head, Real, State};
 
 fn only_on<T: Element>(gpu: &TestGpu, values: &[T]) -> Blob<T> {

@@ -16,18 +16,16 @@ mod views;
 use std::fmt;
 use std::marker::PhantomData;
 
-#[cfg(test)]
-pub(crate) use arithmetic::add_bytes;
 pub(crate) use arithmetic::expect_addable;
 pub use proto::BlobProto;
 pub(crate) use proto::ProtoFields;
 pub(crate) use sums::Accumulator;
 
-use crate::dtype::DType;
-use crate::element::{Contents, Element, Untyped};
-use crate::error::{Result, ensure};
+use crate::base::error::{Result, ensure};
 use crate::memory::{Head, SyncedMemory};
-use crate::shape::Form;
+use crate::types::dtype::DType;
+use crate::types::element::{Contents, Element, Untyped};
+use crate::types::shape::Form;
 
 /// A row-major array of `T` that moves between the host and a GPU only when it has to.
 ///

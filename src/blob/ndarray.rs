@@ -3,8 +3,8 @@
 use ndarray::{Array, ArrayD, ArrayView, Dimension};
 
 use super::Blob;
-use crate::element::Element;
-use crate::error::{Error, Result, err};
+use crate::base::error::{Error, Result, err};
+use crate::types::element::Element;
 
 impl<T: Element, D: Dimension> TryFrom<Array<T, D>> for Blob<T> {
     type Error = Error;

@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::fmt;
 
 use super::{AnyBlob, Blob, expect_dtype};
-use crate::dtype::DType;
-use crate::element::{Contents, Element};
-use crate::error::{Result, ensure, err};
-use crate::limits::Limits;
+use crate::base::copy::copy_bytes;
+use crate::base::error::{Result, ensure, err};
+use crate::base::limits::Limits;
+use crate::base::wire::{self, Field};
 use crate::memory::Intent;
-use crate::parallel;
-use crate::shape::{Dims, Form};
-use crate::wire::{self, Field};
+use crate::types::dtype::DType;
+use crate::types::element::{Contents, Element};
+use crate::types::shape::{Dims, Form};
 
 const SHAPE: u64 = 1;
 const DATA: u64 = 2;
@@ -251,7 +251,7 @@ impl<T: Contents> Blob<T> {
         message.truncate(total);
         let (start, rest) = crate::memory::resize_buffer(message, total)?.split_at_mut(head.len());
         start.copy_from_slice(&head);
-        parallel::copy(rest, &values);
+        copy_bytes(rest, &values);
         Ok(())
     }
 
@@ -260,16 +260,17 @@ impl<T: Contents> Blob<T> {
         self.expect_dtype(proto.dtype())?;
         self.change_or_keep(proto.shape(), |blob| {
             blob.set_version(proto.version);
-            let mut view = blob.raw.memory.write_host(blob.size(), Intent::Overwrite)?;
-            let mut rest = &mut view[..];
-            each_stretch(&proto.message, proto.dtype(), |stretch| {
-                parallel::copy(
-                    rest.split_off_mut(..stretch.len()).expect("decode checked the length"),
-                    stretch,
-                );
-                Ok(())
+            blob.raw.memory.edit(|memory| {
+                let mut view = memory.write_host(blob.size(), Intent::Overwrite)?;
+                let mut rest = &mut view[..];
+                each_stretch(&proto.message, proto.dtype(), |stretch| {
+                    copy_bytes(
+                        rest.split_off_mut(..stretch.len()).expect("decode checked the length"),
+                        stretch,
+                    );
+                    Ok(())
+                })
             })
-        })?;
-        self.raw.memory.write_back()
+        })
     }
 }

@@ -1,11 +1,11 @@
 //! Sums and means.
 
 use super::Blob;
-use crate::element::Real;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::base::parallel;
+use crate::base::simd::vectorised;
 use crate::memory::Head;
-use crate::parallel;
-use crate::simd::vectorised;
+use crate::types::element::Real;
 
 /// A sum that carries its own rounding error (Neumaier's method).
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Blob;
+use crate::base::error::{Result, ensure};
 use crate::device::Stream;
-use crate::element::Contents;
-use crate::error::{Result, ensure};
 use crate::memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Intent, Layout};
+use crate::types::element::Contents;
 
 /// # Views
 ///
@@ -24,13 +24,13 @@ impl<T: Contents> Blob<T> {
 
     /// Reads and writes on the host.
     pub fn mutable_cpu_data(&mut self) -> Result<CpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_host(self.size(), Intent::Modify)
+        self.raw.memory.lend().write_host(self.size(), Intent::Modify)
     }
 
     /// Replaces the values on the host.
     #[doc(alias = "disable_prv_2_cpu")]
     pub fn write_only_cpu_data(&mut self) -> Result<CpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_host(self.size(), Intent::Overwrite)
+        self.raw.memory.lend().write_host(self.size(), Intent::Overwrite)
     }
 
     /// Reads on the blob's own GPU and stream: see [`set_stream`](Self::set_stream).
@@ -40,12 +40,12 @@ impl<T: Contents> Blob<T> {
 
     /// Reads and writes on the blob's own GPU and stream.
     pub fn mutable_gpu_data(&mut self) -> Result<GpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_device(self.size(), None, Intent::Modify)
+        self.raw.memory.lend().write_device(self.size(), None, Intent::Modify)
     }
 
     /// Replaces the values on the blob's own GPU and stream.
     pub fn write_only_gpu_data(&mut self) -> Result<GpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_device(self.size(), None, Intent::Overwrite)
+        self.raw.memory.lend().write_device(self.size(), None, Intent::Overwrite)
     }
 
     /// Reads on `stream`. A blob is on one GPU at a time, and moves if the stream is on another.
@@ -55,12 +55,12 @@ impl<T: Contents> Blob<T> {
 
     /// Reads and writes on `stream`.
     pub fn mutable_gpu_data_on(&mut self, stream: &Stream) -> Result<GpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_device(self.size(), Some(stream), Intent::Modify)
+        self.raw.memory.lend().write_device(self.size(), Some(stream), Intent::Modify)
     }
 
     /// Replaces the values on `stream`.
     pub fn write_only_gpu_data_on(&mut self, stream: &Stream) -> Result<GpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_device(self.size(), Some(stream), Intent::Overwrite)
+        self.raw.memory.lend().write_device(self.size(), Some(stream), Intent::Overwrite)
     }
 
     /// Starts to copy the values to the GPU of `stream`, if they are stale there, and returns once
@@ -81,7 +81,7 @@ impl<T: Contents> Blob<T> {
         &mut self,
         layout: &Arc<dyn Layout>,
     ) -> Result<CpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_private(self.fitting(layout)?, Intent::Modify)
+        self.raw.memory.lend().write_private(self.fitting(layout)?, Intent::Modify)
     }
 
     /// Replaces the values in a private layout.
@@ -90,7 +90,7 @@ impl<T: Contents> Blob<T> {
         &mut self,
         layout: &Arc<dyn Layout>,
     ) -> Result<CpuViewMut<'_, T::Item>> {
-        self.raw.memory.write_private(self.fitting(layout)?, Intent::Overwrite)
+        self.raw.memory.lend().write_private(self.fitting(layout)?, Intent::Overwrite)
     }
 
     /// The private layout that was last asked for. [`head`](Self::head) says if it is current.

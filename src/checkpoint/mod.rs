@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 pub use verify::Verification;
 
+use crate::flow::ReadSettings;
 use crate::format::PblobFile;
 use crate::interop::{Format, Imported};
-use crate::state::{ReadSettings, State};
+use crate::state::State;
 
 /// An open checkpoint: a [`State`] whose blobs are read on demand, and where it came from.
 pub struct Checkpoint {
@@ -22,14 +23,19 @@ pub struct Checkpoint {
     pblob: Option<Arc<PblobFile>>,
     /// For a step of many writers, their files.
     parts: Vec<String>,
+    step: Option<u64>,
 }
 
 impl Checkpoint {
-    pub(crate) fn from_pblob(file: Arc<PblobFile>, state: State, parts: Vec<String>) -> Self {
+    pub(crate) fn from_pblob(file: Arc<PblobFile>, state: State) -> Self {
         let imported = Imported { state, warnings: Vec::new(), has_checksums: true };
         let checkpoint =
             Self::from_import(imported, Format::Pblob, file.own().path(), file.settings());
-        Self { pblob: Some(file), parts, ..checkpoint }
+        Self { pblob: Some(file), ..checkpoint }
+    }
+
+    pub(crate) fn into_step(self, step: u64, parts: Vec<String>) -> Self {
+        Self { step: Some(step), parts, ..self }
     }
 
     pub(crate) fn from_import(
@@ -45,6 +51,7 @@ impl Checkpoint {
             settings: settings.clone(),
             pblob: None,
             parts: Vec::new(),
+            step: None,
         }
     }
 
@@ -60,6 +67,11 @@ impl Checkpoint {
     /// The file that was opened.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The number of the step, if this was opened as one of a store's.
+    pub fn step(&self) -> Option<u64> {
+        self.step
     }
 
     /// What you should know that did not stop the opening, such as an unknown pickled class.

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::Checkpoint;
-use crate::error::{Error, Result, ensure};
-use crate::format::GoodChunks;
-use crate::parallel::lock;
-use crate::state::{self, Named, State, Value};
+use crate::base::error::{Error, Result, ensure};
+use crate::base::sync::lock;
+use crate::flow::{self, Named};
+
+use crate::state::{State, Value};
 
 /// What [`Checkpoint::verify`] found.
 #[derive(Clone, Debug)]
@@ -26,8 +27,8 @@ pub struct Verification {
 /// Reads all the blobs, and returns an error for each damaged one, by its position.
 pub(crate) fn damaged_blobs(blobs: &[Named<'_>], threads: usize) -> Result<BTreeMap<usize, Error>> {
     let damage = Mutex::new(BTreeMap::new());
-    state::visit_unordered(blobs, threads, |blob, values| match values {
-        Err(error) if error.is_loss() => {
+    flow::visit_unordered(blobs, threads, |blob, values| match values {
+        Err(error) if error.is_loss() || error.is_bad_sector() => {
             lock(&damage).entry(blob).or_insert(error);
             Ok(())
         }
@@ -40,47 +41,23 @@ impl Checkpoint {
     /// Reads and checks every blob, in bounded memory. In a `.pblob` file the framing and the
     /// padding are checked too, so no byte goes unchecked.
     ///
-    /// Damage is reported in the result. An error means that the check could not be made.
+    /// Damage, and a sector that the disk cannot read, are reported in the result. An error means that the check could not be made.
     pub fn verify(&self) -> Result<Verification> {
-        self.verify_unless(None)
-    }
-
-    /// Reads every blob, and returns the state without those that are damaged, with an error for
-    /// each of those. A file whose index is damaged does not open, so it cannot be salvaged.
-    pub fn salvage(&self) -> Result<(State, Vec<Error>)> {
         ensure!(
             self.settings.verify,
             InvalidInput,
             "the checkpoint was opened with verification off"
         );
-        let (storages, ties) = state::distinct(self.blobs());
-        let damage = damaged_blobs(&storages, self.settings.threads)?;
-        let mut ties = ties.into_iter();
-        let mut lost = Vec::new();
-        let whole = self.select(|name, value| {
-            let error = matches!(value.untagged(), Value::Blob(_))
-                .then(|| damage.get(&ties.next()?))
-                .flatten();
-            error.inspect(|&error| lost.push(error.clone().in_blob(name))).is_none()
-        });
-        Ok((whole, lost))
-    }
-
-    /// As [`Checkpoint::verify`], passing over chunks that are known to be good.
-    pub(crate) fn verify_unless(&self, good: Option<&GoodChunks>) -> Result<Verification> {
-        ensure!(
-            self.settings.verify,
-            InvalidInput,
-            "the checkpoint was opened with verification off"
-        );
-        let (blobs, _) = state::distinct(self.blobs());
-        let bytes = state::total_bytes(&blobs);
+        let (blobs, _) = flow::distinct(self.blobs());
+        let bytes = flow::total_bytes(&blobs);
         let damage = match &self.pblob {
             Some(file) => {
-                let mut damage = file.verify(bytes, good)?;
+                let mut damage = file.verify(bytes)?;
                 if damage.is_empty() {
-                    let check = |name: &String| file.open_sibling(name)?.verify_framing();
-                    damage = Error::losses(self.parts.iter().try_for_each(check))?;
+                    let check = |name: &String| {
+                        file.open_sibling(name).map_err(Error::foreign_as_damage)?.verify_framing()
+                    };
+                    damage = Error::faults(self.parts.iter().try_for_each(check))?;
                 }
                 damage
             }
@@ -92,5 +69,26 @@ impl Checkpoint {
             has_checksums: self.imported.has_checksums,
             damage,
         })
+    }
+
+    /// Reads every blob, and returns the state without those that are damaged, with an error for
+    /// each of those. A file whose index is damaged does not open, so it cannot be salvaged.
+    pub fn salvage(&self) -> Result<(State, Vec<Error>)> {
+        ensure!(
+            self.settings.verify,
+            InvalidInput,
+            "the checkpoint was opened with verification off"
+        );
+        let (storages, ties) = flow::distinct(self.blobs());
+        let damage = damaged_blobs(&storages, self.settings.threads)?;
+        let mut ties = ties.into_iter();
+        let mut lost = Vec::new();
+        let whole = self.select(|name, value| {
+            let error = matches!(value.untagged(), Value::Blob(_))
+                .then(|| damage.get(&ties.next()?))
+                .flatten();
+            error.inspect(|&error| lost.push(error.clone().in_blob(name))).is_none()
+        });
+        Ok((whole, lost))
     }
 }

@@ -2,7 +2,7 @@
 
 use zstd::zstd_safe::{self, CCtx, CParameter, DCtx, ParamSwitch};
 
-use crate::error::{Error, Result, ensure, err};
+use crate::base::error::{Error, Result, ensure, err};
 
 /// At this level zstd looks for no matches to speak of, and what is left is its Huffman coder.
 const HUFFMAN_ONLY: i32 = -131_072;

@@ -8,9 +8,9 @@ mod words;
 
 use std::cell::RefCell;
 
-use crate::dtype::DType;
-use crate::error::{Result, ensure, err};
+use crate::base::error::{Result, ensure, err};
 use crate::memory::resize_buffer;
+use crate::types::dtype::DType;
 use entropy::Coder;
 use words::Transform;
 

@@ -1,7 +1,7 @@
 //! Numbers to byte planes and back.
 
-use crate::dtype::DType;
-use crate::simd::vectorised;
+use crate::base::simd::vectorised;
+use crate::types::dtype::DType;
 
 /// What is done to each number before it is split into bytes.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::transfer::Staged;
 use super::{Event, Stream};
-use crate::error::Result;
+use crate::base::error::Result;
 
 pub(crate) struct DeviceBuffer {
     /// The stream that it was allocated for.

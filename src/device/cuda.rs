@@ -1,18 +1,16 @@
-//! The CUDA driver, through cudarc's raw bindings.
-//!
-//! cudarc's safe types keep one read event for a buffer, leave their context current on the
-//! calling thread, and panic when there is no driver. So we track use ourselves, and probe first.
+//! A GPU, through the CUDA driver.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null, null_mut};
 use std::sync::{Mutex, OnceLock};
 
-use cudarc::driver::sys::{self, CUresult};
+use super::driver::{self, Driver};
+use super::library::load_library;
 
 use super::kernel::{Arguments, Kernel};
 use super::{Device, GpuInfo, Handle};
-use crate::error::{Error, ErrorKind, Result, ensure, err};
-use crate::parallel::lock;
+use crate::base::error::{Error, ErrorKind, Result, ensure, err};
+use crate::base::sync::lock;
 
 const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
 /// In the order of `Kernel`.
@@ -20,47 +18,45 @@ const KERNELS: [&CStr; 6] = [c"fill", c"add", c"sum", c"uniform", c"normal", c"m
 const THREADS_IN_BLOCK: u32 = 256;
 const OLDEST_DRIVER: i32 = 12_000;
 
-/// Opens the first of these libraries that is installed, and keeps it loaded.
-pub(crate) fn load_library(names: &[&str]) -> Option<&'static libloading::Library> {
-    // SAFETY: these are NVIDIA's libraries, whose initialisers are safe to run.
-    let library = names.iter().find_map(|name| unsafe { libloading::Library::new(*name) }.ok())?;
-    Some(Box::leak(Box::new(library)))
-}
-
-fn check(result: CUresult, action: &str) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS {
-        return Ok(());
+impl Driver {
+    fn check(&self, status: u32, action: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut text = null();
+        // SAFETY: the driver leaves the pointer null, or sets it to a static string.
+        let cause = unsafe {
+            (self.cuGetErrorString)(status, &mut text);
+            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+        };
+        let kind = if status == driver::OUT_OF_MEMORY {
+            ErrorKind::OutOfMemory
+        } else {
+            ErrorKind::Device
+        };
+        Err(Error::new(
+            kind,
+            format!("cannot {action}: {} (CUDA error {status})", cause.to_string_lossy()),
+        ))
     }
-    let mut text = null();
-    // SAFETY: the driver leaves the pointer null, or sets it to a static string.
-    let cause = unsafe {
-        let _ = sys::cuGetErrorString(result, &mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
-    };
-    let kind = if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-        ErrorKind::OutOfMemory
-    } else {
-        ErrorKind::Device
-    };
-    Err(Error::new(
-        kind,
-        format!("cannot {action}: {} (CUDA error {})", cause.to_string_lossy(), result as u32),
-    ))
 }
 
-/// The number of GPUs. Nothing else in this module may be called unless this has succeeded.
-fn device_count() -> Result<u32> {
-    static COUNT: OnceLock<Result<u32>> = OnceLock::new();
+/// The driver, once it has been started, and the number of its GPUs.
+fn started() -> Result<&'static (Driver, u32)> {
+    static STARTED: OnceLock<Result<(Driver, u32)>> = OnceLock::new();
     let probe = || {
-        let found = load_library(&["libcuda.so.1", "libcuda.so", "nvcuda.dll"]).is_some();
-        ensure!(found, Device, "the NVIDIA driver is not installed: libcuda.so.1 was not found");
+        let library =
+            load_library(&["libcuda.so.1", "libcuda.so", "nvcuda.dll"]).ok_or_else(|| {
+                err!(Device, "the NVIDIA driver is not installed: libcuda.so.1 was not found")
+            })?;
+        let driver = Driver::find_in(library)?;
         let mut version = 0;
         let mut count = 0;
-        // SAFETY: the driver is there, and each call only writes the integer that it is given.
+        // SAFETY: each call only writes the integer that it is given.
         unsafe {
-            check(sys::cuInit(0), "start the NVIDIA driver")?;
-            check(sys::cuDriverGetVersion(&mut version), "read the driver's version")?;
-            check(sys::cuDeviceGetCount(&mut count), "count the GPUs")?;
+            driver.check((driver.cuInit)(0), "start the NVIDIA driver")?;
+            driver.check((driver.cuDriverGetVersion)(&mut version), "read the driver's version")?;
+            driver.check((driver.cuDeviceGetCount)(&mut count), "count the GPUs")?;
         }
         ensure!(
             version >= OLDEST_DRIVER,
@@ -68,41 +64,45 @@ fn device_count() -> Result<u32> {
             "the NVIDIA driver is for CUDA {}, and 12 is needed",
             version / 1000
         );
-        Ok(count as u32)
+        Ok((driver, count as u32))
     };
-    COUNT.get_or_init(probe).clone()
+    STARTED.get_or_init(probe).as_ref().map_err(Clone::clone)
 }
 
-fn find(ordinal: u32) -> Result<sys::CUdevice> {
-    let count = device_count()?;
+fn find(ordinal: u32) -> Result<(&'static Driver, i32)> {
+    let (driver, count) = started()?;
     let mut device = 0;
-    ensure!(ordinal < count, Device, "the number of GPUs is {count}");
+    ensure!(ordinal < *count, Device, "the number of GPUs is {count}");
     // SAFETY: the driver is started, and the call only writes `device`.
-    check(unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) }, "find the GPU").map(|()| device)
+    driver
+        .check(unsafe { (driver.cuDeviceGet)(&mut device, ordinal as i32) }, "find the GPU")
+        .map(|()| (driver, device))
 }
 
 pub(super) fn list() -> Result<Vec<GpuInfo>> {
     let describe = |ordinal| {
-        let device = find(ordinal)?;
+        let (driver, device) = find(ordinal)?;
         let mut name = [0u8; 256];
         let mut bytes = 0;
         // SAFETY: the calls write within `name` and `bytes`.
         unsafe {
-            check(
-                sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device),
+            driver.check(
+                (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device),
                 "read the GPU's name",
             )?;
-            check(sys::cuDeviceTotalMem_v2(&mut bytes, device), "read the GPU's size")?;
+            driver
+                .check((driver.cuDeviceTotalMem_v2)(&mut bytes, device), "read the GPU's size")?;
         }
         let name =
             CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         Ok(GpuInfo { ordinal, name, bytes: bytes as u64 })
     };
-    (0..device_count()?).map(describe).collect()
+    (0..started()?.1).map(describe).collect()
 }
 
 /// One GPU's primary context, which is also that of the CUDA runtime and so of PyTorch.
 pub(super) struct Cuda {
+    driver: &'static Driver,
     ordinal: u32,
     context: Handle,
     /// Loaded at the first launch.
@@ -112,14 +112,15 @@ pub(super) struct Cuda {
 /// Makes one driver call in the device's context, and then restores the thread's own.
 macro_rules! call {
     ($cuda:expr, $action:expr, $function:ident($($argument:expr),*)) => {{
+        let driver = $cuda.driver;
         // SAFETY: the context is retained for good. Handles come from this context and are alive,
         // and the callers of the seam's `unsafe` methods vouch for addresses.
         #[allow(unused_unsafe)]
         let outcome = unsafe {
-            check(sys::cuCtxPushCurrent_v2($cuda.context as _), "enter the context").and_then(|()| {
-                let result = sys::$function($($argument),*);
-                let _ = sys::cuCtxPopCurrent_v2(&mut null_mut());
-                check(result, $action)
+            driver.check((driver.cuCtxPushCurrent_v2)($cuda.context), "enter the context").and_then(|()| {
+                let result = (driver.$function)($($argument),*);
+                (driver.cuCtxPopCurrent_v2)(&mut 0);
+                driver.check(result, $action)
             })
         };
         outcome.map_err(|error| error.context(format_args!("gpu:{}", $cuda.ordinal)))
@@ -128,30 +129,33 @@ macro_rules! call {
 
 impl Cuda {
     pub fn open(ordinal: u32) -> Result<Self> {
-        let device = find(ordinal)?;
-        let mut context = null_mut();
+        let (driver, device) = find(ordinal)?;
+        let mut context = 0;
         // SAFETY: the driver is started, and the call only writes `context`.
-        check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) }, "make a context")?;
-        Ok(Self { ordinal, context: context as Handle, kernels: Mutex::default() })
+        driver.check(
+            unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) },
+            "make a context",
+        )?;
+        Ok(Self { driver, ordinal, context, kernels: Mutex::default() })
     }
 
     fn function(&self, kernel: Kernel) -> Result<Handle> {
         let mut kernels = lock(&self.kernels);
         if kernels.is_empty() {
-            let mut module = null_mut();
+            let mut module = 0;
             call!(
                 self,
                 "load the kernels, which need compute capability 7.0",
                 cuModuleLoadData(&mut module, PTX.as_ptr().cast())
             )?;
             let find = |name: &&CStr| {
-                let mut function = null_mut();
+                let mut function = 0;
                 call!(
                     self,
                     "find a kernel",
                     cuModuleGetFunction(&mut function, module, name.as_ptr())
                 )
-                .map(|()| function as Handle)
+                .map(|()| function)
             };
             *kernels = KERNELS.iter().map(find).collect::<Result<_>>()?;
         }
@@ -187,19 +191,19 @@ impl Device for Cuda {
     }
 
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()> {
-        call!(self, "clear memory", cuMemsetD8Async(address, 0, bytes, stream as _))
+        call!(self, "clear memory", cuMemsetD8Async(address, 0, bytes, stream))
     }
 
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()> {
-        call!(self, "copy to the GPU", cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, stream as _))
+        call!(self, "copy to the GPU", cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, stream))
     }
 
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Result<()> {
-        call!(self, "copy from the GPU", cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream as _))
+        call!(self, "copy from the GPU", cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream))
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Handle) -> Result<()> {
-        call!(self, "copy within the GPU", cuMemcpyDtoDAsync_v2(to, from, bytes, stream as _))
+        call!(self, "copy within the GPU", cuMemcpyDtoDAsync_v2(to, from, bytes, stream))
     }
 
     unsafe fn launch(
@@ -215,7 +219,7 @@ impl Device for Cuda {
             self,
             "launch a kernel",
             cuLaunchKernel(
-                function as _,
+                function,
                 blocks,
                 1,
                 1,
@@ -223,7 +227,7 @@ impl Device for Cuda {
                 1,
                 1,
                 0,
-                stream as _,
+                stream,
                 parameters.as_mut_ptr(),
                 null_mut()
             )
@@ -231,36 +235,36 @@ impl Device for Cuda {
     }
 
     fn create_stream(&self) -> Result<Handle> {
-        let mut stream = null_mut();
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        call!(self, "make a stream", cuStreamCreate(&mut stream, flags)).map(|()| stream as Handle)
+        let mut stream = 0;
+        let flags = driver::STREAM_NON_BLOCKING;
+        call!(self, "make a stream", cuStreamCreate(&mut stream, flags)).map(|()| stream)
     }
 
     fn destroy_stream(&self, stream: Handle) {
-        drop(call!(self, "destroy a stream", cuStreamDestroy_v2(stream as _)));
+        drop(call!(self, "destroy a stream", cuStreamDestroy_v2(stream)));
     }
 
     fn synchronize_stream(&self, stream: Handle) -> Result<()> {
-        call!(self, "finish a stream's work", cuStreamSynchronize(stream as _))
+        call!(self, "finish a stream's work", cuStreamSynchronize(stream))
     }
 
     fn record_event(&self, stream: Handle) -> Result<Handle> {
-        let mut event = null_mut();
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let mut event = 0;
+        let flags = driver::EVENT_DISABLE_TIMING;
         call!(self, "make an event", cuEventCreate(&mut event, flags))?;
-        let recorded = call!(self, "record an event", cuEventRecord(event, stream as _));
-        recorded.inspect_err(|_| self.destroy_event(event as Handle)).map(|()| event as Handle)
+        let recorded = call!(self, "record an event", cuEventRecord(event, stream));
+        recorded.inspect_err(|_| self.destroy_event(event)).map(|()| event)
     }
 
     fn destroy_event(&self, event: Handle) {
-        drop(call!(self, "destroy an event", cuEventDestroy_v2(event as _)));
+        drop(call!(self, "destroy an event", cuEventDestroy_v2(event)));
     }
 
     fn wait_event(&self, stream: Handle, event: Handle) -> Result<()> {
-        call!(self, "order two streams", cuStreamWaitEvent(stream as _, event as _, 0))
+        call!(self, "order two streams", cuStreamWaitEvent(stream, event, 0))
     }
 
     fn synchronize_event(&self, event: Handle) -> Result<()> {
-        call!(self, "finish a copy or a kernel", cuEventSynchronize(event as _))
+        call!(self, "finish a copy or a kernel", cuEventSynchronize(event))
     }
 }

@@ -1,9 +1,9 @@
 //! The library's own kernels, whose source is `kernels/kernels.cu`.
 
 use super::{DeviceBuffer, Stream};
-use crate::dtype::DType;
-use crate::error::Result;
+use crate::base::error::Result;
 use crate::philox::{Address, Distribution};
+use crate::types::dtype::DType;
 
 /// Enough threads to fill the largest GPU. Each takes every so-manyth element.
 const MOST_THREADS: u64 = 1 << 18;

@@ -3,7 +3,11 @@
 mod buffer;
 #[cfg(feature = "cuda-unpinned")]
 mod cuda;
+#[cfg(feature = "cuda-unpinned")]
+mod driver;
 mod kernel;
+#[cfg(feature = "cuda-unpinned")]
+mod library;
 #[cfg(test)]
 mod simulated;
 mod stream;
@@ -18,16 +22,18 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 
 pub(crate) use buffer::DeviceBuffer;
-#[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned")))]
-pub(crate) use cuda::load_library;
 pub(crate) use kernel::Elements;
 use kernel::{Arguments, Kernel};
+#[cfg(feature = "cudnn")]
+pub(crate) use library::functions;
+#[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned")))]
+pub(crate) use library::load_library;
 pub(crate) use stream::Event;
 pub use stream::Stream;
 pub(crate) use transfer::STAGING_BYTES;
 
-use crate::error::{Result, err};
-use crate::parallel::lock;
+use crate::base::error::{Result, err};
+use crate::base::sync::lock;
 
 /// Where memory lives and work runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -6,11 +6,11 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use super::{Arguments, Device, Handle, Kernel};
-use crate::blob::add_bytes;
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::parallel::lock;
+use crate::base::error::Result;
+use crate::base::sync::lock;
 use crate::philox::{self, Address, Distribution};
+use crate::types::dtype::DType;
+use crate::types::numbers::add_bytes;
 
 #[derive(Default)]
 struct Memory(BTreeMap<u64, Vec<u8>>);
@@ -44,7 +44,7 @@ fn run(memory: &mut Memory, kernel: Kernel, arguments: Arguments) {
         }
         Kernel::Sum => {
             let mut numbers = Vec::new();
-            crate::numbers::widen(dtype, memory.at(input, bytes), &mut numbers);
+            crate::types::numbers::widen(dtype, memory.at(input, bytes), &mut numbers);
             let sum: f64 = numbers
                 .iter()
                 .map(|&number| if arguments.absolute == 1 { number.abs() } else { number })

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Context, Device, Gpu, Handle};
-use crate::error::{Result, ensure};
+use crate::base::error::{Result, ensure};
 
 /// A queue of work on one GPU. Clones are the same queue.
 #[derive(Clone)]

@@ -7,10 +7,10 @@ use std::sync::Mutex;
 
 use super::simulated::Simulated;
 use super::{Arguments, Context, Device, GPUS, Gpu, Handle, Kernel, Stream};
-use crate::element::{Element, bytes_of};
-use crate::error::{Result, ensure};
+use crate::base::error::{Result, ensure};
+use crate::base::sync::lock;
 use crate::memory::{GpuView, GpuViewMut};
-use crate::parallel::lock;
+use crate::types::element::{Element, bytes_of};
 
 /// Test GPUs take the ordinals from here up, one for each test.
 const FIRST_ORDINAL: u32 = 1000;

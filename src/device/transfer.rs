@@ -7,8 +7,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Event, Gpu, Stream};
-use crate::error::Result;
-use crate::parallel::{self, lock};
+use crate::base::error::Result;
+use crate::base::parallel;
+use crate::base::sync::lock;
 
 pub(crate) const STAGING_BYTES: usize = 2 << 20;
 /// The most buffers that a GPU's pool keeps, and that its prefetches hold together.

@@ -1,8 +1,8 @@
 //! The one operator that is built in.
 
 use super::{Call, Operator, OutputRequest, Spec};
+use crate::base::error::Result;
 use crate::blob::expect_addable;
-use crate::error::Result;
 
 /// The sum of two blobs of one shape and float type, on the CPU or a GPU.
 ///

@@ -1,12 +1,12 @@
 //! What an operator is given.
 
 use super::OutputRequest;
+use crate::base::error::{Result, err};
 use crate::blob::{AnyBlob, Blob, expect_dtype};
 use crate::device::{Context, Stream};
-use crate::element::{Contents, Element};
-use crate::error::{Result, err};
 use crate::memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Intent};
 use crate::resource::Resource;
+use crate::types::element::{Contents, Element};
 
 /// One node's inputs, outputs, context and resources.
 #[derive(Debug)]
@@ -65,7 +65,7 @@ impl Call {
     /// Writes an output on the host. Its old values are fetched only if the request needs them.
     pub fn cpu_output<T: Element>(&self, index: usize) -> Result<CpuViewMut<'_, T>> {
         let (blob, intent) = self.typed_output::<T>(index)?;
-        blob.raw.memory.write_host(blob.size(), intent)
+        blob.raw.memory.lend().write_host(blob.size(), intent)
     }
 
     /// Reads an input on the node's stream.
@@ -77,7 +77,7 @@ impl Call {
     /// Writes an output on the node's stream.
     pub fn gpu_output<T: Element>(&self, index: usize) -> Result<GpuViewMut<'_, T>> {
         let (blob, intent) = self.typed_output::<T>(index)?;
-        blob.raw.memory.write_device(blob.size(), Some(self.stream()?), intent)
+        blob.raw.memory.lend().write_device(blob.size(), Some(self.stream()?), intent)
     }
 
     fn typed_input<T: Element>(&self, index: usize) -> Result<&AnyBlob> {

@@ -7,11 +7,11 @@ use super::add_to::{AddTo, detect_inplace_add_to};
 use super::graph::Indexed;
 use super::memory::plan_memory;
 use super::{Call, ExecType, Graph, OutputRequest};
+use crate::base::error::{Result, err};
 use crate::blob::{AnyBlob, Blob};
-use crate::element::Contents;
-use crate::error::{Result, err};
 use crate::memory::SyncedMemory;
 use crate::resource::{Request, Resource, ResourceManager, stream_of};
+use crate::types::element::Contents;
 
 /// Which passes an [`Executor`] uses. Results are the same with any choice, provided that an
 /// operator asked to add computes its result and then adds it.

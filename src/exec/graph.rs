@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::fmt;
 
 use super::{Operator, Spec};
+use crate::base::error::{Error, Result, ensure, err};
 use crate::blob::{AnyBlob, Blob};
 use crate::device::Context;
-use crate::element::Contents;
-use crate::error::{Error, Result, ensure, err};
+use crate::types::element::Contents;
 
 /// Operators, joined by the names of their inputs and outputs.
 ///

@@ -6,7 +6,7 @@ use super::add_to::AddTo;
 use super::graph::Indexed;
 use super::{OutputRequest, Spec};
 use crate::device::Context;
-use crate::dtype::DType;
+use crate::types::dtype::DType;
 
 pub(super) struct MemoryPlan {
     /// For each entry. Variables have none.

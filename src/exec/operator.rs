@@ -4,11 +4,11 @@ use std::any::Any;
 use std::fmt;
 
 use super::Call;
+use crate::base::error::{Result, err};
 use crate::device::Context;
-use crate::dtype::DType;
-use crate::error::{Result, err};
 use crate::resource::Request;
-use crate::shape::Form;
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 /// The element type and the shape of an input or an output.
 #[derive(Clone, PartialEq, Eq)]

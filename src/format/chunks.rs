@@ -2,10 +2,10 @@
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::base::error::{Result, ensure, err};
+use crate::base::hash::HASH_BYTES;
+use crate::base::wire::pb::{self, Codec};
 use crate::codec;
-use crate::error::{Result, ensure, err};
-use crate::hash::HASH_BYTES;
-use crate::wire::pb::{self, Codec};
 
 /// A chain is decoded link by link, so its length bounds the work that one chunk can cause.
 pub(crate) const LONGEST_CHAIN: usize = 256;
@@ -105,8 +105,19 @@ impl Table {
         u128::from_le_bytes(self.columns.hashes.as_chunks().0[chunk])
     }
 
-    /// Where the piece lies in its own file, if it lies there raw and in one stretch.
-    pub fn contiguous_at(&self) -> Option<usize> {
+    /// The file and the offset of the piece, if it lies raw and in one stretch. A piece that a
+    /// step reuses whole does so too.
+    pub fn stretch(&self) -> Option<(usize, usize)> {
+        let Place { file, offset, .. } = self.chain(0)[0];
+        let follows = |chunk: usize| {
+            matches!(self.chain(chunk)[..], [place] if place.codec == Codec::Raw
+                && place.file == file
+                && place.offset.checked_sub(offset) == Some(chunk * self.cuts.chunk_bytes))
+        };
+        (0..self.cuts.chunks()).all(follows).then_some((file, offset))
+    }
+
+    fn contiguous_at(&self) -> Option<usize> {
         self.starts.is_empty().then_some(self.columns.offset as usize)
     }
 

@@ -6,11 +6,12 @@ use std::io::Write;
 use super::payload::Payload;
 use super::tree::{Budget, Position, TreeWriter};
 use super::{FORMAT_VERSION, History, index};
-use crate::error::Result;
-use crate::limits::Limits;
-use crate::progress::Progress;
-use crate::state::{self, Key, Named, State, Value};
-use crate::wire::{self, pb};
+use crate::base::error::Result;
+use crate::base::limits::Limits;
+use crate::base::progress::Progress;
+use crate::base::wire::{self, pb};
+use crate::flow::{self, Named};
+use crate::state::{self, Key, State, Value};
 
 #[derive(Clone, Debug)]
 pub(crate) struct WriteSettings {
@@ -35,6 +36,8 @@ pub(crate) struct Written<W> {
     pub index: Vec<u8>,
     /// The other files that it refers to.
     pub needs: Vec<String>,
+    /// The offset of each chunk table outside the index, and a digest of its values.
+    pub outside_digests: Vec<(u64, u128)>,
 }
 
 pub(crate) struct Encoder<W> {
@@ -46,6 +49,8 @@ pub(crate) struct Encoder<W> {
     storages: usize,
     /// The entries of a root that is written one entry at a time.
     entries: usize,
+    /// An encoded `StepLabel`, or nothing.
+    label: Vec<u8>,
 }
 
 impl<W: Write> Encoder<W> {
@@ -57,7 +62,12 @@ impl<W: Write> Encoder<W> {
             nodes: Vec::new(),
             storages: 0,
             entries: 0,
+            label: Vec::new(),
         })
+    }
+
+    pub fn labelled(self, label: Vec<u8>) -> Self {
+        Self { label, ..self }
     }
 
     /// Writes a whole file.
@@ -96,7 +106,7 @@ impl<W: Write> Encoder<W> {
         blobs: Vec<Named<'_>>,
         history: Option<&History>,
     ) -> Result<()> {
-        let (storages, ties) = state::distinct(blobs);
+        let (storages, ties) = flow::distinct(blobs);
         let first = self.storages;
         let mut ties = ties.into_iter();
         let storage_of = || {
@@ -112,12 +122,12 @@ impl<W: Write> Encoder<W> {
     }
 
     fn finish(self, root: &[u8], metadata: &BTreeMap<String, String>) -> Result<Written<W>> {
-        let Payload { records, blobs, other_files } = self.payload;
+        let Payload { records, blobs, other_files, outside_digests } = self.payload;
         let needs = Vec::from_iter(other_files);
-        let head = index_head(metadata, &needs, &self.settings.limits)?;
+        let head = index_head(metadata, &needs, &self.label, &self.settings.limits)?;
         let (sink, bytes, index) =
             records.finish(&[&head, root, &self.nodes, &blobs], &self.settings.limits)?;
-        Ok(Written { sink, bytes, index, needs })
+        Ok(Written { sink, bytes, index, needs, outside_digests })
     }
 }
 
@@ -125,6 +135,7 @@ impl<W: Write> Encoder<W> {
 pub(super) fn index_head(
     metadata: &BTreeMap<String, String>,
     other_files: &[String],
+    label: &[u8],
     limits: &Limits,
 ) -> Result<Vec<u8>> {
     let mut head = Vec::new();
@@ -140,6 +151,9 @@ pub(super) fn index_head(
         other_files
             .iter()
             .for_each(|name| wire::put_bytes(&mut head, index::FILE, name.as_bytes()));
+    }
+    if !label.is_empty() {
+        wire::put_bytes(&mut head, index::LABEL, label);
     }
     Ok(head)
 }

@@ -1,7 +1,7 @@
 //! An open `.pblob` file: its index, and the files that hold its chunks.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -9,30 +9,32 @@ use bytes::Bytes;
 
 use super::stored::StoredBlob;
 use super::{FORMAT_VERSION, footer, index, tree};
+use crate::base::error::{Error, ErrorKind, Result, ensure, err};
 use crate::blob::ProtoFields;
-use crate::error::{Error, ErrorKind, Result, ensure, err};
 
-use crate::parallel::lock;
-use crate::state::{LazyBlob, Origin, ReadSettings, Reader, Source, State, distinct};
-use crate::storage::{self, Input, Storage};
-use crate::wire::{self, Field, pb};
-
-/// A step of a thousand writers has more files than a process may hold open.
-const MOST_OPEN_FILES: usize = 128;
+use crate::backend::{self, Directory, Input};
+use crate::base::sync::lock;
+use crate::base::wire::{self, Field, pb};
+use crate::flow::{LazyBlob, Origin, ReadSettings, Reader, Source, distinct};
+use crate::state::State;
 
 pub(crate) struct PblobFile {
     origin: Arc<Origin>,
     own: Input,
     /// Where other files are looked for.
-    storage: Option<Arc<dyn Storage>>,
+    directory: Option<Arc<dyn Directory>>,
     index: Bytes,
     pub(super) index_offset: usize,
     pub(super) framing_hash: Bytes,
+    /// An encoded `StepLabel`, or nothing.
+    pub label: Bytes,
     /// Where in the index each storage's `BlobProto` is. Pieces are decoded only when needed.
     blobs: Vec<Range<usize>>,
     pub(super) files: Vec<String>,
     open_files: Mutex<HashMap<String, Input>>,
     names: OnceLock<Vec<String>>,
+    /// The end and the storage of each range that has been mapped, by its file and its start.
+    mapped: Mutex<BTreeMap<(usize, usize), (usize, usize)>>,
 }
 
 /// The fields of an index, sorted but not decoded.
@@ -45,6 +47,7 @@ struct Fields<'a> {
     blobs: Vec<&'a [u8]>,
     files: Vec<&'a [u8]>,
     framing_hash: &'a [u8],
+    label: &'a [u8],
 }
 
 impl<'a> Fields<'a> {
@@ -70,6 +73,10 @@ impl<'a> Fields<'a> {
                     fields.framing_hash = hash;
                     continue;
                 }
+                (index::LABEL, Field::Delimited(label)) => {
+                    fields.label = label;
+                    continue;
+                }
                 _ => continue,
             };
             list.push(bytes);
@@ -91,18 +98,18 @@ impl PblobFile {
     /// Reads and checks the index. No payload is read.
     pub fn open(
         own: Input,
-        storage: Option<Arc<dyn Storage>>,
+        directory: Option<Arc<dyn Directory>>,
         settings: &ReadSettings,
     ) -> Result<(Arc<Self>, State)> {
         let index =
             footer::read_index(&own, &settings.limits).map_err(|error| own.locate(error))?;
-        Self::from_index(own, index, storage, settings)
+        Self::from_index(own, index, directory, settings)
     }
 
     pub(super) fn from_index(
         own: Input,
         (index, index_offset): (Bytes, usize),
-        storage: Option<Arc<dyn Storage>>,
+        directory: Option<Arc<dyn Directory>>,
         settings: &ReadSettings,
     ) -> Result<(Arc<Self>, State)> {
         let open = || {
@@ -122,14 +129,16 @@ impl PblobFile {
             let file = Arc::new(Self {
                 origin: Origin::new(own.path(), settings),
                 own: own.clone(),
-                storage,
+                directory,
                 index: index.clone(),
                 index_offset,
                 framing_hash: index.slice_ref(fields.framing_hash),
+                label: index.slice_ref(fields.label),
                 blobs: fields.blobs.iter().map(range_of).collect(),
                 files,
                 open_files: Mutex::default(),
                 names: OnceLock::new(),
+                mapped: Mutex::default(),
             });
             let state = file.state(&fields, file.clone())?;
             Ok((file, state))
@@ -209,23 +218,29 @@ impl PblobFile {
             return Ok(Cow::Owned(input.clone()));
         }
         let input = self.sibling(name)?;
-        let mut open_files = lock(&self.open_files);
-        if open_files.len() >= MOST_OPEN_FILES {
-            open_files.clear();
-        }
-        Ok(Cow::Owned(open_files.entry(name.into()).or_insert(input).clone()))
+        Ok(Cow::Owned(lock(&self.open_files).entry(name.into()).or_insert(input).clone()))
     }
 
     fn sibling(&self, name: &str) -> Result<Input> {
-        let storage = self
-            .storage
+        let directory = self
+            .directory
             .as_ref()
             .ok_or_else(|| err!(NotFound, "some chunks are in another file, \"{name}\""))?;
-        storage.open(storage::confined(name)?)
+        directory.open_one_of_many(backend::confined(name)?)?.mapped_if(self.settings().map)
+    }
+
+    /// Whether a storage may have these bytes of a file as its pages. Equal storages of a step may
+    /// lie in one place, and whoever writes the pages of one must not change the other.
+    pub fn claim_pages(&self, input: &Input, bytes: Range<usize>, slot: usize) -> bool {
+        let mut mapped = lock(&self.mapped);
+        let last_before = mapped.range((input.id(), 0)..(input.id(), bytes.end)).next_back();
+        let is_free =
+            last_before.is_none_or(|(_, &(end, owner))| end <= bytes.start || owner == slot);
+        is_free.then(|| mapped.insert((input.id(), bytes.start), (bytes.end, slot))).is_some()
     }
 
     pub fn open_sibling(&self, name: &str) -> Result<Arc<Self>> {
-        Ok(Self::open(self.sibling(name)?, self.storage.clone(), self.settings())?.0)
+        Ok(Self::open(self.sibling(name)?, self.directory.clone(), self.settings())?.0)
     }
 
     /// Says what a missing file means: this one is a step of a store, and depends on it.
@@ -277,6 +292,8 @@ impl Source for PblobFile {
     }
 
     fn reader(self: Arc<Self>, slot: usize) -> Result<Arc<dyn Reader>> {
-        Ok(Arc::new(StoredBlob::open(self, slot)?))
+        let blob = StoredBlob::open(self, slot)?;
+        blob.expect_no_known_loss()?;
+        Ok(Arc::new(blob))
     }
 }

@@ -3,11 +3,11 @@
 use bytes::Bytes;
 
 use super::record;
-use crate::error::{Result, ensure, err};
-use crate::hash::hash;
-use crate::limits::Limits;
-use crate::storage::Input;
-use crate::wire::{self, Field};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
+use crate::base::hash::hash;
+use crate::base::limits::Limits;
+use crate::base::wire::{self, Field};
 
 /// The record of field 1. Its line ends and its high byte show damage by a text-mode transfer.
 pub(super) const MAGIC: &[u8; 16] = b"\x0a\x0e\x89parablob\r\n\x1a\n\0";
@@ -36,8 +36,8 @@ pub(crate) fn is_pblob(input: &Input, head: &[u8]) -> Result<bool> {
     Ok(tail.ends_with(END_MAGIC) && tail.starts_with(&footer(0, 0, 0)[..3]))
 }
 
-/// The verified contents of the index, and the offset of its record.
-pub(super) fn read_index(input: &Input, limits: &Limits) -> Result<(Bytes, usize)> {
+/// The offset, the length and the hash of the index's record.
+fn read_footer(input: &Input) -> Result<(usize, usize, u128)> {
     let head = input.read_vec(0, input.len().min(MAGIC.len()))?;
     if !MAGIC.starts_with(&head) {
         ensure!(is_pblob(input, &head)?, Foreign, "this is not a .pblob file");
@@ -66,6 +66,12 @@ pub(super) fn read_index(input: &Input, limits: &Limits) -> Result<(Bytes, usize
         Damaged,
         "the footer is damaged, or bytes before it were added or lost"
     );
+    Ok((offset, length, index_hash))
+}
+
+/// The verified contents of the index, and the offset of its record.
+pub(super) fn read_index(input: &Input, limits: &Limits) -> Result<(Bytes, usize)> {
+    let (offset, length, index_hash) = read_footer(input)?;
     limits.check_index_bytes(length)?;
     let record = Bytes::from(input.read_vec(offset, length)?);
     Ok((unwrap_index(&record, &index_hash.to_le_bytes())?, offset))
@@ -86,4 +92,9 @@ pub(super) fn unwrap_index(record: &Bytes, expected_hash: &[u8]) -> Result<Bytes
 /// Checks that a file is whole enough to open, without decoding its index.
 pub(crate) fn check_index(input: &Input, limits: &Limits) -> Result<()> {
     read_index(input, limits).map(drop).map_err(|error| input.locate(error))
+}
+
+/// Checks that a file is not cut short.
+pub(crate) fn check_footer(input: &Input) -> Result<()> {
+    read_footer(input).map(drop).map_err(|error| input.locate(error))
 }

@@ -7,10 +7,11 @@ use super::PblobFile;
 use super::chunks::Chain;
 use super::records::SMALL_PIECE;
 use super::stored::StoredBlob;
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::shape::Form;
-use crate::state::{Scratch, State, chunk_bytes, distinct};
+use crate::base::error::Result;
+use crate::flow::{Scratch, chunk_bytes, distinct};
+use crate::state::State;
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 /// How a save may lean on an earlier one.
 #[derive(Clone, Copy, Debug)]

@@ -12,14 +12,15 @@ use super::file::NoValues;
 use super::records::Records;
 use super::tree::TreeWriter;
 use super::{PblobFile, Written, check_limits, footer, index};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
+use crate::base::hash::{hash, random_id};
+use crate::base::wire::pb::piece::Chunks;
+use crate::base::wire::{self, pb};
 use crate::blob::ProtoFields;
-use crate::error::{Result, ensure, err};
-use crate::hash::hash;
-use crate::shape::{Form, Region, check_tiling};
-use crate::state::{Key, LazyBlob, Map, ReadSettings, Share, Source, State, Value, distinct};
-use crate::storage::Input;
-use crate::wire::pb::piece::Chunks;
-use crate::wire::{self, pb};
+use crate::flow::{LazyBlob, ReadSettings, Source, distinct};
+use crate::state::{Key, Map, Share, State, Value};
+use crate::types::shape::{Form, Region, check_tiling};
 
 /// A value as the writers so far have it.
 enum Node {
@@ -37,8 +38,8 @@ enum Node {
 
 struct Storage {
     form: Form,
-    /// Each box, with a digest of its values if that is at hand.
-    boxes: IndexMap<Region, Option<u128>>,
+    /// Each box, with a digest of its values.
+    boxes: IndexMap<Region, u128>,
     /// The encoded `BlobProto.pieces`.
     pieces: Vec<u8>,
 }
@@ -58,6 +59,7 @@ pub(crate) struct Merger {
 struct Part<'a> {
     rank: usize,
     file: &'a PblobFile,
+    outside_digests: HashMap<u64, u128>,
     first_file: usize,
     /// The storage that each list of its own storages and boxes went into, so that ties survive.
     seen: HashMap<Vec<(usize, Region)>, usize>,
@@ -88,6 +90,16 @@ impl Merger {
         let mut part = Part {
             rank,
             file: &file,
+            outside_digests: (receipt.table_offsets.iter().copied())
+                .zip(
+                    receipt
+                        .table_digests
+                        .as_chunks()
+                        .0
+                        .iter()
+                        .map(|&bytes| u128::from_le_bytes(bytes)),
+                )
+                .collect(),
             first_file: 1 + self.files.len(),
             seen: HashMap::new(),
             filled: HashMap::new(),
@@ -130,10 +142,9 @@ impl Merger {
                 Node::Whole(self.add_boxes(None, blob.form.clone(), &whole, part)?)
             }
             (None, Value::Blob(blob), Some(Node::Whole(first))) => {
-                let digest = piece_of(blob, part)?.and_then(|piece| digest(&piece));
-                let known = self.storages[slot(&first)].boxes.values().next().copied().flatten();
-                let same_values = known.zip(digest).is_none_or(|(known, digest)| known == digest);
-                if first.form != blob.form || first.version != blob.version || !same_values {
+                let digest = piece_of(blob, part)?.map(|piece| digest(&piece, part));
+                let known = self.storages[slot(&first)].boxes.values().next().copied();
+                if first.form != blob.form || first.version != blob.version || digest != known {
                     return Err(differs());
                 }
                 Node::Whole(first)
@@ -245,12 +256,11 @@ impl Merger {
         let storage = &mut self.storages[slot(&blob)];
         for (region, values) in boxes {
             let Some(mut piece) = piece_of(values, part)? else { continue };
-            let digest = digest(&piece);
+            let digest = digest(&piece, part);
             // Replicas of a shard, as in hybrid sharding, and tied names give one box twice.
             if let Some(known) = storage.boxes.get(region) {
-                let same = known.zip(digest).is_none_or(|(known, digest)| known == digest);
                 ensure!(
-                    same,
+                    *known == digest,
                     Mismatch,
                     "the pieces overlap: rank {} has other values for the box at {:?}",
                     part.rank,
@@ -268,8 +278,12 @@ impl Merger {
     }
 
     /// Checks that the boxes cover each blob exactly, and writes the file.
-    /// Returns it, and the size of its blobs.
-    pub fn finish<W: Write>(self, out: W) -> Result<(Written<W>, usize)> {
+    /// `label` is given the size of the blobs.
+    pub fn finish<W: Write>(
+        self,
+        out: W,
+        label: impl FnOnce(usize) -> Vec<u8>,
+    ) -> Result<Written<W>> {
         let limits = &self.settings.limits;
         let state = State::from_root(self.root.map_or(Ok(Value::Null), Node::into_value)?);
         check_limits(&state, limits)?;
@@ -295,9 +309,14 @@ impl Merger {
             (at, &self.storages[slot(named[at].1)].form.dims[..])
         };
         TreeWriter { out: &mut nodes, storage_of }.put(None, state.root());
-        let head = index_head(&self.metadata, &self.files, limits)?;
+        let head = index_head(
+            &self.metadata,
+            &self.files,
+            &label(crate::flow::total_bytes(&named)),
+            limits,
+        )?;
         let (sink, bytes, index) = Records::new(out)?.finish(&[&head, &nodes, &blobs], limits)?;
-        Ok((Written { sink, bytes, index, needs: self.files }, crate::state::total_bytes(&named)))
+        Ok(Written { sink, bytes, index, needs: self.files, outside_digests: Vec::new() })
     }
 }
 
@@ -360,10 +379,13 @@ fn piece_of(blob: &LazyBlob, part: &Part<'_>) -> Result<Option<pb::Piece>> {
     encoded.map(|piece| wire::decode(part.file.share(piece))).transpose()
 }
 
-/// A digest of a piece's values. A table outside the index is not fetched for it.
-fn digest(piece: &pb::Piece) -> Option<u128> {
-    match &piece.chunks {
+/// A digest of a piece's values. The receipt has those of the tables outside the index, so that
+/// none is fetched. If it lacks one, the piece equals no other.
+fn digest(piece: &pb::Piece, part: &Part<'_>) -> u128 {
+    let known = match &piece.chunks {
         Some(Chunks::Table(table)) => Some(hash(&table.hashes)),
-        _ => None,
-    }
+        Some(Chunks::Outside(table)) => part.outside_digests.get(&table.offset).copied(),
+        None => None,
+    };
+    known.unwrap_or_else(|| random_id().into())
 }

@@ -16,11 +16,10 @@ mod verify;
 pub(crate) use chunks::LONGEST_CHAIN;
 pub(crate) use encoder::{Encoder, WriteSettings, Written};
 pub(crate) use file::PblobFile;
-pub(crate) use footer::{check_index, is_pblob};
+pub(crate) use footer::{check_footer, check_index, is_pblob};
 pub(crate) use history::{History, Sharing};
 pub(crate) use merge::Merger;
 pub(crate) use tree::check_limits;
-pub(crate) use verify::GoodChunks;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -42,4 +41,5 @@ mod index {
     pub const BLOB: u64 = 5;
     pub const FILE: u64 = 6;
     pub const FRAMING_HASH: u64 = 7;
+    pub const LABEL: u64 = 8;
 }

@@ -8,15 +8,15 @@ use prost::Message;
 use super::chunks::{Chain, Place, push_chain};
 use super::records::{Records, SMALL_PIECE};
 use super::{History, WriteSettings, index};
+use crate::base::error::Result;
+use crate::base::hash::hash;
+use crate::base::progress;
+use crate::base::wire::pb::{Codec, piece::Chunks};
+use crate::base::wire::{self, pb};
 use crate::blob::ProtoFields;
 use crate::codec;
-use crate::error::Result;
-use crate::hash::hash;
-use crate::progress;
-use crate::shape::Form;
-use crate::state::{self, Named, Scratch, Span, chunk_bytes};
-use crate::wire::pb::{Codec, piece::Chunks};
-use crate::wire::{self, pb};
+use crate::flow::{self, Named, Scratch, Span, chunk_bytes};
+use crate::types::shape::Form;
 
 /// A larger table goes outside the index, so that opening a huge file reads little.
 const LARGEST_INLINE_TABLE: usize = 4096;
@@ -36,6 +36,7 @@ pub(super) struct Payload<W> {
     pub blobs: Vec<u8>,
     /// `Index.files`, without this file, which comes first.
     pub other_files: IndexSet<String>,
+    pub outside_digests: Vec<(u64, u128)>,
 }
 
 /// Picks the smallest way to store a chunk, and appends the encoding to `out` if there is one.
@@ -86,7 +87,12 @@ fn plan(
 
 impl<W: Write> Payload<W> {
     pub fn new(out: W) -> Result<Self> {
-        Ok(Self { records: Records::new(out)?, blobs: Vec::new(), other_files: IndexSet::new() })
+        Ok(Self {
+            records: Records::new(out)?,
+            blobs: Vec::new(),
+            other_files: IndexSet::new(),
+            outside_digests: Vec::new(),
+        })
     }
 
     pub fn write(
@@ -101,7 +107,7 @@ impl<W: Write> Payload<W> {
         let mut hashes = Vec::new();
         let mut table = pb::ChunkTable::default();
         let mut message = Vec::new();
-        state::stream(storages, settings.threads, choose, |span, values, encoded, plan| {
+        flow::stream(storages, settings.threads, choose, |span, values, encoded, plan| {
             let form = &span.reader.blob.form;
             hashes.extend_from_slice(&plan.hash.to_le_bytes());
             if form.bytes == 0 {
@@ -155,8 +161,10 @@ impl<W: Write> Payload<W> {
             Chunks::Table(table)
         } else {
             let encoded = table.encode_to_vec();
+            let offset = self.records.put_table(&encoded)? as u64;
+            self.outside_digests.push((offset, hash(&table.hashes)));
             Chunks::Outside(pb::Outside {
-                offset: self.records.put_table(&encoded)? as u64,
+                offset,
                 length: encoded.len() as u64,
                 hash: hash(&encoded).to_le_bytes().to_vec().into(),
             })

@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 
 use super::PblobFile;
 use super::chunks::{Cuts, Table};
-use crate::error::{Result, ensure, err};
-use crate::hash::{HASH_BYTES, hash};
-use crate::shape::{Form, Region};
-use crate::wire::pb::piece::Chunks;
-use crate::wire::{self, pb};
+use crate::base::error::{Result, ensure, err};
+use crate::base::hash::{HASH_BYTES, hash};
+use crate::base::wire::pb::piece::Chunks;
+use crate::base::wire::{self, pb};
+use crate::types::shape::{Form, Region};
 
 /// Readers hold a few chunks for each thread, so this bounds their memory.
 const LARGEST_CHUNK: usize = 16 << 20;

@@ -4,10 +4,10 @@ use std::io::Write;
 
 use super::footer::{MAGIC, footer};
 use super::{index, record};
-use crate::error::{IoContext, Result};
-use crate::hash::{Hasher, hash};
-use crate::limits::Limits;
-use crate::wire;
+use crate::base::error::{IoContext, Result};
+use crate::base::hash::{Hasher, hash};
+use crate::base::limits::Limits;
+use crate::base::wire;
 
 /// Pieces under this size share records, and are never compressed or referred to by later steps.
 pub(super) const SMALL_PIECE: usize = 1024;

@@ -1,5 +1,6 @@
 //! Reading any range of a stored blob, whatever pieces it was written in.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -8,17 +9,16 @@ use smallvec::SmallVec;
 use super::PblobFile;
 use super::piece::Piece;
 use super::records::ALIGNMENT;
+use crate::base::error::{Error, Result, ensure, err};
+use crate::base::hash::{Hasher, hash};
+use crate::base::wire::{self, pb::Codec};
 use crate::blob::ProtoFields;
 use crate::codec;
-use crate::error::{Error, Result, ensure, err};
-use crate::hash::hash;
+use crate::flow::Wanted;
+use crate::flow::{ChunkKey, Wait};
+use crate::flow::{Reader, Scratch};
 use crate::memory::HostBuffer;
-use crate::shape::{Form, check_tiling};
-use crate::state::{Reader, Scratch};
-use crate::wire::{self, pb::Codec};
-
-/// The most chunks that a thread keeps while it reads across pieces that lie side by side.
-const MOST_CACHED: usize = 32;
+use crate::types::shape::{Form, check_tiling};
 
 pub(crate) struct StoredBlob {
     pub file: Arc<PblobFile>,
@@ -35,6 +35,13 @@ struct Run {
     piece: usize,
     offset: usize,
     length: usize,
+}
+
+/// The bytes of one piece that a read wants from one of its chunks.
+struct Want {
+    piece: usize,
+    chunk: usize,
+    bytes: Range<usize>,
 }
 
 impl StoredBlob {
@@ -90,8 +97,64 @@ impl StoredBlob {
         )))
     }
 
+    /// The same for a chunk in all the steps that share it.
+    pub fn identity(&self, piece: &Piece, chunk: usize) -> Result<u128> {
+        let table = piece.table(&self.file)?;
+        let mut identity = Hasher::new();
+        identity.write(&table.hash(chunk).to_le_bytes());
+        for place in table.chain(chunk) {
+            identity.write(self.file.file_name(place.file)?.as_bytes());
+            identity.write(bytemuck::bytes_of(&[
+                place.offset,
+                place.length,
+                self.form.dtype as usize,
+            ]));
+        }
+        Ok(identity.finish_128())
+    }
+
+    /// Fails at once if the blob has a chunk that another step was found to have lost.
+    pub fn expect_no_known_loss(&self) -> Result<()> {
+        let findings = self.file.settings().findings.as_ref();
+        let Some(findings) = findings.filter(|findings| findings.has_losses()) else {
+            return Ok(());
+        };
+        for piece in &self.pieces {
+            for chunk in 0..piece.cuts.chunks() {
+                findings.expect_no_loss(self.identity(piece, chunk)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A failure here is left for the read to meet.
+    pub fn announce_chunk(&self, piece: &Piece, chunk: usize, wanted: &mut Wanted) {
+        for place in piece.table(&self.file).iter().flat_map(|table| table.chain(chunk)) {
+            if let Ok(input) = self.file.input(place.file) {
+                input.announce(place.offset, place.length, wanted);
+            }
+        }
+    }
+
     /// Decodes one whole chunk and, unless the user said not to, verifies it.
     pub fn read_chunk(
+        &self,
+        piece: &Piece,
+        chunk: usize,
+        to: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        self.decode_chunk(piece, chunk, to, scratch).inspect_err(|error| {
+            if let Some(findings) =
+                self.file.settings().findings.as_ref().filter(|_| error.is_damage())
+                && let Ok(identity) = self.identity(piece, chunk)
+            {
+                findings.note_loss(identity, error);
+            }
+        })
+    }
+
+    fn decode_chunk(
         &self,
         piece: &Piece,
         chunk: usize,
@@ -101,14 +164,19 @@ impl StoredBlob {
         let table = piece.table(&self.file)?;
         for place in table.chain(chunk) {
             let input = self.file.input(place.file)?;
-            match place.codec {
-                Codec::Raw => input.read_buffered(place.offset, to, scratch)?,
-                coded => scratch.with_buffer(place.length, |encoded, scratch| {
-                    input.read_buffered(place.offset, encoded, scratch)?;
-                    codec::decode(self.form.dtype, encoded, coded == Codec::Delta, to)
-                        .map_err(|error| input.locate(error))
-                })?,
-            }
+            let is_delta = match place.codec {
+                Codec::Raw => {
+                    input.read_buffered(place.offset, to, scratch)?;
+                    continue;
+                }
+                Codec::Planes => false,
+                Codec::Delta => true,
+            };
+            scratch.with_buffer(place.length, |encoded, scratch| {
+                input.read_buffered(place.offset, encoded, scratch)?;
+                codec::decode(self.form.dtype, encoded, is_delta, to)
+                    .map_err(|error| input.locate(error))
+            })?;
         }
         if self.file.settings().verify && hash(to) != table.hash(chunk) {
             return Err(self.failed_checksum(piece, chunk)?);
@@ -116,35 +184,104 @@ impl StoredBlob {
         Ok(())
     }
 
-    fn read(&self, mut offset: usize, mut to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        while !to.is_empty() {
-            let run = self.run_at(offset)?;
-            let piece = &self.pieces[run.piece];
-            let chunk = run.offset / piece.cuts.chunk_bytes;
-            let within = run.offset % piece.cuts.chunk_bytes;
-            let chunk_length = piece.cuts.length_of(chunk);
-            let part = to
-                .split_off_mut(..to.len().min(run.length).min(chunk_length - within))
-                .expect("it is within the rest");
-            if part.len() == chunk_length {
-                self.read_chunk(piece, chunk, part, scratch)?;
-            } else {
-                let key = [self.file.id(), self.slot, run.piece, chunk];
-                let keep = self.pieces_abreast(piece).clamp(2, MOST_CACHED);
-                let whole = scratch.cached(key, chunk_length, keep, |whole, scratch| {
-                    self.read_chunk(piece, chunk, whole, scratch)
-                })?;
-                part.copy_from_slice(&whole[within..][..part.len()]);
+    /// The usual read, of exactly one chunk of the only piece, which needs no plan.
+    fn whole_chunk(&self, range: Range<usize>) -> Option<(&Piece, usize)> {
+        let [piece] = &self.pieces[..] else { return None };
+        let chunk = range.start / piece.cuts.chunk_bytes;
+        let is_whole = range.start == chunk * piece.cuts.chunk_bytes
+            && range.len() == piece.cuts.length_of(chunk);
+        (is_whole && !range.is_empty()).then_some((piece, chunk))
+    }
+
+    /// What a range of the blob needs of each chunk under it. Each chunk is named once.
+    fn plan(&self, range: Range<usize>) -> Result<SmallVec<[Want; 2]>> {
+        let Form { dtype, dims, .. } = &self.form;
+        let mut wants = SmallVec::new();
+        let mut position = range.start;
+        let mut unplanned = range.len();
+        while unplanned > 0 {
+            let run = self.run_at(position)?;
+            let Piece { region, cuts, .. } = &self.pieces[run.piece];
+            let before =
+                |offset| dtype.bytes_for(region.count_before(dims, dtype.count_in(offset)));
+            // A piece is planned whole, at the first of its runs in the range.
+            if position == range.start || before(range.start)? == run.offset {
+                let is_last_run = run.length >= range.end - position;
+                let end = if is_last_run {
+                    run.offset + range.end - position
+                } else {
+                    before(range.end)?
+                };
+                unplanned -= end - run.offset;
+                for chunk in run.offset / cuts.chunk_bytes..end.div_ceil(cuts.chunk_bytes) {
+                    let start = chunk * cuts.chunk_bytes;
+                    let bytes = start.max(run.offset)..end.min(start + cuts.chunk_bytes);
+                    wants.push(Want { piece: run.piece, chunk, bytes });
+                }
             }
-            offset += part.len();
+            position += run.length;
         }
-        Ok(())
+        Ok(wants)
+    }
+
+    fn read(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        if let Some((piece, chunk)) = self.whole_chunk(offset..offset + to.len()) {
+            return self.read_chunk(piece, chunk, to, scratch);
+        }
+        // Threads that want the same chunks each decode those that the others have not begun.
+        let mut deferred = Vec::new();
+        for want in self.plan(offset..offset + to.len())? {
+            if !self.serve(&want, Wait::No, offset, to, scratch)? {
+                deferred.push(want);
+            }
+        }
+        deferred
+            .iter()
+            .try_for_each(|want| self.serve(want, Wait::Yes, offset, to, scratch).map(drop))
+    }
+
+    /// Puts the wanted bytes in their places in `to`, which holds the blob from `offset` on.
+    fn serve(
+        &self,
+        want: &Want,
+        wait: Wait,
+        offset: usize,
+        to: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> Result<bool> {
+        let Form { dtype, dims, .. } = &self.form;
+        let piece = &self.pieces[want.piece];
+        let length = piece.cuts.length_of(want.chunk);
+        if want.bytes.len() == length && to.len() == length {
+            return self.read_chunk(piece, want.chunk, to, scratch).map(|()| true);
+        }
+        let scatter = |values: &[u8]| {
+            let run = dtype.bytes_for(piece.region.run_length(dims))?;
+            let mut at = want.bytes.start;
+            while at < want.bytes.end {
+                let len = (run - at % run).min(want.bytes.end - at);
+                let place = dtype.bytes_for(piece.region.to_outer(dims, dtype.count_in(at)))?;
+                to[place - offset..][..len]
+                    .copy_from_slice(&values[at % piece.cuts.chunk_bytes..][..len]);
+                at += len;
+            }
+            Ok(want.bytes.len())
+        };
+        let key = ChunkKey {
+            file: self.file.id(),
+            slot: self.slot,
+            piece: want.piece,
+            chunk: want.chunk,
+        };
+        let cache = scratch.chunks.clone();
+        let decode = |values: &mut [u8]| self.read_chunk(piece, want.chunk, values, scratch);
+        cache.visit(key, length, self.pieces_abreast(piece), wait, decode, scatter)
     }
 
     /// About how many pieces a read passes through before it returns to this one.
     fn pieces_abreast(&self, piece: &Piece) -> usize {
         let across = |dims: &[usize]| dims.iter().skip(1).product::<usize>();
-        across(&self.form.dims).div_ceil(across(&piece.region.extent))
+        across(&self.form.dims).div_ceil(across(&piece.region.extent)).min(self.pieces.len())
     }
 }
 
@@ -153,21 +290,34 @@ impl Reader for StoredBlob {
         self.read(offset, to, scratch).map_err(|error| self.file.explain(error))
     }
 
+    fn announce(&self, range: Range<usize>, wanted: &mut Wanted) {
+        if let Some((piece, chunk)) = self.whole_chunk(range.clone()) {
+            return self.announce_chunk(piece, chunk, wanted);
+        }
+        for want in self.plan(range).unwrap_or_default() {
+            // The read that comes first to a chunk is most likely the one that decodes it.
+            let piece = &self.pieces[want.piece];
+            if want.bytes.start.is_multiple_of(piece.cuts.chunk_bytes) {
+                self.announce_chunk(piece, want.chunk, wanted);
+            }
+        }
+    }
+
     fn span_end(&self, offset: usize) -> Option<usize> {
         let run = self.run_at(offset).ok()?;
         let piece = &self.pieces[run.piece];
         let chunk_bytes = piece.cuts.chunk_bytes;
-        Some(match self.pieces_abreast(piece).min(MOST_CACHED) {
-            1 => offset + run.length.min(chunk_bytes - run.offset % chunk_bytes),
-            // The chunks at a span's ends are decoded twice, so take a few from each piece.
-            abreast => offset + 2 * abreast * crate::state::chunk_bytes(self.form.dtype),
-        })
+        let end = offset + run.length.min(chunk_bytes - run.offset % chunk_bytes);
+        (self.pieces_abreast(piece) == 1).then_some(end)
     }
 
     fn mapped(&self) -> Option<HostBuffer> {
         let [piece] = &self.pieces[..] else { return None };
-        let offset = piece.table(&self.file).ok()?.contiguous_at()?;
-        self.file.input(piece.first_file).ok()?.mapped(offset, self.form.bytes, ALIGNMENT)
+        let table = self.file.own().is_mapped().then(|| piece.table(&self.file))?.ok()?;
+        let (file, offset) = table.stretch()?;
+        let input = self.file.input(file).ok()?;
+        let pages = input.mapped(offset, self.form.bytes, ALIGNMENT)?;
+        self.file.claim_pages(&input, offset..offset + pages.len(), self.slot).then_some(pages)
     }
 
     fn check_mapped(&self, offset: usize, span: &[u8]) -> Result<()> {

@@ -5,12 +5,13 @@ use std::slice;
 use bytes::Bytes;
 
 use super::index;
-use crate::error::{Result, ensure, err};
-use crate::limits::Limits;
-use crate::shape::Form;
-use crate::state::{Int, Key, LazyBlob, Map, State, Value};
-use crate::wire::pb::node::Kind;
-use crate::wire::{self, pb};
+use crate::base::error::{Result, ensure, err};
+use crate::base::limits::Limits;
+use crate::base::wire::pb::node::Kind;
+use crate::base::wire::{self, pb};
+use crate::flow::LazyBlob;
+use crate::state::{Int, Key, Map, State, Value};
+use crate::types::shape::Form;
 
 /// Counts what the limits bound, in the same way for the writer and the reader.
 pub(super) struct Budget {

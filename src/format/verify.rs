@@ -1,27 +1,25 @@
 //! Checking every byte of a file, chunk by chunk as it lies.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::PblobFile;
 use super::stored::StoredBlob;
-use crate::error::{Error, Result, ensure};
-use crate::hash::Hasher;
-use crate::parallel::{self, lock};
-use crate::progress;
-use crate::state::{Scratch, Source, batches};
-use crate::wire::pb::Codec;
-
-/// Chunks that were found good, so that those which many steps share are read once.
-#[derive(Default)]
-pub(crate) struct GoodChunks(Mutex<HashSet<u128>>);
+use crate::base::error::{Error, Result, ensure};
+use crate::base::hash::Hasher;
+use crate::base::parallel;
+use crate::base::progress;
+use crate::base::sync::lock;
+use crate::base::wire::pb::Codec;
+use crate::flow::Wanted;
+use crate::flow::{Scratch, Source, batches};
 
 /// A blob, one of its pieces, and one of that piece's chunks.
 type Chunk = (Arc<StoredBlob>, usize, usize);
 
 impl PblobFile {
     /// One error for each damaged blob; or, if those are whole, one for damage between them.
-    pub fn verify(self: &Arc<Self>, bytes: usize, good: Option<&GoodChunks>) -> Result<Vec<Error>> {
+    pub fn verify(self: &Arc<Self>, bytes: usize) -> Result<Vec<Error>> {
         let chunks = (0..self.storages()).flat_map(|slot| {
             let blob = StoredBlob::open(self.clone(), slot).map(Arc::new);
             let failure = blob.as_ref().err().cloned();
@@ -42,11 +40,15 @@ impl PblobFile {
         let damage = Mutex::new(BTreeMap::new());
         let threads = parallel::threads_for(self.settings().threads, bytes);
         parallel::for_each(threads, batches(chunks, size), |batch, scratch: &mut Scratch| {
+            let mut wanted = Wanted::default();
+            for (blob, piece, chunk) in batch.iter().flat_map(|(_, chunk)| chunk) {
+                blob.announce_chunk(&blob.pieces[*piece], *chunk, &mut wanted);
+            }
+            scratch.gatherer.plan(wanted);
             for (slot, chunk) in batch {
-                if let Err(error) = chunk.and_then(|chunk| self.verify_chunk(chunk, good, scratch))
-                {
+                if let Err(error) = chunk.and_then(|chunk| self.verify_chunk(chunk, scratch)) {
                     let error = self.own().locate(self.explain(error)).in_blob(&self.name(slot));
-                    if !error.is_loss() {
+                    if !error.is_loss() && !error.is_bad_sector() {
                         return Err(error);
                     }
                     lock(&damage).entry(slot).or_insert(error);
@@ -55,15 +57,10 @@ impl PblobFile {
             Ok(())
         })?;
         let damage: Vec<_> = std::mem::take(&mut *lock(&damage)).into_values().collect();
-        if damage.is_empty() { Error::losses(self.verify_framing()) } else { Ok(damage) }
+        if damage.is_empty() { Error::faults(self.verify_framing()) } else { Ok(damage) }
     }
 
-    fn verify_chunk(
-        &self,
-        (blob, piece, chunk): Chunk,
-        good: Option<&GoodChunks>,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
+    fn verify_chunk(&self, (blob, piece, chunk): Chunk, scratch: &mut Scratch) -> Result<()> {
         let piece = &blob.pieces[piece];
         let length = piece.cuts.length_of(chunk);
         let mut read = || {
@@ -72,24 +69,9 @@ impl PblobFile {
                 blob.form.dtype.check_values(values)
             })
         };
-        if let Some(GoodChunks(good)) = good {
-            let table = piece.table(self)?;
-            let mut identity = Hasher::new();
-            identity.write(&table.hash(chunk).to_le_bytes());
-            for place in table.chain(chunk) {
-                identity.write(self.file_name(place.file)?.as_bytes());
-                identity.write(bytemuck::bytes_of(&[
-                    place.offset,
-                    place.length,
-                    blob.form.dtype as usize,
-                ]));
-            }
-            if !lock(good).contains(&identity.finish_128()) {
-                read()?;
-                lock(good).insert(identity.finish_128());
-            }
-        } else {
-            read()?;
+        match &self.settings().findings {
+            Some(findings) => findings.check_once(blob.identity(piece, chunk)?, read)?,
+            None => read()?,
         }
         progress::advance(self.settings().progress.as_ref(), length)
     }
@@ -100,9 +82,20 @@ impl PblobFile {
         let verify = || {
             let mut hasher = Hasher::new();
             let mut position = 0;
+            let mut planned = 0;
             let mut buffer = vec![0; 1 << 18];
             let mut scratch = Scratch::default();
-            for (offset, length) in self.separately_hashed()? {
+            let ranges = self.separately_hashed()?;
+            for (at, &(offset, length)) in ranges.iter().enumerate() {
+                // The gaps between small chunks are read with those chunks, a block at a time.
+                if position < offset && position >= planned {
+                    let ends = ranges[at..].iter().map(|(offset, _)| *offset);
+                    let near = ends.take_while(|end| end - position <= self.own().read_ahead() / 2);
+                    planned = near.last().unwrap_or(offset);
+                    let mut wanted = Wanted::default();
+                    self.own().announce(position, planned - position, &mut wanted);
+                    scratch.gatherer.plan(wanted);
+                }
                 ensure!(
                     offset.saturating_add(length) <= self.index_offset,
                     Damaged,

@@ -12,11 +12,12 @@ use zip::{CompressionMethod, ZipArchive, result::ZipError};
 use super::cursor::Cursor;
 use super::import::Importer;
 use super::readers::Data;
-use crate::error::{Error, Result, ensure, err};
+use crate::backend::Input;
+use crate::base::error::{Error, Result, ensure, err};
+use crate::base::sync::lock;
+use crate::flow::Wanted;
+use crate::flow::{Reader, Scratch};
 use crate::memory::HostBuffer;
-use crate::parallel::lock;
-use crate::state::{Reader, Scratch};
-use crate::storage::Input;
 
 const LOCAL_NAME_OFFSET: usize = 30;
 /// Deflate cannot do better.
@@ -192,6 +193,14 @@ impl Reader for Stored {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         self.entry.input.read_buffered(self.entry.offset + self.start + offset, to, scratch)?;
         self.note(offset, to)
+    }
+
+    fn announce(&self, range: std::ops::Range<usize>, wanted: &mut Wanted) {
+        self.entry.input.announce(
+            self.entry.offset + self.start + range.start,
+            range.len(),
+            wanted,
+        );
     }
 
     fn check_whole(&self) -> Result<()> {

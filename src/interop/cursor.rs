@@ -3,8 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use crate::error::{Result, ensure};
-use crate::storage::Input;
+use crate::backend::Input;
+use crate::base::error::{Result, ensure};
 
 pub(super) struct Cursor<'a> {
     pub input: &'a Input,

@@ -1,8 +1,11 @@
 //! Telling a file's format from its contents.
 
-use super::{Format, Opening, archive, mxnet, numpy, protobuf, pytorch, safetensors};
-use crate::error::{Result, ensure, err};
-use crate::format::is_pblob;
+use std::cell::OnceCell;
+
+use super::handler::KnownBy;
+use super::{Format, Opening, archive, protobuf};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
 
 /// Formats that we know and do not read: where their magic is, the magic, and what to call them.
 const UNREAD: [(usize, &[u8], &str); 8] = [
@@ -16,52 +19,60 @@ const UNREAD: [(usize, &[u8], &str); 8] = [
     (2, b"\x89parablob root", "the root of a store (open its folder)"),
 ];
 
+/// What a format may look at to know its own files.
+pub(super) struct Probe<'a> {
+    pub input: &'a Input,
+    /// The first 4 KiB.
+    pub head: Vec<u8>,
+    zip_names: OnceCell<Result<Vec<String>>>,
+}
+
+impl<'a> Probe<'a> {
+    pub fn new(input: &'a Input) -> Result<Self> {
+        let head = input.read_vec(0, input.len().min(4096))?;
+        Ok(Self { input, head, zip_names: OnceCell::new() })
+    }
+
+    /// The names of the entries, if this is a zip archive.
+    pub fn zip_names(&self) -> Result<Option<&[String]>> {
+        if !matches!(self.head[..], [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]) {
+            return Ok(None);
+        }
+        let names = self.zip_names.get_or_init(|| archive::names(self.input));
+        names.as_deref().map(Some).map_err(Clone::clone)
+    }
+}
+
 pub(crate) fn detect(opening: &Opening<'_>) -> Result<Format> {
-    let input = opening.input;
-    ensure!(input.len() > 0, Truncated, "the file is empty");
-    let head = input.read_vec(0, input.len().min(4096))?;
+    ensure!(opening.input.len() > 0, Truncated, "the file is empty");
+    let probe = Probe::new(opening.input)?;
+    // The first bytes of a safetensors file are a length, which can look like any short magic.
+    // It stands before those in the table.
+    for &format in Format::ALL {
+        if let KnownBy::Contents(is_own) = format.handler().known_by
+            && is_own(&probe)?
+        {
+            return Ok(format);
+        }
+    }
+    let head = &probe.head;
     let unread =
         |what: &str| Err(err!(Unsupported, "this is {what}, which parablob does not read"));
-    // The first bytes of a safetensors file are a length, which can look like any short magic.
-    Ok(if is_pblob(input, &head)? {
-        Format::Pblob
-    } else if safetensors::is_file(&head) || safetensors::is_index(input, &head)? {
-        Format::Safetensors
-    } else if head.starts_with(numpy::MAGIC) {
-        Format::Npy
-    } else if head.starts_with(&mxnet::MAGIC) {
-        Format::Mxnet
-    } else if head.starts_with(b"PK\x03\x04") || head.starts_with(b"PK\x05\x06") {
-        let names = archive::names(input)?;
-        match pytorch::top_folder(names.iter()) {
-            Some(_) => Format::Pytorch,
-            None if names.is_empty() || names.iter().any(|name| name.ends_with(".npy")) => {
-                Format::Npz
-            }
-            None => {
-                return unread(&format!(
-                    "a zip archive that holds \"{}\" (unpack it first)",
-                    names[0]
-                ));
-            }
-        }
-    } else if pytorch::is_legacy(&head) {
-        Format::Pytorch
-    } else if protobuf::singa::is_snapshot(&head) {
-        Format::SingaSnapshot
+    if let Some([first, ..]) = probe.zip_names()? {
+        unread(&format!("a zip archive that holds \"{first}\" (unpack it first)"))
     } else if let Some((.., what)) = UNREAD
         .iter()
         .find(|(at, magic, _)| head.get(*at..).is_some_and(|rest| rest.starts_with(magic)))
     {
-        return unread(what);
+        unread(what)
     } else if matches!(head[..], [0x80, 2..=5, ..]) {
-        return unread("a pickle that torch.save did not write");
-    } else if let Some(description) = describe_text(&head) {
-        return Err(err!(Foreign, "{description}"));
+        unread("a pickle that torch.save did not write")
+    } else if let Some(description) = describe_text(head) {
+        Err(err!(Foreign, "{description}"))
     } else {
         protobuf::detect(opening)?
-            .ok_or_else(|| err!(Foreign, "this is in no format that parablob knows"))?
-    })
+            .ok_or_else(|| err!(Foreign, "this is in no format that parablob knows"))
+    }
 }
 
 /// Names what failed downloads leave under a model's name.

@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::io::Write;
 
 use super::Format;
-use crate::error::{IoContext, Result, err};
+use crate::base::error::{IoContext, Result, err};
+use crate::base::progress;
+use crate::flow::{self, Named, Span};
 use crate::format::{WriteSettings, check_limits};
-use crate::progress;
-use crate::shape::Form;
-use crate::state::{self, Named, Span, State, Value};
+use crate::state::{State, Value};
+use crate::types::shape::Form;
 
 pub(crate) struct Flat<'a> {
     pub state: &'a State,
@@ -57,10 +58,10 @@ impl<'a> Flat<'a> {
         left_out.extend(
             self.blobs
                 .iter()
-                .filter(|(_, blob)| blob.version().is_some() && format != Format::SingaCheckpoint)
+                .filter(|(_, blob)| blob.version().is_some() && !format.handler().holds_versions)
                 .map(|(name, _)| format!("the version of {name}")),
         );
-        if format != Format::Safetensors {
+        if !format.handler().holds_metadata {
             left_out.extend(self.state.metadata().keys().map(|key| format!("the metadata {key}")));
         }
         left_out
@@ -75,7 +76,7 @@ pub(super) fn write_values<W: Write + ?Sized>(
     mut before: impl FnMut(&mut W, usize) -> Result<()>,
 ) -> Result<()> {
     let nothing = |_: &Span<'_>, _: &[u8], _: &mut Vec<u8>, _: &mut _| Ok(());
-    state::stream(blobs, settings.threads, nothing, |span, values, _, ()| {
+    flow::stream(blobs, settings.threads, nothing, |span, values, _, ()| {
         if span.range.start == 0 {
             before(out, span.blob)?;
         }

@@ -3,31 +3,29 @@
 use std::sync::Arc;
 
 use super::readers::Data;
-use crate::dtype::DType;
-use crate::error::{Result, ensure, err};
-use crate::limits::Limits;
-use crate::shape::Form;
-use crate::state::{LazyBlob, Origin, ReadSettings, State, Value};
-use crate::storage::{self, Input, Storage};
+use crate::backend::{self, Directory, Input};
+use crate::base::error::{Result, ensure, err};
+use crate::base::limits::Limits;
+use crate::flow::{LazyBlob, Origin, ReadSettings};
+use crate::state::{State, Value};
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 pub(crate) struct Opening<'a> {
     pub input: &'a Input,
     pub settings: &'a ReadSettings,
     /// The folder that the file is in, if it is in one.
-    pub storage: Option<&'a Arc<dyn Storage>>,
-    /// What is to be done with each further file, such as mapping it.
-    pub prepare: &'a dyn Fn(&mut Input) -> Result<()>,
+    pub directory: Option<&'a Arc<dyn Directory>>,
 }
 
 impl Opening<'_> {
     /// Opens a file that this one names, if the name stays inside this one's folder.
     pub(super) fn open_sibling(&self, name: &str) -> Result<Input> {
-        let path = storage::confined(name)?;
-        let mut sibling = self
-            .storage
+        let path = backend::confined(name)?;
+        self.directory
             .ok_or_else(|| err!(NotFound, "it needs the file \"{name}\" beside it"))?
-            .open(path)?;
-        (self.prepare)(&mut sibling).map(|()| sibling)
+            .open_one_of_many(path)?
+            .mapped_if(self.settings.map)
     }
 }
 

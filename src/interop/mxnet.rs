@@ -7,13 +7,20 @@ use super::flat::{Flat, write_values};
 use super::import::Importer;
 use super::readers::{Data, Sparse};
 use super::{Imported, Opening};
-use crate::dtype::DType::{self, *};
-use crate::error::{IoContext, Result, ensure, err};
+use crate::base::error::{IoContext, Result, ensure, err};
 use crate::format::WriteSettings;
-use crate::shape::Form;
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use crate::state::{Map, Value};
+use crate::types::dtype::DType::{self, *};
+use crate::types::shape::Form;
 
-pub(super) const MAGIC: [u8; 8] = 0x112u64.to_le_bytes();
+pub(super) const HANDLER: Handler = Handler::new(
+    KnownBy::Contents(|probe| Ok(probe.head.starts_with(&MAGIC))),
+    read,
+    Writing::Plain(write),
+);
+
+const MAGIC: [u8; 8] = 0x112u64.to_le_bytes();
 const V1: u32 = 0xF993_FAC8;
 const V2: u32 = 0xF993_FAC9;
 const V3: u32 = 0xF993_FACA;
@@ -25,7 +32,7 @@ struct Parser<'a> {
     importer: Importer<'a>,
 }
 
-pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
+fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut parser =
         Parser { cursor: Cursor::new(opening.input), importer: Importer::new(opening) };
     if parser.cursor.peek(2)?.starts_with(b"PK") {
@@ -130,7 +137,7 @@ impl Parser<'_> {
     }
 }
 
-pub(super) fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
+fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     let headers = flat.each(|_, form| {
         let code = TYPES[..8].iter().position(|&dtype| dtype == form.dtype);
         let code = code.ok_or_else(|| {

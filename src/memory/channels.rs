@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::Layout;
 use super::transpose::Transposition;
-use crate::dtype::DType;
-use crate::error::{Result, ensure};
-use crate::parallel;
-use crate::shape::Form;
+use crate::base::error::{Result, ensure};
+use crate::base::parallel;
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 /// A [`Layout`] for a blob of the shape `[batch, channels, ...]`, in which the channels of one
 /// position lie together. Any two of these convert to each other directly.

@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, Weak};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::BufferPool;
-use crate::element::Element;
-use crate::error::{Error, Result, err};
-use crate::parallel::lock;
+use crate::base::error::{Error, Result, err};
+use crate::base::sync::lock;
+use crate::types::element::Element;
 
 const ALIGNMENT: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;

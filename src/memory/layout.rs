@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt::Debug;
 
-use crate::dtype::DType;
+use crate::types::dtype::DType;
 
 /// An arrangement of a blob's values that suits one engine, such as blocked channels.
 ///

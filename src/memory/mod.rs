@@ -8,6 +8,7 @@ mod sides;
 mod synced;
 mod transpose;
 mod view;
+mod writes;
 
 pub use channels::ChannelLayout;
 pub(crate) use host::{Arena, HostBuffer, resize_buffer};
@@ -17,3 +18,4 @@ pub use sides::Head;
 pub(crate) use sides::Intent;
 pub use synced::SyncedMemory;
 pub use view::{CpuView, CpuViewMut, GpuView, GpuViewMut};
+pub(crate) use writes::Writes;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use super::HostBuffer;
-use crate::error::Result;
-use crate::parallel::lock;
+use crate::base::error::Result;
+use crate::base::sync::lock;
 
 #[derive(Default)]
 pub(crate) struct BufferPool(Mutex<Idle>);

@@ -8,9 +8,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::{BufferPool, HostBuffer, Layout};
+use crate::base::copy::{copy_bytes, copy_bytes_on};
+use crate::base::error::{Result, ensure};
+use crate::base::parallel;
 use crate::device::{DeviceBuffer, Stream};
-use crate::error::{Result, ensure};
-use crate::parallel;
 
 /// Where the current values of a blob are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +103,7 @@ impl Sides {
     pub fn set_host(&mut self, buffer: Arc<HostBuffer>) {
         assert_eq!(buffer.len(), self.size);
         match self.host.as_mut().and_then(Arc::get_mut).filter(|host| host.is_foreign()) {
-            Some(foreign) => parallel::copy(foreign.bytes_mut(), buffer.bytes()),
+            Some(foreign) => copy_bytes(foreign.bytes_mut(), buffer.bytes()),
             None => self.host = Some(buffer),
         }
         self.current = Current { host: true, ..NOWHERE };
@@ -119,6 +120,13 @@ impl Sides {
 
     pub fn device_is_foreign(&self) -> bool {
         self.device.as_ref().is_some_and(DeviceBuffer::is_foreign)
+    }
+
+    pub fn foreign_address(&self) -> Option<usize> {
+        let host = self.host.as_ref().filter(|host| host.is_foreign());
+        let device = self.device.as_ref().filter(|device| device.is_foreign());
+        host.map(|host| host.start().addr().get())
+            .or(device.map(|device| device.address() as usize))
     }
 
     pub fn take_host(&mut self) -> Option<Arc<HostBuffer>> {
@@ -138,11 +146,7 @@ impl Sides {
         if !buffer.is_writable() || Arc::get_mut(buffer).is_none() {
             let mut replacement = buffer.replacement()?;
             if keep_values {
-                parallel::copy_on(
-                    parallel::half_the_cores(),
-                    replacement.bytes_mut(),
-                    buffer.bytes(),
-                );
+                copy_bytes_on(parallel::half_the_cores(), replacement.bytes_mut(), buffer.bytes());
             }
             *buffer = Arc::new(replacement);
         }
@@ -329,7 +333,7 @@ impl Sides {
             }
             _ if self.host_is_foreign() => {
                 let mut staged = spare()?;
-                parallel::copy(staged.bytes_mut(), self.refresh_host()?.bytes());
+                copy_bytes(staged.bytes_mut(), self.refresh_host()?.bytes());
                 Arc::new(staged)
             }
             _ => self.refresh_host()?.clone(),

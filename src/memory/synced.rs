@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::sides::Sides;
 use super::{
-    BufferPool, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, HostBuffer, Intent, Layout,
+    BufferPool, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, HostBuffer, Intent, Layout, Writes,
 };
+use crate::base::error::{Result, ensure};
+use crate::base::sync::lock;
 use crate::device::{DeviceBuffer, Stream};
-use crate::element::Element;
-use crate::error::{Result, ensure};
-use crate::parallel::lock;
+use crate::types::element::Element;
 
 /// Bytes that are copied between the host and a GPU only when the side asked for is stale.
 ///
@@ -32,8 +32,8 @@ pub struct SyncedMemory {
     cell: Arc<Mutex<Cell>>,
 }
 
-struct Cell {
-    sides: Sides,
+pub(super) struct Cell {
+    pub(super) sides: Sides,
     readers: usize,
     writing: bool,
 }
@@ -100,7 +100,7 @@ impl SyncedMemory {
 
     /// As [`cpu_data`](Self::cpu_data), for writing: the other sides become stale.
     pub fn mutable_cpu_data(&mut self) -> Result<CpuViewMut<'_, u8>> {
-        self.write_host(self.size, Intent::Modify)
+        self.lend().write_host(self.size, Intent::Modify)
     }
 
     /// Reads on the GPU, copying first if that side is stale.
@@ -110,12 +110,12 @@ impl SyncedMemory {
 
     /// As [`gpu_data`](Self::gpu_data), for writing: the other sides become stale.
     pub fn mutable_gpu_data(&mut self) -> Result<GpuViewMut<'_, u8>> {
-        self.write_device(self.size, None, Intent::Modify)
+        self.lend().write_device(self.size, None, Intent::Modify)
     }
 
     /// Makes `bytes` the host side, without copying. Its length must be the size.
     pub fn set_cpu_data(&mut self, bytes: Vec<u8>) -> Result<()> {
-        self.set_host(HostBuffer::adopt(bytes))
+        self.edit(|memory| memory.set_host(HostBuffer::adopt(bytes)))
     }
 
     /// Chooses the GPU and the stream that `gpu_data` uses. The default is GPU 0's shared stream.
@@ -154,16 +154,27 @@ impl SyncedMemory {
         lock(&self.cell).sides.host_is_foreign()
     }
 
-    /// Brings another library's memory up to date, after an operation that may have run elsewhere.
-    pub(crate) fn write_back(&self) -> Result<()> {
-        let device_is_foreign = lock(&self.cell).sides.device_is_foreign();
+    /// Where the values are, if that is in another library's memory. The host and the GPUs have
+    /// one space of addresses.
+    pub(crate) fn foreign_address(&self) -> Option<usize> {
+        lock(&self.cell).sides.foreign_address()
+    }
+
+    /// Runs one of our own operations that write, and then brings another library's memory up to
+    /// date, since the operation may have run on another side.
+    pub(crate) fn edit<R>(&self, work: impl FnOnce(Writes<'_>) -> Result<R>) -> Result<R> {
+        let outcome = work(Writes(self))?;
         if self.host_is_foreign() {
-            self.read_host::<u8>(self.size).map(drop)
-        } else if device_is_foreign {
-            self.read_device::<u8>(self.size, None).map(drop)
-        } else {
-            Ok(())
+            self.read_host::<u8>(self.size)?;
+        } else if self.foreign_address().is_some() {
+            self.read_device::<u8>(self.size, None)?;
         }
+        Ok(outcome)
+    }
+
+    /// For a view that outlives the call. Nothing is brought up to date after it.
+    pub(crate) fn lend(&self) -> Writes<'_> {
+        Writes(self)
     }
 
     /// Allocates what a write-only view of one side would, and keeps the values.
@@ -203,7 +214,7 @@ impl SyncedMemory {
         lock(&self.cell).sides.layout()
     }
 
-    fn admit(&self, intent: Intent) -> Result<MutexGuard<'_, Cell>> {
+    pub(super) fn admit(&self, intent: Intent) -> Result<MutexGuard<'_, Cell>> {
         let cell = lock(&self.cell);
         ensure!(!cell.writing, Busy, "a mutable view of the same memory is in use");
         ensure!(
@@ -215,7 +226,7 @@ impl SyncedMemory {
     }
 
     /// Claims the first `bytes` bytes, and lets `prepare` bring a side up to date.
-    fn claim<R>(
+    pub(super) fn claim<R>(
         &self,
         bytes: usize,
         intent: Intent,
@@ -252,18 +263,7 @@ impl SyncedMemory {
         unsafe { CpuView::new(claim, start, bytes) }
     }
 
-    pub(crate) fn write_host<'a, T: Element>(
-        &self,
-        bytes: usize,
-        intent: Intent,
-    ) -> Result<CpuViewMut<'a, T>> {
-        let (claim, start) =
-            self.claim(bytes, intent, |sides, intent| Ok((Side::Host, sides.use_host(intent)?)))?;
-        // SAFETY: the claim is exclusive, and `use_host` made the buffer writable and unshared.
-        unsafe { CpuViewMut::new(claim, start, bytes, intent) }
-    }
-
-    fn claim_device<'a, T>(
+    pub(super) fn claim_device<'a, T>(
         &self,
         bytes: usize,
         stream: Option<&Stream>,
@@ -286,26 +286,6 @@ impl SyncedMemory {
         self.claim_device(bytes, stream, Intent::Read, |_| Ok(()))
     }
 
-    pub(crate) fn write_device<'a, T>(
-        &self,
-        bytes: usize,
-        stream: Option<&Stream>,
-        intent: Intent,
-    ) -> Result<GpuViewMut<'a, T>> {
-        self.claim_device(bytes, stream, intent, |_| Ok(())).map(GpuViewMut)
-    }
-
-    /// Has `queue` start work that writes all of the first `bytes` bytes at the address that it
-    /// is given. If it fails, the old values stay.
-    pub(crate) fn overwrite_device(
-        &self,
-        bytes: usize,
-        stream: &Stream,
-        queue: impl FnOnce(u64) -> Result<()>,
-    ) -> Result<()> {
-        self.claim_device::<u8>(bytes, Some(stream), Intent::Overwrite, queue).map(drop)
-    }
-
     pub(crate) fn read_private<'a, T: Element>(
         &self,
         layout: &Arc<dyn Layout>,
@@ -316,31 +296,6 @@ impl SyncedMemory {
             })?;
         // SAFETY: the claim keeps these bytes in place and unwritten.
         unsafe { CpuView::new(claim, start, bytes) }
-    }
-
-    pub(crate) fn write_private<'a, T: Element>(
-        &self,
-        layout: &Arc<dyn Layout>,
-        intent: Intent,
-    ) -> Result<CpuViewMut<'a, T>> {
-        let (claim, (start, bytes)) =
-            self.claim(layout.plain_size(), intent, |sides, intent| {
-                Ok((Side::Private, sides.use_private(layout, intent)?))
-            })?;
-        // SAFETY: the claim is exclusive, and private buffers are never shared.
-        unsafe { CpuViewMut::new(claim, start, bytes, intent) }
-    }
-
-    pub(crate) fn set_host(&self, buffer: HostBuffer) -> Result<()> {
-        ensure!(
-            buffer.len() == self.size,
-            Mismatch,
-            "expected {} bytes, found {}",
-            self.size,
-            buffer.len()
-        );
-        self.admit(Intent::Overwrite)?.sides.set_host(Arc::new(buffer));
-        Ok(())
     }
 
     /// The host buffer, if no alias or snapshot holds it; otherwise memory with the same values.

@@ -7,9 +7,9 @@ use std::ptr::NonNull;
 
 use super::Intent;
 use super::synced::{Claim, Side};
+use crate::base::error::{Result, ensure};
 use crate::device::Stream;
-use crate::element::Element;
-use crate::error::{Result, ensure};
+use crate::types::element::Element;
 
 /// A blob's values on the host, as a slice. Nothing can write them while this lives.
 pub struct CpuView<'a, T> {

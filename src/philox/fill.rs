@@ -1,9 +1,9 @@
 //! Filling memory. Element `i` comes from word `i % 4` of block `i / 4`, whoever computes it.
 
 use super::{Address, narrow, normal_pair, unit};
-use crate::dtype::DType;
-use crate::parallel;
-use crate::simd::vectorised;
+use crate::base::parallel;
+use crate::base::simd::vectorised;
+use crate::types::dtype::DType;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Distribution {

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::dtype::DType;
+use crate::types::dtype::DType;
 
 /// In [0, 1), from the top 24 bits.
 #[inline(always)]

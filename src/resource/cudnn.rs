@@ -4,14 +4,35 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock};
 
-use cudarc::cudnn::sys;
-
 use super::Dropout;
 use super::streams::RandomStreams;
-use crate::device::{Stream, load_library};
-use crate::error::{Result, ensure};
+use crate::base::error::{Result, ensure, err};
+use crate::base::sync::lock;
+use crate::device::{Stream, functions, load_library};
 use crate::memory::{GpuViewMut, Intent, SyncedMemory};
-use crate::parallel::lock;
+
+functions! {
+    struct Cudnn {
+        cudnnSetStream(*mut c_void, *mut c_void);
+        cudnnDropoutGetStatesSize(*mut c_void, *mut usize);
+        cudnnCreateDropoutDescriptor(*mut *mut c_void);
+        cudnnDestroyDropoutDescriptor(*mut c_void);
+        cudnnSetDropoutDescriptor(*mut c_void, *mut c_void, f32, *mut c_void, usize, u64);
+        cudnnRestoreDropoutDescriptor(*mut c_void, *mut c_void, f32, *mut c_void, usize, u64);
+    }
+}
+
+fn cudnn() -> Result<&'static Cudnn> {
+    static FOUND: OnceLock<Result<Cudnn>> = OnceLock::new();
+    let find =
+        || {
+            let library = load_library(&["libcudnn.so", "libcudnn.so.9", "cudnn64_9.dll"]);
+            Cudnn::find_in(library.ok_or_else(|| {
+                err!(Device, "cuDNN is not installed: libcudnn.so.9 was not found")
+            })?)
+        };
+    FOUND.get_or_init(find).as_ref().map_err(Clone::clone)
+}
 
 #[derive(Debug, Default)]
 pub(super) struct States(Mutex<Option<Initialised>>);
@@ -31,29 +52,26 @@ pub struct CudnnDropout {
 }
 
 #[derive(Debug)]
-struct Descriptor(sys::cudnnDropoutDescriptor_t);
+struct Descriptor(*mut c_void);
 
 impl CudnnDropout {
     /// The `cudnnDropoutDescriptor_t`, valid while this lives.
     pub fn as_raw(&self) -> *mut c_void {
-        self.descriptor.0.cast()
+        self.descriptor.0
     }
 }
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        // SAFETY: cuDNN made it, and nothing else destroys it.
-        let _ = unsafe { sys::cudnnDestroyDropoutDescriptor(self.0) };
+        if let Ok(cudnn) = cudnn() {
+            // SAFETY: cuDNN made it, and nothing else destroys it.
+            unsafe { (cudnn.cudnnDestroyDropoutDescriptor)(self.0) };
+        }
     }
 }
 
-fn check(status: sys::cudnnStatus_t, action: &str) -> Result<()> {
-    ensure!(
-        status == sys::cudnnStatus_t::CUDNN_STATUS_SUCCESS,
-        Device,
-        "cannot {action}: cuDNN status {}",
-        status as u32
-    );
+fn check(status: u32, action: &str) -> Result<()> {
+    ensure!(status == 0, Device, "cannot {action}: cuDNN status {status}");
     Ok(())
 }
 
@@ -73,7 +91,6 @@ impl Dropout {
         stream: &Stream,
         rate: f64,
     ) -> Result<CudnnDropout> {
-        static INSTALLED: OnceLock<bool> = OnceLock::new();
         let context = self.generator.context;
         ensure!(
             stream.context() == context,
@@ -82,19 +99,14 @@ impl Dropout {
             stream.context()
         );
         ensure!((0.0..=1.0).contains(&rate), InvalidInput, "{rate} is not a probability");
-        let installed = INSTALLED.get_or_init(|| {
-            load_library(&["libcudnn.so", "libcudnn.so.9", "cudnn64_9.dll"]).is_some()
-        });
-        ensure!(*installed, Device, "cuDNN is not installed: libcudnn.so.9 was not found");
-
-        let handle = handle.cast();
+        let cudnn = cudnn()?;
         let mut descriptor = null_mut();
         let mut bytes = 0;
         // SAFETY: the caller vouches for the handle; the calls write only what they are given.
         let descriptor = unsafe {
-            check(sys::cudnnSetStream(handle, stream.as_raw().cast()), "set the stream")?;
-            check(sys::cudnnDropoutGetStatesSize(handle, &mut bytes), "size the dropout state")?;
-            check(sys::cudnnCreateDropoutDescriptor(&mut descriptor), "make a descriptor")?;
+            check((cudnn.cudnnSetStream)(handle, stream.as_raw().cast()), "set the stream")?;
+            check((cudnn.cudnnDropoutGetStatesSize)(handle, &mut bytes), "size the dropout state")?;
+            check((cudnn.cudnnCreateDropoutDescriptor)(&mut descriptor), "make a descriptor")?;
             Descriptor(descriptor)
         };
         let mut current = lock(&self.cudnn.0);
@@ -105,11 +117,12 @@ impl Dropout {
                 (SyncedMemory::new(bytes), RandomStreams::at(self.generator.reserve(1)).key(), true)
             }
         };
-        let mut states = memory.write_device::<u8>(memory.size(), Some(stream), Intent::Modify)?;
+        let mut states =
+            memory.lend().write_device::<u8>(memory.size(), Some(stream), Intent::Modify)?;
         let set = if is_new {
-            sys::cudnnSetDropoutDescriptor
+            cudnn.cudnnSetDropoutDescriptor
         } else {
-            sys::cudnnRestoreDropoutDescriptor
+            cudnn.cudnnRestoreDropoutDescriptor
         };
         // SAFETY: the view is the right to use the state on the handle's stream.
         let status = unsafe {

@@ -2,10 +2,10 @@
 
 use super::generators::Generator;
 use super::random::threshold;
+use crate::base::error::Result;
 use crate::blob::Blob;
-use crate::element::Float;
-use crate::error::Result;
 use crate::philox::{Distribution, narrow};
+use crate::types::element::Float;
 
 /// The named state of one dropout layer. Clones are the same state.
 #[derive(Clone, Debug)]

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use crate::base::error::{Result, err};
+use crate::base::hash::hash;
+use crate::base::sync::lock;
 use crate::blob::Blob;
 use crate::device::{Context, Stream};
-use crate::element::Contents;
-use crate::error::{Result, err};
-use crate::hash::hash;
-use crate::memory::Intent;
-use crate::parallel::lock;
+use crate::memory::{Intent, Writes};
 use crate::philox::{self, Address, Distribution};
 use crate::state::{FromValue, Key, Map, Value};
+use crate::types::element::Contents;
 
 /// Generators that were seeded together: the seed, and the blocks that each has used.
 #[derive(Default)]
@@ -154,19 +154,24 @@ impl Generator {
 
     /// Fills a blob in this generator's context. A fill that cannot start draws nothing.
     pub fn fill<T: Contents>(&self, blob: &mut Blob<T>, distribution: Distribution) -> Result<()> {
-        self.draw(blob, distribution)?;
-        blob.raw.memory.write_back()
+        blob.raw.memory.edit(|memory| self.draw(blob, memory, distribution))
     }
 
-    fn draw<T: Contents>(&self, blob: &Blob<T>, distribution: Distribution) -> Result<()> {
-        let memory = &blob.raw.memory;
+    fn draw<T: Contents>(
+        &self,
+        blob: &Blob<T>,
+        memory: Writes<'_>,
+        distribution: Distribution,
+    ) -> Result<()> {
         let blocks = blob.count().div_ceil(4);
         let Some(shared) = &self.stream else {
             let mut bytes = memory.write_host(blob.size(), Intent::Overwrite)?;
             philox::fill(distribution, self.reserve(blocks), blob.dtype(), &mut bytes, 0);
             return Ok(());
         };
-        let stream = memory
+        let stream = blob
+            .raw
+            .memory
             .chosen_stream()
             .filter(|own| own.context() == self.context)
             .unwrap_or_else(|| shared.clone());

@@ -22,9 +22,9 @@ pub use random::Random;
 pub use streams::{ParallelRandom, Philox, RandomStreams};
 pub use temp::{CpuSpace, GpuSpace, TempSpace, TempStats};
 
+use crate::base::error::{Error, Result, ensure, err};
+use crate::base::sync::lock;
 use crate::device::{Context, Stream};
-use crate::error::{Error, Result, ensure, err};
-use crate::parallel::lock;
 use crate::state::Value;
 use generators::{Generator, Generators};
 use temp::TempPool;

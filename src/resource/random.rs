@@ -5,13 +5,13 @@ use std::ops::{Bound, RangeBounds};
 use super::generators::Generator;
 use super::streams::RandomStreams;
 use super::truncated::Truncated;
+use crate::base::error::{Result, ensure};
+use crate::base::parallel;
 use crate::blob::Blob;
-use crate::dtype::DType;
-use crate::element::{Element, Float, Real};
-use crate::error::{Result, ensure};
 use crate::memory::Intent;
-use crate::parallel;
 use crate::philox::{Distribution, largest_at_most, narrow};
+use crate::types::dtype::DType;
+use crate::types::element::{Element, Float, Real};
 
 /// A named generator that fills blobs. Clones are the same generator.
 ///
@@ -91,25 +91,26 @@ impl Random {
         let truncated = Truncated::new(standard(low), standard(high));
         let width = size_of::<T>();
         let threads = parallel::threads_for(0, 16 * blob.size());
-        let mut bytes = blob.raw.memory.write_host::<u8>(blob.size(), Intent::Overwrite)?;
-        // An element takes any number of tries, so each has a stream of its own.
-        let streams = RandomStreams::at(self.0.reserve(1));
-        parallel::for_all(
-            threads,
-            bytes.chunks_mut(SPAN * width).zip((0..).step_by(SPAN)),
-            |(span, first)| {
-                for (element, index) in span.chunks_mut(width).zip(first..) {
-                    let value = truncated.draw(&mut streams.get(index)) * f64::from(deviation)
-                        + f64::from(mean);
-                    element.copy_from_slice(
-                        &narrow(T::DTYPE, (value as f32).clamp(least, greatest)).to_le_bytes()
-                            [..width],
-                    );
-                }
-            },
-        );
-        drop(bytes);
-        blob.raw.memory.write_back()
+        blob.raw.memory.edit(|memory| {
+            let mut bytes = memory.write_host::<u8>(blob.size(), Intent::Overwrite)?;
+            // An element takes any number of tries, so each has a stream of its own.
+            let streams = RandomStreams::at(self.0.reserve(1));
+            parallel::for_all(
+                threads,
+                bytes.chunks_mut(SPAN * width).zip((0..).step_by(SPAN)),
+                |(span, first)| {
+                    for (element, index) in span.chunks_mut(width).zip(first..) {
+                        let value = truncated.draw(&mut streams.get(index)) * f64::from(deviation)
+                            + f64::from(mean);
+                        element.copy_from_slice(
+                            &narrow(T::DTYPE, (value as f32).clamp(least, greatest)).to_le_bytes()
+                                [..width],
+                        );
+                    }
+                },
+            );
+            Ok(())
+        })
     }
 
     /// Fills with ones, or `true`, at this probability, and with zeros otherwise.
@@ -143,22 +144,23 @@ impl Random {
         };
         ensure!(low < high, InvalidInput, "the range {low}..{high} is empty");
         let threads = parallel::threads_for(0, 16 * blob.count());
-        let mut values = blob.write_only_cpu_data()?;
-        let start = self.0.reserve(values.len());
-        parallel::for_all(
-            threads,
-            values.chunks_mut(SPAN).zip((0..).step_by(SPAN)),
-            |(span, first)| {
-                for (value, index) in span.iter_mut().zip(first..) {
-                    *value = T::try_from(
-                        low + i128::from(start.plus(index).below((high - low) as u128)),
-                    )
-                    .unwrap_or_default();
-                }
-            },
-        );
-        drop(values);
-        blob.raw.memory.write_back()
+        blob.raw.memory.edit(|memory| {
+            let mut values = memory.write_host::<T>(blob.size(), Intent::Overwrite)?;
+            let start = self.0.reserve(values.len());
+            parallel::for_all(
+                threads,
+                values.chunks_mut(SPAN).zip((0..).step_by(SPAN)),
+                |(span, first)| {
+                    for (value, index) in span.iter_mut().zip(first..) {
+                        *value = T::try_from(
+                            low + i128::from(start.plus(index).below((high - low) as u128)),
+                        )
+                        .unwrap_or_default();
+                    }
+                },
+            );
+            Ok(())
+        })
     }
 
     /// Puts the items in a random order, each order being equally likely.

@@ -6,13 +6,13 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Condvar, Mutex};
 
+use crate::base::error::{Result, ensure, err};
+use crate::base::sync::{lock, wait_while};
 use crate::device::Stream;
-use crate::dtype::DType;
-use crate::element::Element;
-use crate::error::{Result, ensure, err};
 use crate::memory::{CpuViewMut, GpuViewMut, Intent, SyncedMemory};
-use crate::parallel::{lock, wait_while};
-use crate::shape::{Dims, Form};
+use crate::types::dtype::DType;
+use crate::types::element::Element;
+use crate::types::shape::{Dims, Form};
 
 thread_local! {
     /// The guards that this thread holds. Only a thread with none may wait, so none waits for ever.
@@ -172,9 +172,9 @@ impl TempSpace {
         let (view, _hold) = hold(&self.host, &form, |memory| {
             if T::DTYPE == DType::Bool {
                 // What the last user left may be no bools.
-                memory.write_host::<u8>(form.bytes, Intent::Modify)?.fill(0);
+                memory.lend().write_host::<u8>(form.bytes, Intent::Modify)?.fill(0);
             }
-            memory.write_host(form.bytes, Intent::Modify)
+            memory.lend().write_host(form.bytes, Intent::Modify)
         })?;
         Ok(CpuSpace { view, shape: form.dims, _hold })
     }
@@ -201,7 +201,7 @@ impl TempSpace {
         ensure!(is_ours, Mismatch, "this temp space is not that of {}", stream.context());
         let form = Form::new(T::DTYPE, shape.as_ref())?;
         let (view, _hold) = hold(&self.device, &form, |memory| {
-            memory.write_device(form.bytes, Some(stream), Intent::Modify)
+            memory.lend().write_device(form.bytes, Some(stream), Intent::Modify)
         })?;
         Ok(GpuSpace { view, shape: form.dims, _hold })
     }

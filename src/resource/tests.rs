@@ -3,9 +3,9 @@
 use half::{bf16, f16};
 
 use crate::device::testing::TestGpu;
-use crate::element::bytes_of;
 use crate::exec::{Add, Executor, Graph};
 use crate::philox::{self, Address, Distribution};
+use crate::types::element::bytes_of;
 use crate::{Blob, Context, DType, Float, Head, ResourceManager};
 
 #[test]

@@ -1,9 +1,10 @@
 //! Rust values out of a state tree.
 
-use super::{Int, LazyBlob, State, Value};
+use super::{Int, State, Value};
+use crate::base::error::{Error, Result, err};
 use crate::blob::{AnyBlob, Blob, expect_dtype};
-use crate::element::Element;
-use crate::error::{Error, Result, err};
+use crate::flow::LazyBlob;
+use crate::types::element::Element;
 
 /// A type that [`State::get`] can return. Implement it for your own types.
 pub trait FromValue: Sized {

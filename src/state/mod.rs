@@ -2,29 +2,26 @@
 
 mod extract;
 mod int;
-mod lazy;
+
 mod load;
 mod names;
 mod select;
 mod shard;
-mod slice;
-mod source;
-mod stream;
+
 mod value;
 
 use std::collections::BTreeMap;
 
 pub use extract::FromValue;
 pub use int::Int;
-pub use lazy::LazyBlob;
+
 pub use load::{LoadReport, Target};
-pub(crate) use names::Named;
+
 pub(crate) use shard::Share;
-pub(crate) use source::{BlobReader, Origin, ReadSettings, Reader, Scratch, Source, chunk_bytes};
-pub(crate) use stream::{Span, batches, first_difference, stream, visit_unordered};
 pub use value::{Key, Map, Value};
 
-use crate::error::{Result, err};
+use crate::base::error::{Result, err};
+use crate::flow::{LazyBlob, Named};
 
 /// Named blobs and plain values, nested to any shape, with string metadata.
 ///
@@ -156,22 +153,4 @@ impl From<State> for Value {
 /// The blobs under one entry of a root map, with their flat names.
 pub(crate) fn blobs_under<'a>(key: &Key, value: &'a Value) -> Vec<Named<'a>> {
     names::blobs(value, key.to_string(), false)
-}
-
-/// Finds ties: gives the first blob of each storage, and for every blob its storage's position.
-pub(crate) fn distinct<'a>(blobs: Vec<Named<'a>>) -> (Vec<Named<'a>>, Vec<usize>) {
-    let mut positions = std::collections::HashMap::with_capacity(blobs.len());
-    let mut storages = Vec::with_capacity(blobs.len());
-    let place = |(name, blob): Named<'a>| {
-        *positions.entry(blob.identity()).or_insert_with(|| {
-            storages.push((name, blob));
-            storages.len() - 1
-        })
-    };
-    let ties = blobs.into_iter().map(place).collect();
-    (storages, ties)
-}
-
-pub(crate) fn total_bytes(blobs: &[Named<'_>]) -> usize {
-    blobs.iter().fold(0, |total, (_, blob)| total.saturating_add(blob.size()))
 }

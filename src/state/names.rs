@@ -3,13 +3,12 @@
 use std::fmt::{Display, Write};
 
 use super::value::is_usual;
-use super::{Key, LazyBlob, Value};
-use crate::error::{Result, err};
+use super::{Key, Value};
+use crate::base::error::{Result, err};
+use crate::flow::Named;
 
 /// The flat name of a root that is not a container.
 const LONE_ROOT: &str = "blob";
-
-pub(crate) type Named<'a> = (String, &'a LazyBlob);
 
 /// The `_metadata` of PyTorch's state dicts is an attribute, and as a key it would break their
 /// loading. So it travels with its map, as a tag does, and has no flat names.

@@ -1,7 +1,7 @@
 //! Choosing and renaming a state's values by their flat names.
 
 use super::{Map, State, Value, names};
-use crate::error::Result;
+use crate::base::error::Result;
 
 impl State {
     /// The same tree, with only the blobs and plain values that `keeps` accepts by name.

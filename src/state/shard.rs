@@ -1,9 +1,10 @@
 //! One writer's share of a state that many writers save.
 
-use super::{LazyBlob, Value};
-use crate::error::{Result, ensure, err};
-use crate::shape::{Dims, Form, Region};
-use crate::wire;
+use super::Value;
+use crate::base::error::{Result, ensure, err};
+use crate::base::wire;
+use crate::flow::LazyBlob;
+use crate::types::shape::{Dims, Form, Region};
 
 /// Over a list: bytes with the whole shape and then each box's origin, as varints; then the boxes.
 const BOXES: &str = "parablob.boxes";

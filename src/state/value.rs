@@ -6,10 +6,11 @@ use std::hash::{Hash, Hasher};
 use indexmap::map::Entry;
 use indexmap::{Equivalent, IndexMap};
 
-use super::{Int, LazyBlob};
+use super::Int;
+use crate::base::error::{Result, err};
 use crate::blob::Blob;
-use crate::element::Contents;
-use crate::error::{Result, err};
+use crate::flow::LazyBlob;
+use crate::types::element::Contents;
 
 /// A node of a [`State`](crate::State).
 ///

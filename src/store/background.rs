@@ -2,17 +2,19 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::io::Write;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 
-use super::save::Engine;
+use super::engine::Engine;
 use super::{NewStep, Saved};
-use crate::error::{Error, IoContext, Result, err};
+use crate::base::error::{Error, IoContext, Result, err, print_unheard};
+use crate::base::parallel;
+use crate::base::sync::{OnDrop, lock, wait_while};
+use crate::flow;
 use crate::format::check_limits;
 use crate::memory::BufferPool;
-use crate::parallel::{self, OnDrop, lock, wait_while};
-use crate::state::{State, distinct};
+use crate::state::State;
 
 /// However small the states, a disk that cannot keep up must slow the caller down.
 const MOST_IN_FLIGHT: usize = 4;
@@ -34,7 +36,27 @@ struct Queue {
     finished: u64,
     has_worker: bool,
     /// Failures whose handles were dropped.
-    unclaimed: VecDeque<Error>,
+    unclaimed: Vec<Error>,
+    /// The warnings that were printed last, so that each save does not repeat them.
+    printed: Vec<String>,
+}
+
+impl Queue {
+    /// Takes the outcome of a save whose handle was dropped.
+    fn inherit(&mut self, outcome: Result<Saved>) {
+        match outcome {
+            Ok(saved) => self.print(&saved.warnings),
+            Err(error) => self.unclaimed.push(error),
+        }
+    }
+
+    fn print(&mut self, warnings: &[Error]) {
+        let texts: Vec<_> = warnings.iter().map(Error::to_string).collect();
+        for text in texts.iter().filter(|text| !self.printed.contains(text)) {
+            print_unheard(format_args!("warning: {text}"));
+        }
+        self.printed = texts;
+    }
 }
 
 struct Job {
@@ -65,28 +87,20 @@ impl Background {
     ) -> Result<PendingSave> {
         check_limits(state, &engine.options.writing.limits)?;
         let blobs = state.blobs();
-        let references: Vec<_> = blobs.iter().map(|(_, blob)| *blob).collect();
-        let (storages, ties) = distinct(blobs);
-        let sizes = || storages.iter().filter_map(|(_, blob)| blob.memory_size());
-        let bytes = sizes().fold(0, usize::saturating_add);
+        let sizes = flow::memory_sizes(&blobs);
+        let bytes = sizes.iter().copied().fold(0, usize::saturating_add);
         let mut queue = wait_while(&self.changed, lock(&self.queue), |queue| {
             let fits = queue.bytes.saturating_add(bytes) <= engine.options.memory_budget;
             queue.in_flight > 0 && (!fits || queue.in_flight >= MOST_IN_FLIGHT)
         });
-        queue.unclaimed.pop_front().map_or(Ok(()), Err)?;
+
         queue.in_flight += 1;
         queue.bytes += bytes;
         drop(queue);
         let give_back = OnDrop(|| self.release(&mut lock(&self.queue), bytes));
 
-        self.pool.plan_for(sizes());
-        let snapshots = storages
-            .iter()
-            .map(|(name, blob)| blob.snapshot(&self.pool).map_err(|error| error.in_blob(name)));
-        let snapshots = snapshots.collect::<Result<Vec<_>>>()?;
-        let state = state
-            .with_blobs(references.iter().zip(ties).map(|(blob, at)| blob.over(&snapshots[at])));
-        drop(snapshots);
+        self.pool.plan_for(sizes.into_iter());
+        let state = state.with_blobs(flow::snapshot_all(&blobs, &self.pool)?);
 
         let slot = Arc::new(Mutex::new(Slot::Running));
         let mut queue = lock(&self.queue);
@@ -97,10 +111,14 @@ impl Background {
             thread.spawn(move || background.work(&engine)).cannot("start a thread")?;
             queue.has_worker = true;
         }
+        let earlier = joined(&mut queue.unclaimed)
+            .map_err(|error| error.context(format!("step {} is being saved, but", step.step)));
         queue.waiting.push_back(Job { step, state, bytes, slot: slot.clone() });
         queue.queued += 1;
         std::mem::forget(give_back);
-        Ok(PendingSave { background: self.clone(), slot })
+        drop(queue);
+        let pending = PendingSave { background: self.clone(), slot };
+        earlier.map(|()| pending)
     }
 
     fn release(&self, queue: &mut Queue, bytes: usize) {
@@ -125,7 +143,7 @@ impl Background {
             drop(state);
             queue = lock(&self.queue);
             match (&mut *lock(&slot), outcome) {
-                (Slot::Abandoned, outcome) => queue.unclaimed.extend(outcome.err()),
+                (Slot::Abandoned, outcome) => queue.inherit(outcome),
                 (slot, outcome) => *slot = Slot::Done(outcome.into()),
             }
             queue.finished += 1;
@@ -142,15 +160,32 @@ impl Background {
     }
 
     pub fn take_failure(&self) -> Result<()> {
-        lock(&self.queue).unclaimed.pop_front().map_or(Ok(()), Err)
+        joined(&mut lock(&self.queue).unclaimed)
+    }
+
+    /// What a blocking save returns once it has succeeded.
+    pub fn after(&self, saved: Saved) -> Result<Saved> {
+        let Err(earlier) = self.take_failure() else { return Ok(saved) };
+        lock(&self.queue).print(&saved.warnings);
+        Err(earlier.context(format!("step {} is saved, but", saved.step.step)))
     }
 
     /// For when there is no later call to return the failures from.
     pub fn print_failures(&self) {
-        while let Err(error) = self.take_failure() {
-            drop(writeln!(std::io::stderr(), "parablob: {error}"));
-        }
+        self.take_failure().unwrap_or_else(print_unheard);
     }
+}
+
+/// Takes the failures, as one error of the first one's kind.
+fn joined(failures: &mut Vec<Error>) -> Result<()> {
+    let mut failures = failures.drain(..);
+    let Some(first) = failures.next() else { return Ok(()) };
+    let later: Vec<_> = failures.map(|error| error.to_string()).collect();
+    Err(if later.is_empty() {
+        first
+    } else {
+        first.context(format!("{}; and before that", later.join("; ")))
+    })
 }
 
 impl Drop for Background {
@@ -180,7 +215,7 @@ impl Drop for PendingSave {
     fn drop(&mut self) {
         let mut queue = lock(&self.background.queue);
         if let Slot::Done(outcome) = std::mem::replace(&mut *lock(&self.slot), Slot::Abandoned) {
-            queue.unclaimed.extend(outcome.err());
+            queue.inherit(*outcome);
         }
     }
 }

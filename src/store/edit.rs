@@ -1,10 +1,11 @@
 //! Changes to the list of steps that write no step.
 
-use super::collect::Collector;
-use super::log::{MOST_TRIES, Published, View};
-use super::{Retention, Store, root};
-use crate::error::{ErrorKind, Result, ensure};
-use crate::wire::pb;
+use super::collect::{Care, Change};
+use super::engine::Engine;
+use super::entry::Entry;
+use super::log::{MOST_TRIES, Published};
+use super::{Retention, Store};
+use crate::base::error::{Error, Result, ensure};
 
 /// What [`Store::prune`] did, or what [`Store::plan_prune`] found that it would do.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,122 +24,151 @@ pub struct PruneReport {
 /// # Changing the list of steps
 ///
 /// Each of these waits for this handle's background saves, and is one atomic, durable commit.
+/// They need no room on the disk.
+///
+/// They fail with [`Missing`](crate::ErrorKind::Missing) for a step that is not listed,
+/// [`InvalidInput`](crate::ErrorKind::InvalidInput) for one that is pinned and would go, and as
+/// [reading](crate::ErrorKind#reading) and [writing](crate::ErrorKind#writing) do.
 impl Store {
     /// Drops the steps that the rules do not keep, and deletes the files that no step needs.
+    /// The steps that the rules count are verified first, and damaged ones do not count.
     ///
-    /// It refuses if the newest root is damaged, if a step that would stay cannot be opened, or
-    /// if the highest one does not verify: the steps to be dropped may be the only good ones.
+    /// It refuses if the newest root is damaged, a listed file is missing, the folder holds two
+    /// runs, or the highest step does not verify: the steps to be dropped may be the only good ones.
     pub fn prune(&self, rules: &Retention) -> Result<PruneReport> {
-        self.edit(false, |view, steps| self.apply(rules, view, steps))
+        self.apply(false, rules)
     }
 
     /// As [`prune`](Self::prune), changing nothing.
     pub fn plan_prune(&self, rules: &Retention) -> Result<PruneReport> {
-        self.edit(true, |view, steps| self.apply(rules, view, steps))
+        self.apply(true, rules)
     }
 
-    fn apply(
-        &self,
-        rules: &Retention,
-        view: &View,
-        steps: &mut Vec<pb::Step>,
-    ) -> Result<Vec<pb::Step>> {
-        if let Some((_, error)) = view.damaged.first() {
-            return Err(error.clone().context(
-                "nothing was pruned; leave this root in place, and the next save gets past it",
-            ));
-        }
-        let dropped = self.engine.retain(rules, steps, None)?;
-        if let Some(highest) = steps.last().filter(|_| !dropped.is_empty())
-            && let Some(error) =
-                self.engine.verify_step(highest, &self.engine.checking(), None)?.pop()
-        {
-            return Err(
-                error.context(format!("nothing was pruned: step {} does not verify", highest.step))
-            );
-        }
-        Ok(dropped)
+    fn apply(&self, dry_run: bool, rules: &Retention) -> Result<PruneReport> {
+        self.wait()?;
+        let engine = &self.engine;
+        let retain = |change: &mut Change<'_>| {
+            engine.doubt(change.view)?.map_or(Ok(()), Err)?;
+            let verdict = rules.judge(&change.view.root.steps)?;
+            let drops_any = !change.view.root.steps.iter().all(|entry| verdict.keeps(entry));
+            change.retain(rules, Care::EveryByte)?;
+            match change.next.steps.last().filter(|highest| drops_any && highest.is_damaged) {
+                Some(highest) => engine.expect_whole(highest).map_err(|error| {
+                    error.context(format!("step {} does not verify", highest.number()))
+                }),
+                None => Ok(()),
+            }
+        };
+        engine.edit(dry_run, rules, |change| {
+            retain(change).map_err(|error| error.context("nothing was pruned"))
+        })
     }
 
     /// Drops every step above `step`, so that training can go on from there.
     /// It refuses if `step` does not verify, or if a later step is pinned.
     pub fn rewind(&self, step: u64) -> Result<PruneReport> {
-        self.edit(false, |view, steps| {
-            let target = self.engine.expect_step(view, step)?;
-            if let Some(error) =
-                self.engine.verify_step(target, &self.engine.checking(), None)?.pop()
-            {
-                return Err(error.context(format!("cannot rewind to step {step}")));
-            }
-            unpinned(steps.split_off(steps.partition_point(|entry| entry.step <= step)))
+        self.edit_step(step, |change, at| {
+            let target = self.engine.expect_whole(&change.next.steps[at]);
+            target.map_err(|error| error.context(format!("cannot rewind to step {step}")))?;
+            change.taken = change.next.steps.split_off(at + 1);
+            Ok(())
         })
     }
 
     /// Drops one step, damaged or not, unless it is pinned.
     pub fn remove(&self, step: u64) -> Result<PruneReport> {
-        self.edit(false, |view, steps| {
-            self.engine.expect_step(view, step)?;
-            unpinned(steps.extract_if(.., |entry| entry.step == step).collect())
+        self.edit_step(step, |change, at| {
+            change.taken.push(change.next.steps.remove(at));
+            Ok(())
         })
     }
 
     /// Sets whether a step is kept whatever the retention rules say.
     pub fn pin(&self, step: u64, pinned: bool) -> Result<()> {
-        let pin = |view: &View, steps: &mut Vec<pb::Step>| {
-            self.engine.expect_step(view, step)?;
-            root::find(steps, step).into_iter().for_each(|at| steps[at].pinned = pinned);
-            Ok(Vec::new())
+        let pin = |change: &mut Change<'_>, at: usize| {
+            change.next.steps[at].info.pinned = pinned;
+            Ok(())
         };
-        self.edit(false, pin).map(drop)
+        self.edit_step(step, pin).map(drop)
     }
 
-    /// `change` edits the list of steps, and returns those that it took out.
-    fn edit(
+    /// `edit` is given the step's position.
+    fn edit_step(
         &self,
-        dry_run: bool,
-        change: impl Fn(&View, &mut Vec<pb::Step>) -> Result<Vec<pb::Step>>,
+        step: u64,
+        edit: impl Fn(&mut Change<'_>, usize) -> Result<()>,
     ) -> Result<PruneReport> {
         self.wait()?;
-        let log = &self.engine.log;
-        for _ in 0..MOST_TRIES {
-            let mut view = log.view()?;
-            let mut steps = view.root.steps.clone();
-            let dropped = match change(&view, &mut steps) {
-                // The file may be missing because another process has just pruned its step.
-                Err(error)
-                    if error.kind() == ErrorKind::NotFound
-                        && log.view()?.root.number != view.root.number =>
-                {
-                    continue;
-                }
-                other => other.map_err(|error| error.in_file(&log.path))?,
-            };
-            let numbers = |steps: &[pb::Step]| steps.iter().map(|entry| entry.step).collect();
-            let pruned = numbers(&dropped);
-            let kept = numbers(&steps);
-            let is_same = |(a, b): (&pb::Step, &pb::Step)| a.pinned == b.pinned;
-            if dry_run || dropped.is_empty() && steps.iter().zip(&view.root.steps).all(is_same) {
-                view.root.steps = steps;
-            } else if let Published::Yes(now) = log.publish(&view, steps)? {
-                view = now;
-            } else {
-                continue;
+        self.engine.edit(false, &Retention::new(), |change| {
+            self.engine.log.expect_step(&change.next, step)?;
+            edit(change, change.next.position(step).expect("it is listed"))?;
+            for entry in &change.taken {
+                ensure!(
+                    !entry.info.pinned,
+                    InvalidInput,
+                    "step {} is pinned; unpin it first",
+                    entry.number()
+                );
             }
-            let collected = Collector { log, dry_run, measures: true }.run(&view, &dropped)?;
-            return Ok(PruneReport {
-                pruned,
-                kept,
-                files: collected.files,
-                bytes: collected.bytes,
-            });
-        }
-        Err(log.contended())
+            Ok(())
+        })
     }
 }
 
-fn unpinned(dropped: Vec<pb::Step>) -> Result<Vec<pb::Step>> {
-    for entry in &dropped {
-        ensure!(!entry.pinned, InvalidInput, "step {} is pinned; unpin it first", entry.step);
+impl Engine {
+    fn expect_whole(&self, entry: &Entry) -> Result<()> {
+        self.verify_step(entry, &self.log.checking())?.pop().map_or(Ok(()), Err)
     }
-    Ok(dropped)
+
+    /// Commits what `edit` does to the list of steps, and collects. `rules` judge the strays.
+    pub fn edit(
+        &self,
+        dry_run: bool,
+        rules: &Retention,
+        edit: impl Fn(&mut Change<'_>) -> Result<()>,
+    ) -> Result<PruneReport> {
+        let log = &self.log;
+        for _ in 0..MOST_TRIES {
+            let view = log.view()?;
+            let mut change = Change::new(self, &view);
+            change.spare_what_damaged_roots_may_list(None);
+            let prepared = edit(&mut change).and_then(|()| match self.doubt(&view)? {
+                Some(_) => Ok(()),
+                None => change.condemn(rules, None),
+            });
+            match prepared {
+                // A file may be missing because another process has just pruned its step.
+                Err(error) if error.is_loss() && log.has_moved_on(&view)? => continue,
+                other => other.map_err(|error: Error| error.in_file(&log.path))?,
+            }
+            let numbers = |steps: &[Entry]| steps.iter().map(Entry::number).collect();
+            let size = |name: &String| {
+                log.directory.open(name.as_ref()).map_or(0, |file| file.len() as u64)
+            };
+            let report = PruneReport {
+                pruned: numbers(&change.taken),
+                kept: numbers(&change.next.steps),
+                files: change.condemned().count(),
+                bytes: change.condemned().map(size).sum(),
+            };
+            if dry_run {
+                return Ok(report);
+            }
+            change.sweep_temporaries();
+            let is_same = |(a, b): (&Entry, &Entry)| {
+                (a.info.pinned, a.is_damaged) == (b.info.pinned, b.is_damaged)
+            };
+            if report.files == 0
+                && change.taken.is_empty()
+                && change.next.steps.iter().zip(&view.root.steps).all(is_same)
+            {
+                // The root that we go by may be another writer's, and not yet durable.
+                log.directory.sync()?;
+                return change.collect(view.root.number).map(|()| report);
+            } else if change.publish()? == Published::Yes {
+                return change.collect(change.next.number).map(|()| report);
+            }
+        }
+        Err(log.contended())
+    }
 }

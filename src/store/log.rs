@@ -1,25 +1,27 @@
 //! The numbered roots of a store: finding the newest, and publishing the next.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::names::{self, Kind};
-use super::root;
-use crate::error::{Error, ErrorKind, Result, err};
+use super::entry::Entry;
+use super::root::Root;
+use super::{names, root_file};
+use crate::backend::Directory;
+use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::checkpoint::Checkpoint;
+use crate::flow::ReadSettings;
 use crate::format::PblobFile;
-use crate::hash::random_id;
-use crate::state::{ReadSettings, State};
-use crate::storage::Storage;
-use crate::wire::pb;
+use crate::state::State;
 
-/// How many ids a root remembers, by which a writer learns that its own root was built on.
-const LINEAGE: usize = 64;
-/// Each try that fails is another writer's success, so only a broken storage gets this far.
+/// Each try that fails is another writer's success, so only a broken file system gets this far.
 pub(super) const MOST_TRIES: usize = 1000;
 
 pub(super) struct Log {
-    pub storage: Arc<dyn Storage>,
+    /// For all that the store reads and writes on its own account.
+    pub directory: Arc<dyn Directory>,
+    /// For the steps that it hands out, which a forked child may read.
+    lending: Arc<dyn Directory>,
     pub path: PathBuf,
     pub reading: ReadSettings,
 }
@@ -27,44 +29,70 @@ pub(super) struct Log {
 /// The store at one moment.
 pub(super) struct View {
     /// The newest root that is whole.
-    pub root: pb::Root,
+    pub root: Root,
     /// Newer roots that are not, the newest first.
     pub damaged: Vec<(u64, Error)>,
     /// The files, as listed before the root was read.
-    pub names: Vec<String>,
+    pub names: BTreeSet<String>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Published {
-    Yes(View),
+    Yes,
     /// Another writer took the number. Our root never counted.
     No,
     /// So many roots have followed that we cannot tell.
     Unknown,
 }
 
-/// What people and systems leave in a folder that is otherwise empty.
-fn is_litter(name: &str) -> bool {
-    name.starts_with('.') || name == "lost+found"
-}
-
 impl Log {
-    pub fn open_file(&self, name: &str, reading: &ReadSettings) -> Result<(Arc<PblobFile>, State)> {
-        PblobFile::open(self.storage.open(Path::new(name))?, Some(self.storage.clone()), reading)
+    pub fn new(directory: Arc<dyn Directory>, path: &Path, reading: ReadSettings) -> Self {
+        Self {
+            directory: directory.clone().for_saving(),
+            lending: directory,
+            path: path.to_owned(),
+            reading,
+        }
     }
 
-    pub fn read_root(&self, number: u64) -> Result<pb::Root> {
-        root::read(&self.storage.open(names::root(number).as_ref())?, number, &self.reading.limits)
+    /// Settings for our own reading, which is always verified and is not the user's progress.
+    pub fn checking(&self) -> ReadSettings {
+        ReadSettings { map: None, verify: true, progress: None, ..self.reading.clone() }
     }
 
-    /// The store as it is now, or `None` if the folder is empty.
-    pub fn view_if_any(&self) -> Result<Option<View>> {
+    pub fn open_file(&self, name: &str) -> Result<(Arc<PblobFile>, State)> {
+        let input = self.directory.open(name.as_ref())?;
+        PblobFile::open(input, Some(self.directory.clone()), &self.checking())
+            .map_err(Error::foreign_as_damage)
+    }
+
+    pub fn open_step(&self, entry: &Entry, reading: &ReadSettings) -> Result<Checkpoint> {
+        let input = self.lending.open(entry.file.as_ref()).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => error.context(format!("step {} is gone", entry.number())),
+            _ => error,
+        })?;
+        let (file, state) =
+            PblobFile::open(input.mapped_if(reading.map)?, Some(self.lending.clone()), reading)
+                .map_err(Error::foreign_as_damage)?;
+        Ok(Checkpoint::from_pblob(file, state).into_step(entry.number(), entry.parts.clone()))
+    }
+
+    pub fn read_root(&self, number: u64) -> Result<Root> {
+        let input = self.directory.open(names::root(number).as_ref())?;
+        root_file::read(&input, number, &self.reading.limits)
+    }
+
+    pub fn list(&self) -> Result<BTreeSet<String>> {
+        Ok(self.directory.list()?.into_iter().collect())
+    }
+
+    /// The store as it is now, or `None` if the folder has no file of a store.
+    fn view_if_any(&self) -> Result<Option<View>> {
         let mut rootless = 0;
         'list: for _ in 0..MOST_TRIES {
-            let names = self.storage.list()?;
-            let mut numbers: Vec<_> = names.iter().filter_map(|name| root_number(name)).collect();
-            numbers.sort_unstable();
+            let names = self.list()?;
             let mut damaged = Vec::new();
-            for number in numbers.into_iter().rev() {
+            for number in root_numbers(&names).into_iter().rev() {
                 match self.read_root(number) {
                     Ok(root) => return Ok(Some(View { root, damaged, names })),
                     Err(error) if error.is_damage() => damaged.push((number, error)),
@@ -73,31 +101,35 @@ impl Log {
                     Err(error) => return Err(error),
                 }
             }
-            let error =
-                match (damaged.into_iter().next(), names.iter().find(|name| !is_litter(name))) {
-                    (Some((_, error)), _) => error.context("no root of the store can be read"),
-                    (None, None) => return Ok(None),
-                    // A listing is not one moment, so a busy store can seem to have no root.
-                    _ if names.iter().any(|name| names::is_data(name)) => {
-                        rootless += 1;
-                        if rootless < 3 {
-                            continue;
-                        }
-                        err!(Damaged, "the store has steps and no root")
-                    }
-                    (None, Some(name)) => {
-                        err!(Foreign, "this is not a store, and not empty: it holds \"{name}\"")
-                    }
-                };
+            let error = match damaged.into_iter().next() {
+                Some((_, error)) => {
+                    error.context(format!("no root of the store can be read; {REPAIR}"))
+                }
+                None if !names.iter().any(|name| names::is_data(name)) => return Ok(None),
+                // A listing is not one moment, so a busy store can seem to have no root.
+                None if rootless < 2 => {
+                    rootless += 1;
+                    continue;
+                }
+                None => err!(Damaged, "the store has steps and no root; {REPAIR}"),
+            };
             return Err(error.in_file(&self.path));
         }
         Err(err!(Io, "a root is listed and cannot be opened").in_file(&self.path))
     }
 
     pub fn view(&self) -> Result<View> {
-        self.view_if_any()?.ok_or_else(|| {
-            err!(Foreign, "this is not a store: the folder is empty").in_file(&self.path)
-        })
+        self.view_if_any()?.ok_or_else(|| self.not_a_store())
+    }
+
+    pub fn not_a_store(&self) -> Error {
+        err!(Foreign, "this is not a store: the folder has no roots and no steps")
+            .in_file(&self.path)
+    }
+
+    /// Whether a root has been published since this view was taken.
+    pub fn has_moved_on(&self, view: &View) -> Result<bool> {
+        Ok(root_numbers(&self.list()?).last() >= Some(&view.next_number()))
     }
 
     /// The first root is published before any step is written, so steps without one are damage.
@@ -105,85 +137,70 @@ impl Log {
         match self.view_if_any() {
             Ok(Some(_)) => return Ok(()),
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => self.storage.prepare()?,
+            _ => self.directory.prepare()?,
         }
-        let mut first = pb::Root { lineage: vec![random_id()], ..Default::default() };
-        if !self.storage.publish(&names::root(0), &root::encode(&mut first))? {
-            self.storage.sync()?;
+        let first = root_file::encode(&Root::first(), &self.reading.limits)?;
+        if !self.directory.publish(&names::root(0), &first)? {
+            self.directory.sync()?;
         }
         Ok(())
     }
 
-    /// Tries to make `steps` the live ones, in the root that follows `view`.
-    pub fn publish(&self, view: &View, steps: Vec<pb::Step>) -> Result<Published> {
-        let number = view.next_number();
-        let id = random_id();
-        // A damaged root's id is unknown, but its place in the line has to be kept.
-        let unknown = (view.root.number + 1..number).map(|_| 0);
-        let lineage = [id].into_iter().chain(unknown).chain(view.root.lineage.iter().copied());
-        let mut next = pb::Root {
-            number,
-            lineage: lineage.take(LINEAGE).collect(),
-            steps,
-            spared: self.spared(view),
-            ..Default::default()
-        };
-        let encoded = root::encode(&mut next);
-        self.reading.limits.check_index_bytes(encoded.len())?;
-        let made = self.storage.publish(&names::root(number), &encoded)?;
+    /// Tries to make `next` the newest root.
+    pub fn publish(&self, next: &Root) -> Result<Published> {
+        let encoded = root_file::encode(next, &self.reading.limits).map_err(|error| {
+            error.context("the list of steps is too long; prune the store").in_file(&self.path)
+        })?;
+        let made = self.directory.publish(&names::root(next.number), &encoded)?;
         // Winning the name proves nothing if an old root of that number has been collected, and
         // losing it proves nothing if a retry lost to our own first try.
         let now = self.view()?;
-        let Some(distance) = now.root.number.checked_sub(number) else {
-            return match now.damaged.into_iter().find(|(damaged, _)| *damaged == number) {
+        if now.root.number < next.number {
+            return match now.damaged.into_iter().find(|(damaged, _)| *damaged == next.number) {
                 Some((_, error)) if made => Err(error.context("the new root cannot be read back")),
                 _ => Ok(Published::No),
             };
-        };
-        Ok(match now.root.lineage.get(distance as usize) {
-            Some(&found) if found == id => {
+        }
+        Ok(match now.root.ancestor(next.number) {
+            Some(id) if id == next.lineage[0] => {
                 if !made {
-                    self.storage.sync()?;
+                    self.directory.sync()?;
                 }
-                Published::Yes(now)
+                Published::Yes
             }
             Some(_) => Published::No,
             None => Published::Unknown,
         })
     }
 
-    /// What a damaged root listed is unknown, so all that it might have listed is kept for good.
-    fn spared(&self, view: &View) -> Vec<String> {
-        let present: HashSet<_> = view.names.iter().collect();
-        let mut spared = view.root.spared.clone();
-        if !view.damaged.is_empty() {
-            let live = root::live_files(&view.root.steps);
-            spared.extend(view.damaged.iter().map(|(number, _)| names::root(*number)));
-            for name in
-                view.names.iter().filter(|name| names::is_data(name) && !live.contains(&name[..]))
-            {
-                spared.push(name.clone());
-                if let Ok((file, _)) = self.open_file(name, &self.reading) {
-                    spared.extend(file.needs().cloned());
-                }
-            }
-        }
-        spared.retain(|name| present.contains(name));
-        spared.sort_unstable();
-        spared.dedup();
-        spared
-    }
-
     pub fn contended(&self) -> Error {
         err!(Busy, "other writers won the commit {MOST_TRIES} times in a row").in_file(&self.path)
     }
+
+    pub fn expect_step<'a>(&self, root: &'a Root, step: u64) -> Result<&'a Entry> {
+        root.step(step).ok_or_else(|| {
+            let error = match root.steps.first().zip(root.steps.last()) {
+                Some((first, last)) => err!(
+                    Missing,
+                    "there is no step {step}; the steps run from {} to {}",
+                    first.number(),
+                    last.number()
+                ),
+                None => err!(Missing, "there is no step {step}: the store is empty"),
+            };
+            error.in_file(&self.path)
+        })
+    }
 }
 
-pub(super) fn root_number(name: &str) -> Option<u64> {
-    match names::kind(name)? {
-        Kind::Root(number) => Some(number),
-        _ => None,
-    }
+/// The way out of most doubts, for their messages.
+pub(super) const REPAIR: &str = "run `parablob store repair`";
+
+/// In ascending order.
+pub(super) fn root_numbers(names: &BTreeSet<String>) -> Vec<u64> {
+    let mut numbers: Vec<_> = names.iter().filter_map(|name| names::root_number(name)).collect();
+    numbers.sort_unstable();
+    numbers
 }
 
 impl View {
@@ -191,8 +208,21 @@ impl View {
         self.damaged.first().map_or(self.root.number, |(number, _)| *number) + 1
     }
 
-    pub fn step(&self, step: u64) -> Option<&pb::Step> {
-        root::find(&self.root.steps, step).ok().map(|at| &self.root.steps[at])
+    /// The root that is to follow, before anything is changed in it.
+    pub fn successor(&self) -> Root {
+        let mut next = self.root.followed_by(self.next_number());
+        for files in [&mut next.spared, &mut next.dropped, &mut next.abandoned] {
+            files.retain(|name| self.names.contains(name));
+        }
+        next
+    }
+
+    /// The older roots that nobody has set aside, the oldest first.
+    pub fn older_roots(&self) -> impl Iterator<Item = u64> {
+        let numbers = root_numbers(&self.names).into_iter();
+        numbers.filter(|&number| {
+            number < self.root.number && !self.root.spared.contains(&names::root(number))
+        })
     }
 
     /// The damaged roots that were passed over.

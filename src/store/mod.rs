@@ -2,16 +2,23 @@
 
 mod background;
 mod collect;
+mod commit;
 mod edit;
+mod engine;
+mod entry;
 mod log;
 mod names;
 mod options;
 mod parts;
 mod read;
+mod repair;
+mod resume;
 mod retention;
 mod root;
+mod root_file;
 mod save;
 mod step;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -23,16 +30,17 @@ use std::sync::Arc;
 pub use background::PendingSave;
 pub use edit::PruneReport;
 pub use options::StoreOptions;
-pub use read::{Resumed, StoreVerification};
+pub use read::StoreVerification;
+pub use repair::{Repair, RepairReport};
+pub use resume::Resumed;
 pub use retention::{Goal, Retention};
 pub use step::{NewStep, Saved, Step};
 
-use crate::error::Result;
+use crate::backend;
+use crate::base::error::Result;
 use crate::state::State;
-use crate::storage;
 use background::Background;
-use log::Log;
-use save::Engine;
+use engine::Engine;
 
 /// A folder of training steps that survives any crash, and stores what did not change once.
 ///
@@ -64,7 +72,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens the store in a folder, making it if the folder is missing or empty.
+    /// Opens the store in a folder, making it if there is none.
     /// [`StoreOptions`] has the choices.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         StoreOptions::new().open(path)
@@ -72,14 +80,14 @@ impl Store {
 
     /// Whether `path` is a folder that holds a store, whole or damaged.
     pub fn exists(path: impl AsRef<Path>) -> bool {
-        let names =
-            storage::folder(path.as_ref()).and_then(|storage| storage.list()).unwrap_or_default();
-        names.iter().any(|name| log::root_number(name).is_some() || names::is_data(name))
+        let names = backend::directory(path.as_ref())
+            .and_then(|directory| directory.list())
+            .unwrap_or_default();
+        names.iter().any(|name| names::kind(name).is_some())
     }
 
-    fn new(log: Log, options: StoreOptions) -> Self {
-        let engine = Arc::new(Engine { log, options, seen_whole: Default::default() });
-        Self { engine, background: Arc::default() }
+    pub(crate) fn writing(&self) -> &crate::format::WriteSettings {
+        &self.engine.options.writing
     }
 
     /// The store's folder.
@@ -91,9 +99,15 @@ impl Store {
     /// power cut. After an error or a crash it is absent or whole, and the others are unharmed.
     ///
     /// A number that a good step has is refused, unless the step may [replace](NewStep::replace).
+    ///
+    /// # Errors
+    /// [`AlreadyExists`](crate::ErrorKind::AlreadyExists) for such a number, and those of
+    /// [writing](crate::ErrorKind#writing). An earlier background save's failure that nobody has
+    /// had is returned after this step is saved, and its message says so.
     pub fn save(&self, step: impl Into<NewStep>, state: &State) -> Result<Saved> {
-        self.wait()?;
-        self.engine.save(&step.into(), state, self.engine.options.writing.threads)
+        self.background.wait();
+        let saved = self.engine.save(&step.into(), state, self.engine.options.writing.threads)?;
+        self.background.after(saved)
     }
 
     /// Takes a snapshot, and saves it on another thread.
@@ -102,6 +116,10 @@ impl Store {
     /// to another buffer, and those buffers are reused. Values on a GPU, or in memory that another
     /// library owns, are copied before this returns. Past the
     /// [memory budget](StoreOptions::memory_budget), this first waits for earlier saves.
+    ///
+    /// # Errors
+    /// [`Limit`](crate::ErrorKind::Limit), and those of [a view](crate::ErrorKind#views). An
+    /// earlier save's failure that nobody has had is returned after this one is under way.
     pub fn save_async(
         &self,
         step: impl Into<NewStep>,
@@ -110,9 +128,9 @@ impl Store {
         self.background.save(&self.engine, step.into(), state.borrow())
     }
 
-    /// Waits for this handle's background saves. Returns the failure of one whose
-    /// [`PendingSave`] was dropped, as every call that waits does. If no call is left to return
-    /// such a failure, it is printed on standard error.
+    /// Waits for all of this handle's background saves. Returns the failures of those whose
+    /// [`PendingSave`] was dropped, as every call that waits does. Their warnings, and a failure
+    /// that no call is left to return, are printed on standard error. So end a run with this.
     pub fn wait(&self) -> Result<()> {
         self.background.wait();
         self.background.take_failure()

@@ -1,53 +1,57 @@
 //! The names of a store's files. Any other name is not ours, and is left alone.
 
-use crate::hash::random_id;
-use crate::storage::is_temporary;
+use crate::backend::parse_id;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
     Root(u64),
     /// Locked by its writer until it is committed.
-    Step,
-    /// One of many writers' data. It waits for its commit unlocked.
-    Part,
-    Temporary,
+    Step {
+        step: u64,
+        id: u64,
+    },
+    /// One of many writers' data. It is locked while it is written, and then waits unlocked.
+    Part {
+        id: u64,
+    },
 }
 
 pub(super) fn root(number: u64) -> String {
     format!("root-{number:010}.pbroot")
 }
 
-pub(super) fn new_step(step: u64) -> String {
-    format!("step-{step:010}-{:016x}.pblob", random_id())
+pub(super) fn step(step: u64, id: u64) -> String {
+    format!("step-{step:010}-{id:016x}.pblob")
 }
 
-pub(super) fn new_part(step: u64, rank: usize) -> String {
-    format!("part-{step:010}-{rank}-{:016x}.pblob", random_id())
+pub(super) fn part(step: u64, rank: usize, id: u64) -> String {
+    format!("part-{step:010}-{rank}-{id:016x}.pblob")
 }
 
 pub(super) fn kind(name: &str) -> Option<Kind> {
-    if is_temporary(name) {
-        return Some(Kind::Temporary);
-    }
     let (stem, extension) = name.split_once('.')?;
-    let is_number =
-        |text: &str| !text.is_empty() && text.bytes().all(|digit| digit.is_ascii_digit());
-    let is_id =
-        |text: &str| text.len() == 16 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let number = |text: &str| text.parse::<u64>().ok().filter(|_| !text.starts_with('+'));
     match (&stem.split('-').collect::<Vec<_>>()[..], extension) {
-        (["root", number], "pbroot") => number
-            .parse()
-            .ok()
-            .filter(|&number| number < u64::MAX && root(number) == name)
-            .map(Kind::Root),
-        (["step", step, id], "pblob") if is_number(step) && is_id(id) => Some(Kind::Step),
-        (["part", step, rank, id], "pblob") if is_number(step) && is_number(rank) && is_id(id) => {
-            Some(Kind::Part)
+        (["root", text], "pbroot") => {
+            number(text).filter(|&number| number < u64::MAX && root(number) == name).map(Kind::Root)
+        }
+        (["step", step, id], "pblob") => {
+            Some(Kind::Step { step: number(step)?, id: parse_id(id)? })
+        }
+        (["part", step, rank, id], "pblob") => {
+            number(step).and(number(rank)).and(parse_id(id)).map(|id| Kind::Part { id })
         }
         _ => None,
     }
 }
 
+pub(super) fn root_number(name: &str) -> Option<u64> {
+    match kind(name)? {
+        Kind::Root(number) => Some(number),
+        _ => None,
+    }
+}
+
 pub(super) fn is_data(name: &str) -> bool {
-    matches!(kind(name), Some(Kind::Step | Kind::Part))
+    matches!(kind(name), Some(Kind::Step { .. } | Kind::Part { .. }))
 }

@@ -3,14 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::engine::Engine;
 use super::log::Log;
 use super::{Retention, Store};
-use crate::error::{Result, ensure};
+use crate::backend::{self, Directory};
+use crate::base::error::{Result, ensure};
+use crate::base::limits::Limits;
+use crate::base::progress::Progress;
+use crate::flow::ReadSettings;
 use crate::format::{LONGEST_CHAIN, WriteSettings};
-use crate::limits::Limits;
-use crate::progress::Progress;
-use crate::state::ReadSettings;
-use crate::storage::{self, Storage};
 
 /// How to open a [`Store`]. Nothing here is stored: it holds for one handle.
 ///
@@ -63,7 +64,7 @@ impl StoreOptions {
         }
     }
 
-    /// Whether a missing or empty folder becomes a store. Default: true.
+    /// Whether a folder that is missing, or holds no store, becomes one. Default: true.
     pub fn create(mut self, create: bool) -> Self {
         self.create = create;
         self
@@ -102,7 +103,8 @@ impl StoreOptions {
     }
 
     /// Whether a chunk is read back before it is reused, and written afresh if it is damaged.
-    /// Default: true on a file system, false on an object store.
+    /// Default: true on a file system, false on an object store. Near a step that is known to be
+    /// damaged, and when a run goes back to an earlier step, chunks are always read back.
     pub fn verify_reused(mut self, verify: bool) -> Self {
         self.verify_reused = Some(verify);
         self
@@ -134,25 +136,35 @@ impl StoreOptions {
         self
     }
 
-    /// Opens the store in a folder. A folder that holds something else is refused, untouched.
+    /// Opens the store in a folder. Other files there, such as a log, are left alone.
+    ///
+    /// # Errors
+    /// With [`create`](Self::create) off, [`NotFound`](crate::ErrorKind::NotFound) or
+    /// [`Foreign`](crate::ErrorKind::Foreign) if there is no store. [`Damaged`](crate::ErrorKind::Damaged)
+    /// if there are steps and no root that can be read, which a [`Repair`](crate::Repair) mends.
+    /// Otherwise those of [reading](crate::ErrorKind#reading) and [writing](crate::ErrorKind#writing).
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Store> {
         let path = path.as_ref();
         ensure!(!path.as_os_str().is_empty(), InvalidInput, "a store's path is empty");
-        self.open_on(storage::folder(path)?, path)
+        self.open_on(backend::directory(path)?, path)
     }
 
-    pub(crate) fn open_on(&self, storage: Arc<dyn Storage>, path: &Path) -> Result<Store> {
+    pub(crate) fn open_on(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<Store> {
+        let engine = self.engine(directory, path)?;
+        if self.create { engine.log.create_if_missing() } else { engine.log.view().map(drop) }?;
+        Ok(Store { engine: Arc::new(engine), background: Arc::default() })
+    }
+
+    pub(super) fn engine(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<Engine> {
         ensure!(
             self.max_deltas < LONGEST_CHAIN,
             InvalidInput,
             "max_deltas must be under {LONGEST_CHAIN}"
         );
         let reading = ReadSettings {
-            threads: storage::reading_threads(path, self.reading.threads),
+            threads: backend::reading_threads(path, self.reading.threads),
             ..self.reading.clone()
         };
-        let log = Log { storage, path: path.to_owned(), reading };
-        if self.create { log.create_if_missing() } else { log.view().map(drop) }?;
-        Ok(Store::new(log, self.clone()))
+        Ok(Engine::new(Log::new(directory, path, reading), self.clone()))
     }
 }

@@ -4,12 +4,14 @@ use std::collections::{BTreeSet, HashSet};
 
 use prost::Message;
 
-use super::{NewStep, Saved, Store, names, root};
-use crate::error::{Result, ensure, err};
+use super::commit::{Commit, Draft};
+use super::engine::Engine;
+use super::{NewStep, Saved, Store, names};
+use crate::base::error::{Result, ensure, err};
+use crate::base::hash::hash;
+use crate::base::wire::{self, pb};
 use crate::format::{Merger, WriteSettings};
-use crate::hash::hash;
 use crate::state::State;
-use crate::wire::{self, pb};
 
 /// # Many writers
 ///
@@ -44,6 +46,10 @@ impl Store {
     /// [values of this rank](crate::Value::of_this_rank). Maps are joined, so ranks may have
     /// different keys; anything else must be the same on all the ranks that have it. A part that
     /// is not committed within a day may be collected.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a rank out of range, and those of
+    /// [writing](crate::ErrorKind#writing).
     pub fn save_part(
         &self,
         step: impl Into<NewStep>,
@@ -52,16 +58,27 @@ impl Store {
         state: &State,
     ) -> Result<Vec<u8>> {
         ensure!(rank < ranks, InvalidInput, "there is no rank {rank} among {ranks}");
-        self.wait()?;
+        self.background.wait();
         let step = step.into();
         let engine = &self.engine;
-        let view = engine.log.view()?;
-        // A rank's own last part has its boxes, and is far smaller than the index of all of them.
-        let base = root::newest_commit(&view.root.steps)
-            .map(|base| if base.parts.len() == ranks { &base.parts[rank][..] } else { &base.file });
-        let file = names::new_part(step.step, rank);
         let settings = WriteSettings { progress: step.progress, ..engine.options.writing.clone() };
-        let written = engine.write(&file, state, &settings, &view, base)?;
+        let write = || {
+            let view = engine.log.view()?;
+            let history = engine.base(&view).and_then(|base| {
+                // A rank's own last part has its boxes, and is far smaller than the index of all of them.
+                let file = if base.parts.len() == ranks { &base.parts[rank] } else { &base.file };
+                engine.history(&view, step.step, base, file)
+            });
+            let file = names::part(step.step, rank, engine.log.directory.new_id());
+            engine
+                .write(&file, Vec::new(), state, &settings, history)
+                .map(|written| (file, written))
+        };
+        let (file, written) = match write() {
+            Err(error) if error.is_disk_full() && engine.frees_room() => write(),
+            outcome => outcome,
+        }?;
+        let digests = &written.outside_digests;
         let receipt = pb::Receipt {
             step: step.step,
             rank: rank as u64,
@@ -70,6 +87,8 @@ impl Store {
             file_bytes: written.bytes as u64,
             hash: hash(&written.index).to_le_bytes().to_vec().into(),
             index: written.index.into(),
+            table_offsets: digests.iter().map(|(offset, _)| *offset).collect(),
+            table_digests: digests.iter().flat_map(|(_, digest)| digest.to_le_bytes()).collect(),
         };
         Ok(receipt.encode_to_vec())
     }
@@ -77,78 +96,113 @@ impl Store {
     /// Checks that the receipts, in any order, are of all the ranks and that their boxes cover
     /// each blob exactly. Then commits the step, as [`save`](Self::save) does.
     ///
-    /// Ranks may hold the same box if they have the same values for it. If a step that the parts
-    /// lean on has been pruned meanwhile, this fails with [`Missing`](crate::ErrorKind::Missing),
-    /// and the parts have to be saved again.
+    /// Ranks may hold the same box if they have the same values for it. After a failure the parts
+    /// stay, for another try: [discard](Self::discard_parts) them if there is to be none.
+    ///
+    /// # Errors
+    /// [`Mismatch`](crate::ErrorKind::Mismatch) if the ranks disagree, and
+    /// [`NotFound`](crate::ErrorKind::NotFound) if a part is not in the store.
+    /// [`Missing`](crate::ErrorKind::Missing) if a step that the parts lean on has been pruned
+    /// meanwhile: they have to be saved again. Otherwise those of [`save`](Self::save).
     pub fn commit_parts(
         &self,
         step: impl Into<NewStep>,
         receipts: &[impl AsRef<[u8]>],
     ) -> Result<Saved> {
-        self.wait()?;
+        self.background.wait();
         let step = step.into();
-        let log = &self.engine.log;
-        let commit = || {
-            let receipts = in_rank_order(step.step, receipts)?;
-            let view = log.view()?;
-            let damaged = self.engine.check_vacant(&step, &view)?;
-            let present = HashSet::<_>::from_iter(&view.names);
-            let live = root::live_files(&view.root.steps);
-            let mut merger = Merger::new(receipts.len(), &self.engine.checking());
-            for receipt in &receipts {
-                let pb::Receipt { rank, file, .. } = receipt;
-                ensure!(
-                    present.contains(file),
-                    NotFound,
-                    "the file of rank {rank}, {file}, is not in this store; do all the ranks see the same folder?"
-                );
-                ensure!(
-                    !live.contains(&file[..]),
-                    AlreadyExists,
-                    "the receipt of rank {rank} is committed already"
-                );
-                merger.add(receipt)?;
-            }
-            let name = names::new_step(step.step);
-            let (mut written, bytes) = merger.finish(log.storage.create(&name)?)?;
-            written.sink.commit()?;
-            let parts: Vec<_> = receipts.iter().map(|receipt| receipt.file.clone()).collect();
-            let mut needs = BTreeSet::from_iter(written.needs);
-            parts.iter().for_each(|part| drop(needs.take(part)));
-            let entry = pb::Step {
-                needs: needs.into_iter().collect(),
-                parts,
-                bytes: bytes as u64,
-                added_bytes: receipts.iter().fold(written.bytes as u64, |sum, receipt| {
-                    sum.saturating_add(receipt.file_bytes)
-                }),
-                ..step.entry(name)
-            };
-            let saved = self.engine.commit(&step, entry, damaged.as_deref(), written.sink)?;
-            saved.ok_or_else(|| {
-                err!(Missing, "a step that the parts lean on has been pruned; save them again")
-            })
-        };
-        commit().map_err(|error| error.in_file(&log.path))
+        let saved = in_rank_order(step.step, receipts)
+            .and_then(|receipts| self.engine.commit_parts(&step, &receipts));
+        self.background.after(saved.map_err(|error| error.in_file(self.path()))?)
     }
+
+    /// Deletes the parts of a save that has failed, which would otherwise stay for a day. Those
+    /// that a step has turned out to use are left, so this is safe whatever became of the commit.
+    ///
+    /// # Errors
+    /// [`Damaged`](crate::ErrorKind::Damaged) for bytes that are no receipt, and those of
+    /// [writing](crate::ErrorKind#writing).
+    pub fn discard_parts(&self, receipts: &[impl AsRef<[u8]>]) -> Result<()> {
+        let files = receipts.iter().map(|bytes| Ok(decode(bytes.as_ref())?.file));
+        let files = files.collect::<Result<Vec<_>>>()?;
+        let discard = self.engine.edit(false, &Default::default(), |change| {
+            let unlisted = self.engine.unlisted(change.view, None)?;
+            let steps = unlisted.strays.iter().chain(&unlisted.in_flight);
+            let used: HashSet<_> = steps.flat_map(|file| file.files()).collect();
+            let unused: HashSet<_> =
+                unlisted.others.iter().filter(|name| !used.contains(name)).collect();
+            change
+                .next
+                .abandoned
+                .extend(files.iter().filter(|name| unused.contains(name)).cloned());
+            Ok(())
+        });
+        discard.map(drop)
+    }
+}
+
+impl Engine {
+    fn commit_parts(&self, step: &NewStep, receipts: &[pb::Receipt]) -> Result<Saved> {
+        let view = self.log.view()?;
+        let replaces = self.check_vacant(step, &view)?;
+        let live = view.root.live_files();
+        let mut merger = Merger::new(receipts.len(), &self.log.checking());
+        for receipt in receipts {
+            let pb::Receipt { rank, file, .. } = receipt;
+            ensure!(
+                view.names.contains(file),
+                NotFound,
+                "the file of rank {rank}, {file}, is not in this store; do all the ranks see the same folder?"
+            );
+            ensure!(
+                !live.contains(&file[..]),
+                AlreadyExists,
+                "the receipt of rank {rank} is committed already"
+            );
+            merger.add(receipt)?;
+        }
+        let name = names::step(step.step, self.log.directory.new_id());
+        let sink = self.log.directory.create(&name)?;
+        let parts = receipts.iter().map(|receipt| receipt.file.clone()).collect();
+        let mut entry = step.entry(name, parts, view.next_number());
+        entry.info.added_bytes =
+            receipts.iter().map(|receipt| receipt.file_bytes).fold(0, u64::saturating_add);
+        let mut written = merger.finish(sink, |bytes| {
+            entry.info.bytes = bytes as u64;
+            entry.to_label(view.root.store_id)
+        })?;
+        written.sink.commit()?;
+        entry.info.added_bytes = entry.info.added_bytes.saturating_add(written.bytes as u64);
+        let mut needs = BTreeSet::from_iter(written.needs);
+        entry.parts.iter().for_each(|part| drop(needs.take(part)));
+        let draft =
+            Draft { entry, needs: needs.into_iter().collect(), replaces, _lock: written.sink };
+        match self.commit(step, draft)? {
+            Commit::Done(saved) => Ok(saved),
+            Commit::WriteAgain => Err(err!(
+                Missing,
+                "a part, or a step that the parts lean on, has been pruned; save them again"
+            )),
+        }
+    }
+}
+
+fn decode(bytes: &[u8]) -> Result<pb::Receipt> {
+    let receipt: pb::Receipt =
+        wire::decode(bytes).map_err(|error| error.context("this is not a receipt"))?;
+    let names_a_part = matches!(names::kind(&receipt.file), Some(names::Kind::Part { .. }));
+    ensure!(names_a_part, Damaged, "this is not a receipt: it names no part");
+    Ok(receipt)
 }
 
 fn in_rank_order(step: u64, encoded: &[impl AsRef<[u8]>]) -> Result<Vec<pb::Receipt>> {
     ensure!(!encoded.is_empty(), InvalidInput, "there are no receipts");
-    let decode = |bytes: &[u8]| {
-        wire::decode::<pb::Receipt>(bytes).map_err(|error| error.context("this is not a receipt"))
-    };
     let mut receipts =
         encoded.iter().map(|bytes| decode(bytes.as_ref())).collect::<Result<Vec<_>>>()?;
     receipts.sort_by_key(|receipt| receipt.rank);
     let ranks = receipts[0].ranks;
     for (expected, receipt) in (0..).zip(&receipts) {
         let rank = receipt.rank;
-        ensure!(
-            names::kind(&receipt.file) == Some(names::Kind::Part),
-            Damaged,
-            "this is not a receipt: it names no part"
-        );
         ensure!(
             receipt.step == step,
             Mismatch,

@@ -1,28 +1,12 @@
-//! Opening, verifying and resuming from steps.
+//! Listing, opening and verifying steps.
 
-use std::path::Path;
-
-use super::log::{MOST_TRIES, View, root_number};
-use super::save::Engine;
-use super::{Step, Store};
+use super::engine::Engine;
+use super::entry::Entry;
+use super::log::{MOST_TRIES, View, root_numbers};
+use super::survey::suggests_partial_copy;
+use super::{Step, Store, names};
+use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, ErrorKind, Result, err};
-use crate::format::{Encoder, GoodChunks};
-use crate::state::ReadSettings;
-use crate::storage;
-use crate::wire::pb;
-
-/// The step that a run goes on from.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Resumed<T = Checkpoint> {
-    /// Which step it is.
-    pub step: Step,
-    /// What it holds.
-    pub state: T,
-    /// Why each higher step, or newer root, was passed over. Those steps may be saved again.
-    pub skipped: Vec<Error>,
-}
 
 /// What [`Store::verify`] found.
 #[derive(Clone, Debug)]
@@ -31,8 +15,10 @@ pub struct StoreVerification {
     /// Every step, with an error for each of its damaged blobs. A chunk that several steps share
     /// is reported under each.
     pub steps: Vec<(Step, Vec<Error>)>,
-    /// An error for each damaged root.
+    /// An error for each damaged root, and one if the roots are of two runs.
     pub roots: Vec<Error>,
+    /// A note on each step that no root lists. These are not read, and are no damage.
+    pub strays: Vec<Error>,
 }
 
 impl StoreVerification {
@@ -43,50 +29,58 @@ impl StoreVerification {
 }
 
 impl Engine {
-    fn open(&self, entry: &pb::Step, reading: &ReadSettings) -> Result<Checkpoint> {
-        let (file, state) =
-            self.log.open_file(&entry.file, reading).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => error.context(format!("step {} is gone", entry.step)),
-                _ => error,
-            })?;
-        Ok(Checkpoint::from_pblob(file, state, entry.parts.clone()))
-    }
-
-    pub fn verify_step(
-        &self,
-        entry: &pb::Step,
-        reading: &ReadSettings,
-        good: Option<&GoodChunks>,
-    ) -> Result<Vec<Error>> {
-        match self.open(entry, reading) {
-            Ok(checkpoint) => Ok(checkpoint.verify_unless(good)?.damage),
-            Err(error) => Error::losses(Err(error)),
+    fn mention_strays(&self, view: &View) -> Vec<Error> {
+        match self.unlisted(view, None) {
+            Ok(unlisted) => unlisted.strays.iter().map(|stray| self.mention(stray, view)).collect(),
+            Err(error) => vec![error],
         }
     }
 
-    /// Whether a step that failed to read has been pruned or replaced, and so was not damaged.
-    fn has_gone(&self, entry: &pb::Step) -> Result<bool> {
-        Ok(self.log.view()?.step(entry.step).is_none_or(|now| now.file != entry.file))
+    /// A step that the root does not list, if a resume could have fallen back on it.
+    fn fallback(&self, view: &View, step: u64) -> Result<Option<Entry>> {
+        let is_partial = |entry| {
+            self.glance_at(&view.root, entry).is_err_and(|error| suggests_partial_copy(&error))
+        };
+        let mut above = view.root.steps.iter().filter(|entry| entry.number() >= step);
+        if !view.root.steps.is_empty() && !above.any(is_partial) {
+            return Ok(None);
+        }
+        Ok(self.fallbacks(view)?.into_iter().rfind(|entry| entry.number() == step))
     }
 }
 
 /// # Reading
 ///
-/// All but [`steps`](Self::steps) first wait for this handle's background saves.
+/// All but [`steps`](Self::steps) and [`warnings`](Self::warnings) first wait for this handle's
+/// background saves. They fail as [reading](crate::ErrorKind#reading) does.
 impl Store {
     /// The committed steps, in ascending order. If the newest root is damaged, they are those of
     /// the one before: [`warnings`](Self::warnings) says so.
     pub fn steps(&self) -> Result<Vec<Step>> {
-        Ok(self.engine.log.view()?.root.steps.iter().map(Step::from_entry).collect())
+        Ok(self.engine.log.view()?.root.steps.into_iter().map(|entry| entry.info).collect())
     }
 
-    /// An error for each damaged root that is being passed over.
+    /// Why [`steps`](Self::steps) may not be the whole truth: a damaged root that is passed over,
+    /// a listed file that is missing, the roots of another run, or steps that no root lists.
     pub fn warnings(&self) -> Result<Vec<Error>> {
-        Ok(self.engine.log.view()?.warnings())
+        let engine = &self.engine;
+        for _ in 0..MOST_TRIES {
+            let view = engine.log.view()?;
+            if !view.damaged.is_empty() {
+                return Ok(view.warnings());
+            }
+            let doubts = engine.missing_file(&view)?.into_iter().chain(engine.other_run(&view)?);
+            let warnings: Vec<_> = doubts.chain(engine.mention_strays(&view)).collect();
+            if warnings.is_empty() || !engine.log.has_moved_on(&view)? {
+                return Ok(warnings);
+            }
+        }
+        Err(engine.log.contended())
     }
 
     /// Opens a step, reading only its index. If it is pruned while you read, each read either
-    /// succeeds or fails with [`NotFound`](ErrorKind::NotFound).
+    /// succeeds or fails with [`NotFound`](ErrorKind::NotFound). A step that the store does not
+    /// have is [`Missing`](ErrorKind::Missing).
     pub fn open_step(&self, step: u64) -> Result<Checkpoint> {
         self.open_listed(Some(step))
     }
@@ -95,77 +89,39 @@ impl Store {
     pub(crate) fn open_listed(&self, step: Option<u64>) -> Result<Checkpoint> {
         self.wait()?;
         let engine = &self.engine;
-        let log = &self.engine.log;
+        let log = &engine.log;
         for _ in 0..MOST_TRIES {
             let view = log.view()?;
-            let entry =
-                match step {
-                    Some(step) => engine.expect_step(&view, step)?,
-                    None => view.root.steps.last().ok_or_else(|| {
-                        err!(Missing, "the store has no steps").in_file(&log.path)
-                    })?,
-                };
-            let mut checkpoint = match engine.open(entry, &log.reading) {
-                Err(error) if error.kind() == ErrorKind::NotFound && engine.has_gone(entry)? => {
+            let mut warnings = view.warnings();
+            let step = match (step, engine.other_run(&view)?) {
+                (Some(step), other_run) => {
+                    warnings.extend(other_run);
+                    step
+                }
+                (None, Some(other_run)) => return Err(other_run),
+                (None, None) => {
+                    let highest = view.root.steps.last().map(Entry::number);
+                    highest
+                        .ok_or_else(|| err!(Missing, "the store has no steps").in_file(&log.path))?
+                }
+            };
+            let entry = match log.expect_step(&view.root, step) {
+                Ok(entry) => entry.clone(),
+                Err(missing) => engine
+                    .fallback(&view, step)?
+                    .inspect(|entry| warnings.push(engine.fell_back(entry)))
+                    .ok_or(missing)?,
+            };
+            let mut checkpoint = match log.open_step(&entry, &log.reading) {
+                Err(error)
+                    if error.kind() == ErrorKind::NotFound && engine.has_gone(&view, &entry)? =>
+                {
                     continue;
                 }
                 other => other?,
             };
-            view.warnings().iter().for_each(|warning| checkpoint.warn(warning.to_string()));
+            warnings.iter().for_each(|warning| checkpoint.warn(warning.to_string()));
             return Ok(checkpoint);
-        }
-        Err(log.contended())
-    }
-
-    /// Opens the highest step that verifies, which takes one pass over its bytes.
-    ///
-    /// An empty store gives `None`. A store in which no step verifies is an error, and so is a
-    /// failure to read that says nothing about the stored bytes.
-    pub fn resume(&self) -> Result<Option<Resumed>> {
-        self.resume_with(|checkpoint| match checkpoint.verify()?.damage.into_iter().next() {
-            Some(error) => Err(error),
-            None => Ok(checkpoint),
-        })
-    }
-
-    /// As [`resume`](Self::resume), with your own load as the check, so that the bytes are read
-    /// once. `load` is tried on each step from the highest down, for as long as it meets damage.
-    ///
-    /// ```
-    /// # use parablob::{Blob, State, Store};
-    /// # let folder = tempfile::tempdir().unwrap();
-    /// # let store = Store::open(folder.path())?;
-    /// # store.save(7, &{ let mut state = State::new(); state.insert("w", Blob::from(vec![1f32]))?; state })?;
-    /// let mut weight = Blob::<f32>::zeros([1])?;
-    /// let resumed = store.resume_with(|step| step.load_into([("w", &mut weight)]))?;
-    /// assert_eq!(resumed.map(|resumed| resumed.step.step), Some(7));
-    /// # Ok::<(), parablob::Error>(())
-    /// ```
-    pub fn resume_with<T>(
-        &self,
-        mut load: impl FnMut(Checkpoint) -> Result<T>,
-    ) -> Result<Option<Resumed<T>>> {
-        self.wait()?;
-        let engine = &self.engine;
-        let log = &self.engine.log;
-        'view: for _ in 0..MOST_TRIES {
-            let view = log.view()?;
-            let mut skipped = view.warnings();
-            for entry in view.root.steps.iter().rev() {
-                match engine.open(entry, &log.reading).and_then(&mut load) {
-                    Ok(state) => {
-                        return Ok(Some(Resumed { step: Step::from_entry(entry), state, skipped }));
-                    }
-                    Err(error) if !error.is_loss() => return Err(error),
-                    Err(_) if engine.has_gone(entry)? => continue 'view,
-                    Err(error) => {
-                        skipped.push(error.context(format!("step {} was skipped", entry.step)))
-                    }
-                }
-            }
-            return skipped.first().map_or(Ok(None), |first| {
-                Err(err!(Damaged, "no step of the store verifies; {first}").in_file(&log.path))
-            });
         }
         Err(log.contended())
     }
@@ -174,37 +130,29 @@ impl Store {
     pub fn verify(&self) -> Result<StoreVerification> {
         self.wait()?;
         let engine = &self.engine;
-        let log = &self.engine.log;
-        let View { root, names, .. } = log.view()?;
-        let mut found = StoreVerification { steps: Vec::new(), roots: Vec::new() };
-        // A root that is spared was passed over by a later commit, which reported it.
-        for number in names
-            .iter()
-            .filter(|name| !root.spared.contains(name))
-            .filter_map(|name| root_number(name))
-        {
-            found.roots.extend(
-                Error::losses(log.read_root(number).map(drop))?
-                    .into_iter()
-                    .filter(Error::is_damage),
-            );
+        let log = &engine.log;
+        let view = log.view()?;
+        let mut found = StoreVerification {
+            steps: Vec::new(),
+            roots: engine.other_run(&view)?.into_iter().collect(),
+            strays: engine.mention_strays(&view),
+        };
+        for number in root_numbers(&view.names) {
+            // A root that is spared was passed over by a later commit, which reported it.
+            if !view.root.spared.contains(&names::root(number)) {
+                let faults = Error::faults(log.read_root(number).map(drop))?;
+                found
+                    .roots
+                    .extend(faults.into_iter().filter(|error| error.kind() != ErrorKind::NotFound));
+            }
         }
-        let good = GoodChunks::default();
-        for entry in &root.steps {
-            let damage = engine.verify_step(entry, &log.reading, Some(&good))?;
-            if damage.is_empty() || !engine.has_gone(entry)? {
-                found.steps.push((Step::from_entry(entry), damage));
+        let reading = Engine::remembering(log.reading.clone());
+        for entry in &view.root.steps {
+            let damage = engine.verify_step(entry, &reading)?;
+            if damage.is_empty() || !engine.has_gone(&view, entry)? {
+                found.steps.push((entry.info.clone(), damage));
             }
         }
         Ok(found)
-    }
-
-    /// Writes a step as a `.pblob` file that stands alone, compressed if this store compresses.
-    pub fn export(&self, step: u64, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let checkpoint = self.open_step(step)?;
-        let encoder = Encoder::new(storage::create(path, true)?, &self.engine.options.writing);
-        let written = encoder.and_then(|encoder| encoder.write_state(&checkpoint, None));
-        written.and_then(|mut written| written.sink.commit()).map_err(|error| error.in_file(path))
     }
 }

@@ -1,8 +1,7 @@
 //! Which steps to keep.
 
-use super::root;
-use crate::error::{Result, ensure};
-use crate::wire::pb;
+use super::entry::Entry;
+use crate::base::error::{Result, ensure};
 
 /// Which end of a metric is the good one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +15,9 @@ pub enum Goal {
 
 /// Rules for keeping steps. A step stays if any rule keeps it; with no rules, all stay.
 ///
-/// Pinned steps, the highest step and the one saved last always stay.
+/// Pinned steps, the highest step and the one saved last always stay. A damaged step takes no
+/// good one's place. After a run has gone back to an earlier step, the rules also keep what they
+/// would if the steps that it left were not there.
 ///
 /// ```
 /// use parablob::{Goal, Retention};
@@ -56,43 +57,103 @@ impl Retention {
         self.with(Rule::Best(metric.into(), goal, count))
     }
 
+    pub(super) fn keeps_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
     fn with(mut self, rule: Rule) -> Self {
         self.0.push(rule);
         self
     }
 
-    /// For each step, whether it stays.
-    pub(super) fn keeps(&self, steps: &[pb::Step]) -> Result<Vec<bool>> {
-        let newest = root::newest_commit(steps).map(|entry| entry.step);
-        let always =
-            |entry: &pb::Step| self.0.is_empty() || entry.pinned || Some(entry.step) == newest;
-        let mut keeps: Vec<_> = steps.iter().map(always).collect();
-        for rule in self.0.iter().chain([&Rule::Last(1)]) {
-            let all = (0..steps.len()).rev();
-            let chosen: Vec<_> = match rule {
-                Rule::Last(count) => all.take(*count).collect(),
-                Rule::Every(interval) => {
-                    all.filter(|&at| steps[at].step.is_multiple_of(*interval)).collect()
-                }
-                Rule::Best(name, goal, count) => {
-                    let metric =
-                        |at: usize| steps[at].metrics.iter().find(|metric| metric.name == *name);
-                    let mut scored: Vec<_> =
-                        all.filter_map(|at| Some((at, metric(at)?.value))).collect();
-                    ensure!(
-                        steps.is_empty() || !scored.is_empty(),
-                        Missing,
-                        "no step has the metric \"{name}\""
-                    );
-                    scored.retain(|(_, value)| !value.is_nan());
-                    scored.sort_by(|a, b| {
-                        if *goal == Goal::Min { a.1.total_cmp(&b.1) } else { b.1.total_cmp(&a.1) }
-                    });
-                    scored.into_iter().take(*count).map(|(at, _)| at).collect()
-                }
-            };
-            chosen.into_iter().for_each(|at| keeps[at] = true);
+    /// What a step must reach to stay, given the listed steps in ascending order.
+    pub(super) fn judge<'a>(&'a self, steps: &'a [Entry]) -> Result<Verdict<'a>> {
+        for rule in &self.0 {
+            if let Rule::Best(name, ..) = rule {
+                let is_known = steps.iter().any(|entry| entry.info.metrics.contains_key(name));
+                ensure!(steps.is_empty() || is_known, Missing, "no step has the metric \"{name}\"");
+            }
         }
-        Ok(keeps)
+        let mut commits: Vec<_> =
+            steps.iter().map(|entry| (entry.commit, entry.number())).collect();
+        commits.sort_unstable();
+        for at in (1..commits.len()).rev() {
+            commits[at - 1].1 = commits[at - 1].1.min(commits[at].1);
+        }
+        let mut verdict = Verdict { rules: self, commits, bars: Vec::new(), counted: Vec::new() };
+        for branch_only in [false, true] {
+            let counts =
+                |entry: &&Entry| !entry.is_damaged && (!branch_only || verdict.is_on_branch(entry));
+            let good: Vec<_> = steps.iter().filter(counts).collect();
+            for rule in self.0.iter().chain([&Rule::Last(1)]) {
+                let (Rule::Last(count) | Rule::Best(.., count)) = *rule else { continue };
+                let mut ranked: Vec<_> =
+                    good.iter().filter_map(|&entry| Some((rule.rank(entry)?, entry))).collect();
+                ranked.sort_unstable_by_key(|(rank, _)| std::cmp::Reverse(*rank));
+                ranked.truncate(count);
+                verdict.counted.extend(ranked.iter().map(|(_, entry)| entry.number()));
+                if count > 0 {
+                    let lowest = ranked.get(count - 1).map(|(rank, _)| *rank);
+                    verdict.bars.push(Bar { rule, branch_only, lowest });
+                }
+            }
+        }
+        verdict.counted.sort_unstable();
+        verdict.counted.dedup();
+        Ok(verdict)
+    }
+}
+
+/// A score and then the step's number. The greater is the one to keep.
+type Rank = (i64, u64);
+
+impl Rule {
+    fn rank(&self, entry: &Entry) -> Option<Rank> {
+        let Self::Best(name, goal, _) = self else { return Some((0, entry.number())) };
+        let value = *entry.info.metrics.get(name).filter(|value| !value.is_nan())?;
+        let bits = if *goal == Goal::Min { -value } else { value }.to_bits() as i64;
+        // The order of `f64::total_cmp`.
+        Some((if bits < 0 { bits ^ i64::MAX } else { bits }, entry.number()))
+    }
+}
+
+struct Bar<'a> {
+    rule: &'a Rule,
+    branch_only: bool,
+    /// `None` while there are fewer good steps than the rule keeps.
+    lowest: Option<Rank>,
+}
+
+/// The rules, applied to one list of steps. It can judge a step that is not in the list, too.
+pub(super) struct Verdict<'a> {
+    rules: &'a Retention,
+    /// Each commit in order, with the lowest step that it or a later one saved.
+    commits: Vec<(u64, u64)>,
+    bars: Vec<Bar<'a>>,
+    /// The steps that are taken to be good, and in whose favour others go.
+    pub counted: Vec<u64>,
+}
+
+impl Verdict<'_> {
+    fn later_commits(&self, entry: &Entry) -> Option<&(u64, u64)> {
+        self.commits.get(self.commits.partition_point(|(commit, _)| *commit <= entry.commit))
+    }
+
+    /// A run has left a step if it has since saved a lower one.
+    fn is_on_branch(&self, entry: &Entry) -> bool {
+        self.later_commits(entry).is_none_or(|(_, lowest)| *lowest >= entry.number())
+    }
+
+    pub fn keeps(&self, entry: &Entry) -> bool {
+        let is_multiple = |rule: &Rule| matches!(rule, Rule::Every(interval) if entry.number().is_multiple_of(*interval));
+        let clears = |bar: &Bar<'_>| {
+            bar.rule.rank(entry).is_some_and(|rank| Some(rank) >= bar.lowest)
+                && (!bar.branch_only || self.is_on_branch(entry))
+        };
+        self.rules.0.is_empty()
+            || entry.info.pinned
+            || self.later_commits(entry).is_none()
+            || self.rules.0.iter().any(is_multiple)
+            || self.bars.iter().any(clears)
     }
 }

@@ -1,110 +1,113 @@
-//! The root: the list of live steps, as a file.
+//! A root: the steps that are live, the files that they need, and the files that may go.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use prost::Message;
+use super::entry::Entry;
+use crate::base::hash::random_id;
 
-use super::names;
-use crate::error::{Result, ensure, err};
-use crate::hash::hash;
-use crate::limits::Limits;
-use crate::storage::Input;
-use crate::wire::{self, Field, pb};
+/// How many ids a root remembers, by which it is known to follow another.
+const LINEAGE: usize = 64;
 
-const MAGIC: &[u8] = b"\x89parablob root\r\n";
-const FORMAT_VERSION: u32 = 1;
-
-pub(super) fn encode(root: &mut pb::Root) -> Vec<u8> {
-    root.format_version = FORMAT_VERSION;
-    wrap(root.encode_to_vec())
+#[derive(Clone, Debug, Default)]
+pub(super) struct Root {
+    pub number: u64,
+    pub store_id: u64,
+    /// Its own random id, then those of the roots before it. An id that is not known is 0.
+    pub lineage: Vec<u64>,
+    /// In ascending order of their numbers.
+    pub steps: Vec<Entry>,
+    /// For each file that a step leans on, the first and the last commit of such steps. A save
+    /// leans on the one before it, so nearly all the steps in between do too.
+    pub needs: BTreeMap<String, (u64, u64)>,
+    /// Never collected.
+    pub spared: BTreeSet<String>,
+    /// Files of steps that this line of roots has dropped.
+    pub dropped: BTreeSet<String>,
+    /// Files that may never be committed.
+    pub abandoned: BTreeSet<String>,
 }
 
-pub(super) fn wrap(root: Vec<u8>) -> Vec<u8> {
-    let hash = hash(&root).to_le_bytes().to_vec().into();
-    pb::RootFile { magic: MAGIC.into(), root: root.into(), hash }.encode_to_vec()
-}
+impl Root {
+    /// The root of a new store.
+    pub fn first() -> Self {
+        let id = random_id();
+        Self { store_id: id, lineage: vec![id], ..Self::default() }
+    }
 
-pub(super) fn read(input: &Input, number: u64, limits: &Limits) -> Result<pb::Root> {
-    let read = || {
-        limits.check_index_bytes(input.len())?;
-        let bytes = input.read_vec(0, input.len())?;
-        let body =
-            wire::decode::<pb::RootFile>(&bytes[..]).map(|file| file.root).unwrap_or_default();
-        ensure!(
-            bytes == wrap(body.to_vec()),
-            Damaged,
-            "the root is cut short or fails its checksum"
-        );
-        count_entries(&body, limits)?;
-        let root: pb::Root = wire::decode(body)?;
-        check(&root, number).map(|()| root)
-    };
-    read().map_err(|error| input.locate(error))
-}
+    /// The same contents, as the root of a later number.
+    pub fn followed_by(&self, number: u64) -> Self {
+        // A damaged root's id is unknown, but its place in the line has to be kept.
+        let unknown = (self.number + 1..number).map(|_| 0);
+        let lineage = [random_id()].into_iter().chain(unknown).chain(self.lineage.iter().copied());
+        Self { number, lineage: lineage.take(LINEAGE).collect(), ..self.clone() }
+    }
 
-/// Decoding makes an empty entry a hundred times larger, so they are counted first.
-fn count_entries(mut root: &[u8], limits: &Limits) -> Result<()> {
-    const STEPS: u64 = 5;
-    /// The name of its file alone is longer.
-    const SHORTEST_STEP: usize = 32;
-    let mut entries = 0;
-    while let Some(field) = wire::take_field(&mut root)? {
-        if let (STEPS, Field::Delimited(mut step)) = field {
-            ensure!(step.len() >= SHORTEST_STEP, Damaged, "a step in the root has no file");
-            while wire::take_field(&mut step)?.is_some() {
-                entries += 1;
+    /// The id of the root of this number that this one follows, if it remembers.
+    pub fn ancestor(&self, number: u64) -> Option<u64> {
+        self.lineage.get(self.number.checked_sub(number)? as usize).copied()
+    }
+
+    /// Whether an older root belongs to the same run as this one, and not to another or to a copy
+    /// that went its own way. The root of a writer that lost a race is one commit off the line.
+    pub fn continues(&self, older: &Self) -> bool {
+        let agreement = |number: u64| {
+            let ids = [self.ancestor(number)?, older.ancestor(number)?];
+            (!ids.contains(&0)).then_some(ids[0] == ids[1])
+        };
+        let parent = older.number.checked_sub(1).and_then(agreement);
+        match (agreement(older.number), parent) {
+            (Some(true), _) => true,
+            (_, Some(agrees)) => agrees,
+            _ => self.store_id == older.store_id,
+        }
+    }
+
+    pub fn step(&self, step: u64) -> Option<&Entry> {
+        self.position(step).ok().map(|at| &self.steps[at])
+    }
+
+    pub fn position(&self, step: u64) -> Result<usize, usize> {
+        self.steps.binary_search_by_key(&step, Entry::number)
+    }
+
+    /// Lists a step, and returns the one whose place it takes.
+    pub fn put(&mut self, entry: Entry, needs: &[String]) -> Option<Entry> {
+        needs.iter().for_each(|file| self.need(file.clone(), entry.commit));
+        match self.position(entry.number()) {
+            Ok(at) => Some(std::mem::replace(&mut self.steps[at], entry)),
+            Err(at) => {
+                self.steps.insert(at, entry);
+                None
             }
         }
-        entries += 1;
-        limits.check_entries(entries)?;
     }
-    Ok(())
-}
 
-fn check(root: &pb::Root, number: u64) -> Result<()> {
-    ensure!(
-        root.format_version <= FORMAT_VERSION,
-        TooNew,
-        "the store has format version {}, and this release reads up to {FORMAT_VERSION}",
-        root.format_version
-    );
-    if let Some(feature) = root.required_features.first() {
-        return Err(err!(
-            TooNew,
-            "the store needs the feature \"{feature}\", which this release lacks"
-        ));
+    pub fn need(&mut self, file: String, commit: u64) {
+        let (first, last) = self.needs.entry(file).or_insert((commit, commit));
+        *first = commit.min(*first);
+        *last = commit.max(*last);
     }
-    ensure!(
-        root.number == number && !root.lineage.is_empty(),
-        Damaged,
-        "the root is under another's name"
-    );
-    ensure!(
-        root.steps.is_sorted_by(|a, b| a.step < b.step),
-        Damaged,
-        "the root's steps are out of order"
-    );
-    match root.steps.iter().flat_map(files_of).find(|name| !names::is_data(name)) {
-        Some(name) => {
-            Err(err!(Damaged, "the root refers to \"{name}\", which is no file of a store"))
-        }
-        None => Ok(()),
+
+    /// Forgets the needs of steps that are no longer listed.
+    pub fn trim_needs(&mut self) {
+        let commits: BTreeSet<_> = self.steps.iter().map(|entry| entry.commit).collect();
+        self.needs.retain(|_, (first, last)| commits.range(*first..=*last).next().is_some());
     }
-}
 
-/// Every file that must stay for as long as the step does.
-pub(super) fn files_of(step: &pb::Step) -> impl Iterator<Item = &String> {
-    [&step.file].into_iter().chain(&step.parts).chain(&step.needs)
-}
+    /// Every file that must stay for as long as the step does.
+    pub fn files_of<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a String> {
+        let needs =
+            self.needs.iter().filter(|(_, (first, last))| (*first..=*last).contains(&entry.commit));
+        entry.own_files().chain(needs.map(|(file, _)| file))
+    }
 
-pub(super) fn live_files(steps: &[pb::Step]) -> HashSet<&str> {
-    steps.iter().flat_map(files_of).map(String::as_str).collect()
-}
+    pub fn live_files(&self) -> HashSet<&str> {
+        let own = self.steps.iter().flat_map(Entry::own_files);
+        own.chain(self.needs.keys()).map(String::as_str).collect()
+    }
 
-pub(super) fn find(steps: &[pb::Step], step: u64) -> Result<usize, usize> {
-    steps.binary_search_by_key(&step, |entry| entry.step)
-}
-
-pub(super) fn newest_commit(steps: &[pb::Step]) -> Option<&pb::Step> {
-    steps.iter().max_by_key(|entry| entry.commit)
+    /// Whether a collector may be deleting the file.
+    pub fn condemns(&self, name: &str) -> bool {
+        self.dropped.contains(name) || self.abandoned.contains(name)
+    }
 }

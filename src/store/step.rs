@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use crate::error::Error;
-use crate::progress::Progress;
-use crate::wire::pb;
+use super::entry::Entry;
+use crate::base::error::Error;
+use crate::base::progress::Progress;
 
 /// A step to be saved: its number, and what goes with it. A bare `u64` converts into one.
 ///
@@ -52,17 +52,20 @@ impl NewStep {
         self
     }
 
-    pub(super) fn entry(&self, file: String) -> pb::Step {
-        let metric = |(name, &value): (&String, _)| pb::Metric { name: name.clone(), value };
-        pb::Step {
+    /// Its sizes are not known yet.
+    pub(super) fn entry(&self, file: String, parts: Vec<String>, commit: u64) -> Entry {
+        // To the millisecond, as it will be read back.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let info = Step {
             step: self.step,
-            file,
-            unix_milliseconds: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis()
-                as u64,
-            metrics: self.metrics.iter().map(metric).collect(),
+            time: SystemTime::UNIX_EPOCH + Duration::from_millis(now),
+            metrics: self.metrics.clone(),
+            bytes: 0,
+            added_bytes: 0,
             pinned: self.pinned,
-            ..Default::default()
-        }
+            ranks: parts.len().max(1),
+        };
+        Entry { info, file, parts, commit, is_damaged: false }
     }
 }
 
@@ -92,25 +95,6 @@ pub struct Step {
     pub ranks: usize,
 }
 
-impl Step {
-    pub(super) fn from_entry(entry: &pb::Step) -> Self {
-        let since_epoch = Duration::from_millis(entry.unix_milliseconds);
-        Self {
-            step: entry.step,
-            time: SystemTime::UNIX_EPOCH.checked_add(since_epoch).unwrap_or(SystemTime::UNIX_EPOCH),
-            metrics: entry
-                .metrics
-                .iter()
-                .map(|metric| (metric.name.clone(), metric.value))
-                .collect(),
-            bytes: entry.bytes,
-            added_bytes: entry.added_bytes,
-            pinned: entry.pinned,
-            ranks: entry.parts.len().max(1),
-        }
-    }
-}
-
 /// A save that is committed and durable.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -119,6 +103,7 @@ pub struct Saved {
     pub step: Step,
     /// The steps that the retention rules dropped.
     pub pruned: Vec<u64>,
-    /// What went wrong without harming the step: a damaged root, or pruning that was refused.
+    /// What you should know that did not harm the step: a damaged root, pruning that was refused,
+    /// or a higher step that a resume would prefer.
     pub warnings: Vec<Error>,
 }

@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::dtype::DType;
-use crate::error::{Result, ensure};
-use crate::numbers::{BLOCK_BYTES, power_of_two, widen};
-use crate::parallel::lock;
-use crate::shape::Form;
-use crate::simd::vectorised;
-use crate::state::{LazyBlob, Reader, Scratch, State};
+use crate::base::error::{Result, ensure};
+use crate::base::simd::vectorised;
+use crate::base::sync::lock;
+use crate::flow::{LazyBlob, Reader, Scratch};
+use crate::state::State;
+use crate::types::dtype::DType;
+use crate::types::numbers::{BLOCK_BYTES, power_of_two, widen};
+use crate::types::shape::Form;
 
 /// The values that were too large for a [`State::cast`], counted as its blobs are read.
 #[derive(Clone, Debug, Default)]

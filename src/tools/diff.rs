@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::numbers::{BLOCK_BYTES, small_codes, widen};
-use crate::state::{self, BlobReader, Scratch, Span, State, Value};
+use crate::base::error::Result;
+use crate::flow::{self, BlobReader, Scratch, Span};
+use crate::state::{State, Value};
+use crate::types::dtype::DType;
+use crate::types::numbers::{BLOCK_BYTES, small_codes, widen};
 
 /// One flat name under which two states differ.
 #[derive(Clone, Debug)]
@@ -148,7 +149,7 @@ pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
         })
     };
     let mut tallies = vec![Tally::default(); ours.len()];
-    state::stream(
+    flow::stream(
         &ours,
         ours.first().map_or(0, |(_, blob)| blob.settings().threads),
         compare,

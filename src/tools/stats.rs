@@ -1,11 +1,11 @@
 //! A summary of a blob's values.
 
+use crate::base::error::Result;
+use crate::base::simd::vectorised;
 use crate::blob::Accumulator;
-use crate::dtype::DType;
-use crate::error::Result;
-use crate::numbers::{BLOCK_BYTES, power_of_two, widen};
-use crate::simd::vectorised;
-use crate::state::{self, LazyBlob, Span};
+use crate::flow::{self, LazyBlob, Span};
+use crate::types::dtype::DType;
+use crate::types::numbers::{BLOCK_BYTES, power_of_two, widen};
 
 const BINS: usize = 16;
 
@@ -71,7 +71,7 @@ fn pass<P: Default + Send>(
         }
         Ok(part)
     };
-    state::stream(&[(String::new(), blob)], blob.settings().threads, summarise, |_, _, _, part| {
+    flow::stream(&[(String::new(), blob)], blob.settings().threads, summarise, |_, _, _, part| {
         merge(part);
         Ok(())
     })

@@ -192,3 +192,14 @@ fn numbers_in_an_index_size_nothing_until_they_are_checked() {
         &["nesting"],
     );
 }
+
+#[test]
+fn an_unknown_codec_is_too_new() {
+    use crate::builders::{int, nested};
+    let columns = [int(3, 1), int(4, 0), int(5, 0), int(6, 4), int(7, 9)].concat();
+    let piece = nested(19, &[&nested(5, &[&nested(1, &[&[0; 16]]), &columns])]);
+    let index = [int(1, 1), nested(4, &[&int(13, 0)]), nested(5, &[&int(1, 1), &piece])].concat();
+    let file = opened(&file_with_index(&index)).unwrap();
+    assert_fails(file.load(), ErrorKind::TooNew, &["codec 9"]);
+    assert_fails(file.verify(), ErrorKind::TooNew, &["codec 9"]);
+}

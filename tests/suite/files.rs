@@ -254,3 +254,46 @@ fn four_gibibytes_stream_to_a_pipe_in_little_memory() {
     assert!(reader.join().unwrap() > 1 << 32);
     assert!(peak_memory() < 256 * MIB, "{}", peak_memory());
 }
+
+#[test]
+fn a_step_is_mapped_too_and_equal_blobs_do_not_share_pages() {
+    let folder = Folder::new();
+    let store = parablob::Store::open(folder.join("run")).unwrap();
+    let state = state_of(["a", "b"].map(|name| (name, patterned(DType::U8, &[MIB + 5], 1))));
+    for step in [1, 2] {
+        store.save(step, &state).unwrap();
+        // SAFETY: no file of a store changes.
+        let file = unsafe { parablob::open_mapped(folder.join(&format!("run@{step}"))) }.unwrap();
+        let blobs = ["a", "a", "b"].map(|name| file.get::<Blob<u8>>(name).unwrap());
+        let [a, again, b] = blobs.each_ref().map(|blob| blob.cpu_data().unwrap().as_ptr());
+        assert!(a == again && a != b, "step {step}");
+        assert_same(&state, &file);
+    }
+}
+
+#[test]
+fn targets_that_overlap_in_another_librarys_memory_load_if_their_values_agree() {
+    let mut memory = [0u32; 8];
+    let start = memory.as_mut_ptr();
+    let load = |saved: [Vec<u32>; 3]| {
+        let mut targets = [(0, 8), (2, 3), (4, 4)].map(|(offset, count)| {
+            // SAFETY: the ranges are inside `memory`, which nothing else touches meanwhile.
+            unsafe {
+                parablob::AnyBlob::from_cpu_pointer(
+                    DType::U32,
+                    [count],
+                    start.add(offset).cast(),
+                    (),
+                )
+            }
+            .unwrap()
+        });
+        let names = ["flat", "a", "b"];
+        state_of(names.into_iter().zip(saved.map(Blob::from)))
+            .load_into(names.into_iter().zip(&mut targets))
+    };
+    load([(1..9).collect(), vec![3, 4, 5], vec![5, 6, 7, 8]]).unwrap();
+    let disagreeing = load([vec![9; 8], vec![9; 3], vec![9, 9, 0, 9]]);
+    assert_fails(disagreeing, parablob::ErrorKind::Mismatch, &["\"b\"", "overlaps", "\"flat\""]);
+    assert_eq!(memory, [1, 2, 3, 4, 5, 6, 7, 8]);
+}

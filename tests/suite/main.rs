@@ -4,6 +4,8 @@ mod blobs;
 mod builders;
 mod cli;
 mod convert;
+#[cfg(target_os = "linux")]
+mod costs;
 mod damage;
 mod executor;
 mod files;
@@ -21,6 +23,7 @@ mod saving;
 mod seeds;
 mod states;
 mod store;
+mod store_copies;
 mod store_damage;
 mod store_parts;
 mod support;

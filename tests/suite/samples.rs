@@ -8,17 +8,9 @@ use sha2::{Digest, Sha256};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs the public samples, in the folder $PARABLOB_SAMPLES"]
 fn public_samples_give_their_expected_values() {
-    let default = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../shared/samples");
-    let samples = std::env::var_os("PARABLOB_SAMPLES").map_or(default, PathBuf::from);
-    if !samples.exists() {
-        // Not `eprintln`, whose output a passing test hides.
-        let note = format!(
-            "SKIPPED public_samples_give_their_expected_values: there is no {}\n",
-            samples.display()
-        );
-        return std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
-    }
+    let samples = PathBuf::from(std::env::var_os("PARABLOB_SAMPLES").expect("PARABLOB_SAMPLES"));
     let mut files = 0;
     for list in ["expected.json", "expected_generated.json"] {
         let list: serde_json::Map<_, _> =

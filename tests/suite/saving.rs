@@ -35,7 +35,7 @@ fn interrupted_and_short_writes_succeed() {
 }
 
 #[cfg(unix)]
-fn in_shell(folder: &Folder, setup: &str, line: &str) -> std::process::Output {
+pub fn in_shell(folder: &Folder, setup: &str, line: &str) -> std::process::Output {
     let script = format!("{setup}; exec \"$0\" {line}");
     std::process::Command::new("sh")
         .args(["-c", &script, env!("CARGO_BIN_EXE_parablob")])
@@ -79,12 +79,18 @@ fn new_files_follow_the_umask_and_old_ones_keep_their_mode() {
 
 #[cfg(unix)]
 #[test]
-fn a_symbolic_link_is_written_through() {
+fn a_symbolic_link_is_replaced_and_its_target_stays() {
     let folder = Folder::new();
     let real = folder.save("real.pblob", &State::new());
     std::os::unix::fs::symlink("real.pblob", folder.join("link.pblob")).unwrap();
-    assert!(folder.save("link.pblob", &everything()).is_symlink());
-    assert_same(&everything(), &parablob::open(real).unwrap());
+    let link = folder.save("link.pblob", &everything());
+    assert!(!link.is_symlink());
+    assert_same(&everything(), &parablob::open(link).unwrap());
+    assert_same(&State::new(), &parablob::open(&real).unwrap());
+
+    let output = in_shell(&folder, "exec >out.pblob", "convert link.pblob /dev/stdout --to pblob");
+    assert!(output.status.success());
+    assert_same(&everything(), &parablob::open(folder.join("out.pblob")).unwrap());
 }
 
 #[test]
@@ -138,13 +144,22 @@ fn a_killed_save_leaves_one_whole_file() {
 #[test]
 fn the_next_save_removes_a_dead_writers_file_and_no_other() {
     let folder = Folder::new();
-    folder.write(".parablob-0123456789abcdef.tmp", "dead");
+    // Both are from other machines, where a free lock proves nothing.
+    let dead = fs::File::create(folder.join(".parablob-0123456789abcdef.tmp")).unwrap();
+    dead.set_modified(std::time::SystemTime::now() - std::time::Duration::from_secs(25 * 3600))
+        .unwrap();
+    folder.write(".parablob-1111111111111111.tmp", "being written");
     folder.write(".parablob-notes.tmp", "somebody's");
     let live = fs::File::create(folder.join(".parablob-fedcba9876543210.tmp")).unwrap();
     live.lock().unwrap();
     folder.save("a.pblob", &State::new());
     assert_eq!(
         folder.names(),
-        [".parablob-fedcba9876543210.tmp", ".parablob-notes.tmp", "a.pblob"]
+        [
+            ".parablob-1111111111111111.tmp",
+            ".parablob-fedcba9876543210.tmp",
+            ".parablob-notes.tmp",
+            "a.pblob"
+        ]
     );
 }

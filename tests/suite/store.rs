@@ -160,6 +160,7 @@ fn random_changes_agree_with_a_model() {
                     assert_eq!(pending.unwrap().wait().is_ok(), replace || known.is_none());
                     if replace || known.is_none() {
                         model.insert(step, (version, known.is_some_and(|(_, pinned)| pinned)));
+                        last_saved.retain(|earlier| *earlier != step);
                         last_saved.push(step);
                     }
                 }
@@ -182,11 +183,18 @@ fn random_changes_agree_with_a_model() {
                 _ => {
                     store.prune(&Retention::new().last(2).every(5)).unwrap();
                     let highest: Vec<_> = model.keys().rev().take(2).copied().collect();
+                    // The steps after which no lower one was saved.
+                    let is_on_branch = |at: &usize| {
+                        last_saved[at + 1..].iter().all(|later| *later > last_saved[*at])
+                    };
+                    let branch: Vec<_> = (0..last_saved.len())
+                        .rev()
+                        .filter(is_on_branch)
+                        .take(2)
+                        .map(|at| last_saved[at])
+                        .collect();
                     model.retain(|step, (_, pinned)| {
-                        *pinned
-                            || step % 5 == 0
-                            || highest.contains(step)
-                            || last_saved.last() == Some(step)
+                        *pinned || step % 5 == 0 || highest.contains(step) || branch.contains(step)
                     });
                 }
             }

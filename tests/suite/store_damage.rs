@@ -63,7 +63,7 @@ fn a_shared_chunk_damages_every_step_on_it_and_the_next_save_heals() {
 }
 
 #[test]
-fn a_save_commits_and_warns_when_a_kept_step_cannot_be_read() {
+fn a_step_that_cannot_be_read_does_not_count_and_is_warned_of() {
     let (folder, _) = store_of(&[1, 2]);
     fs::write(last_file(&folder, "step"), "").unwrap();
     let store =
@@ -118,9 +118,12 @@ fn steps_without_a_root_are_never_taken_for_an_empty_store() {
 fn other_peoples_files_are_left_alone() {
     let folder = Folder::new();
     folder.write("thesis.tex", "");
-    assert_fails(Store::open(folder.path()), ErrorKind::Foreign, &["not a store", "thesis.tex"]);
+    let existing = StoreOptions::new().create(false).open(folder.path());
+    assert_fails(existing, ErrorKind::Foreign, &["not a store"]);
     assert_fails(Store::open(folder.join("thesis.tex")), ErrorKind::Io, &["thesis.tex"]);
     assert_eq!(folder.names(), ["thesis.tex"]);
+    Store::open(folder.path()).unwrap().save(1, &versioned(1)).unwrap();
+    assert!(folder.join("thesis.tex").exists());
 
     let (folder, store) = store_of(&[1, 2]);
     let strangers =

@@ -164,3 +164,32 @@ fn each_writer_reuses_its_own_chunks_while_their_step_lives() {
     store.save(4, &State::new()).unwrap();
     assert_fails(store.commit_parts(5, &late), ErrorKind::Missing, &["save them again"]);
 }
+
+#[test]
+fn replicas_are_compared_where_their_table_leaves_the_index() {
+    let folder = Folder::new();
+    let store = Store::open(folder.path()).unwrap();
+    let mut values = Blob::<u8>::zeros([260 * MIB]).unwrap();
+    let save = |rank, values: &Blob<u8>, padding: usize| {
+        // What comes before it differs, and so do the offsets in its table.
+        let own = Value::of_this_rank(Blob::from(vec![0u8; padding]));
+        store.save_part(1, rank, 2, &state_of([("own", own), ("w", values.into())])).unwrap()
+    };
+    let [first, same] = [save(0, &values, 1), save(1, &values, 9000)];
+    values.mutable_cpu_data().unwrap()[259 * MIB] = 1;
+    let other = save(1, &values, 1);
+    assert_fails(store.commit_parts(1, &[&first, &other]), ErrorKind::Mismatch, &["\"w\""]);
+    store.commit_parts(1, &[first, same]).unwrap();
+}
+
+#[test]
+fn the_parts_of_a_failed_save_can_be_discarded_and_those_of_a_step_cannot() {
+    let folder = Folder::new();
+    let store = Store::open(folder.path()).unwrap();
+    let [kept, failed] = [1, 1].map(|step| save_parts(&store, step, &[everything(), everything()]));
+    store.commit_parts(1, &kept).unwrap();
+    assert_fails(store.commit_parts(1, &failed), ErrorKind::AlreadyExists, &[]);
+    store.discard_parts(&[kept, failed].concat()).unwrap();
+    assert_eq!(folder.names().iter().filter(|name| name.starts_with("part")).count(), 2);
+    assert!(store.verify().unwrap().is_whole());
+}

@@ -261,3 +261,26 @@ pub fn peak_memory() -> usize {
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
     line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
 }
+
+/// Runs `check` in a process of its own, where no other test reads or allocates.
+pub fn alone(check: impl FnOnce()) {
+    match child_argument() {
+        Some(_) => check(),
+        None => assert!(child("alone").status().unwrap().success()),
+    }
+}
+
+/// What `work` gives, and the bytes and the calls that this process read meanwhile.
+#[cfg(target_os = "linux")]
+pub fn counting_reads<T>(work: impl FnOnce() -> T) -> (T, usize, usize) {
+    let counts = || {
+        let text = fs::read_to_string("/proc/self/io").unwrap();
+        ["rchar: ", "syscr: "].map(|key| {
+            text.lines().find_map(|line| line.strip_prefix(key)).unwrap().parse::<usize>().unwrap()
+        })
+    };
+    let before = counts();
+    let outcome = work();
+    let after = counts();
+    (outcome, after[0] - before[0], after[1] - before[1])
+}

@@ -25,7 +25,7 @@ from ._errors import (
 from ._files import Checkpoint, LazyTensor, LoadReport, load, load_into, open, save
 from ._native import Tagged, __version__
 from ._random import capture_rng, restore_rng
-from ._store import PendingSave, Resumed, Step, Store
+from ._store import PendingSave, RepairReport, Resumed, Step, Store
 from ._types import RankValues, register
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "OutOfMemoryError",
     "PendingSave",
     "RankValues",
+    "RepairReport",
     "Resumed",
     "Step",
     "StorageError",

@@ -10,6 +10,7 @@ from . import _native
 from ._decode import Decoder, Framework
 from ._encode import Encoder
 from ._errors import InvalidError
+from ._settings import Limits
 from ._targets import Targets
 
 PathLike = str | os.PathLike[str]
@@ -27,13 +28,22 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
     durable: bool = True,
+    limits: Limits | None = None,
 ) -> None:
     """Saves any nest of tensors, arrays and plain values as a .pblob file.
 
     The file is replaced atomically and, unless `durable` is false, survives a power cut once this
     returns. An object that cannot be saved fails before the file is touched.
     """
-    _native.save(obj, Encoder(), path, dict(metadata or {}), compress, durable)
+    _native.save(
+        obj,
+        Encoder(),
+        path,
+        metadata=dict(metadata or {}),
+        compress=compress,
+        durable=durable,
+        limits=dict(limits or {}),
+    )
 
 
 def load(
@@ -44,13 +54,15 @@ def load(
     mmap: bool = False,
     verify: bool = True,
     format: str | None = None,
+    limits: Limits | None = None,
 ) -> Any:
     """Loads a checkpoint of any supported format, or a step written `STORE@STEP`.
 
     Tensors go to `device`, or to the CPU. With `mmap` they are the file's own pages, copied when
     written; the file may then be replaced or deleted, but must not be changed in place.
     """
-    decoder, file = Decoder(framework, device), _native.File(path, format, verify, mmap)
+    decoder = Decoder(framework, device)
+    file = _native.File(path, format=format, verify=verify, mmap=mmap, limits=dict(limits or {}))
     warn_of(file.warnings)
     return file.load(decoder)
 
@@ -62,9 +74,11 @@ def open(
     framework: Framework | None = None,
     verify: bool = True,
     format: str | None = None,
+    limits: Limits | None = None,
 ) -> "Checkpoint":
     """Opens a checkpoint, reading only its index."""
-    return Checkpoint(_native.File(path, format, verify, False), framework, device)
+    file = _native.File(path, format=format, verify=verify, mmap=False, limits=dict(limits or {}))
+    return Checkpoint(file, framework, device)
 
 
 @dataclass(frozen=True)
@@ -75,9 +89,11 @@ class LoadReport:
     unused: list[str]
 
 
-def load_into(path: PathLike, target: Any, *, strict: bool = True) -> LoadReport:
+def load_into(
+    path: PathLike, target: Any, *, strict: bool = True, limits: Limits | None = None
+) -> LoadReport:
     """Fills the tensors of a module or a nest in place. See `Checkpoint.load_into`."""
-    return open(path).load_into(target, strict=strict)
+    return open(path, limits=limits).load_into(target, strict=strict)
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -134,7 +150,7 @@ class Checkpoint(Mapping[str, Any]):
         Plain values are left as they are.
         """
         targets = Targets(target)
-        report = LoadReport(*self._file.load_into(targets.capsules(), strict))
+        report = LoadReport(*self._file.load_into(targets.capsules(), strict=strict))
         targets.finish(set(report.missing))
         return report
 

@@ -1,21 +1,15 @@
 """A store of training steps."""
 
-import atexit
-import contextlib
 import os
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, SupportsFloat
+from typing import Any
 
-from . import _native
+from . import _native, _pending
 from ._decode import Decoder, Framework
 from ._encode import Encoder
-from ._errors import InvalidError
 from ._files import Checkpoint, PathLike, warn_of
-
-Best = tuple[str, Literal["min", "max"], int]
-Metrics = Mapping[str, SupportsFloat]
+from ._settings import Best, Limits, Metrics, StoreSettings, label, rules, step_number
 
 
 @dataclass(frozen=True)
@@ -40,41 +34,34 @@ class Resumed:
     skipped: list[str]
 
 
-def _rules(last: int | None, every: int | None, best: Best | Sequence[Best]) -> Any:
-    several: Any = [best] if best and isinstance(best[0], str) else best
-    if any(len(rule) != 3 or rule[1] not in ("min", "max") for rule in several):
-        raise InvalidError("a rule for keep_best is as in ('loss', 'min', 3)")
-    return last, every, [(name, goal == "max", count) for name, goal, count in several]
+@dataclass(frozen=True)
+class RepairReport:
+    """What `Store.repair` did. `set_aside` gives the reason for each file that was not adopted."""
 
-
-def _number(step: int) -> int:
-    if not 0 <= step < 1 << 64:
-        raise InvalidError(f"a step cannot be negative or past 64 bits, as {step} is")
-    return step
-
-
-def label(step: int, metrics: Metrics | None, replace: bool, pin: bool) -> Any:
-    figures = {name: float(value) for name, value in (metrics or {}).items()}
-    return _number(step), figures, replace, pin
+    root: int | None
+    other_roots: list[int]
+    adopted: list[int]
+    forgotten: list[int]
+    damaged: list[int]
+    set_aside: dict[str, str]
 
 
 class PendingSave:
     """A background save. Unless its result is asked for, the store raises its failure."""
 
-    def __init__(self, pending: _native.Pending) -> None:
-        self._pending, self._is_claimed = pending, False
+    def __init__(self, pending: _native.Pending, owner: object) -> None:
+        self._pending = pending
+        self._save = _pending.Save((owner,), pending.done, lambda: pending.outcome()["warnings"])
+        _pending.enter(self._save, self)
 
     def done(self) -> bool:
         return self._pending.done()
 
     def result(self, timeout: float | None = None) -> Step:
         """Waits until the step is committed and durable, or raises why it is not."""
-        try:
-            fields, messages = self._pending.result(timeout)
-        finally:
-            self._is_claimed = self.done()
-        warn_of(messages)
-        return Step(*fields)
+        _pending.wait_for(self._save, timeout)
+        _pending.claim(self._save)
+        return Step(**self._pending.outcome()["step"])
 
 
 class Store:
@@ -96,25 +83,56 @@ class Store:
         reuse: bool = True,
         memory_budget: int | None = None,
         create: bool = True,
+        verify_reused: bool | None = None,
+        limits: Limits | None = None,
     ) -> None:
         self.path = os.fspath(path)
         is_address = "://" in self.path or self.path.startswith("s3:/")
         # A later change of folder must not move the store.
         location = self.path if is_address or not self.path else os.path.abspath(self.path)
-        rules = _rules(keep_last, keep_every, keep_best)
-        self.__setstate__(
-            (self.path, (location, rules, (create, compress, delta, reuse), memory_budget))
+        settings = StoreSettings(
+            location=location,
+            rules=rules(last=keep_last, every=keep_every, best=keep_best),
+            create=create,
+            compress=compress,
+            delta=delta,
+            reuse=reuse,
+            verify_reused=verify_reused,
+            memory_budget=memory_budget,
+            limits=dict(limits or {}),
         )
+        self.__setstate__((self.path, settings))
 
     def __getstate__(self) -> Any:
-        return self.path, self._arguments
+        return self.path, self._settings
 
     def __setstate__(self, state: Any) -> None:
-        self.path, self._arguments = state
-        self._store = _native.Store(*self._arguments)
-        # The native store has the failures of handles that are gone.
-        self._handles: weakref.WeakSet[Any] = weakref.WeakSet()
-        _OPEN.add(self)
+        self.path, self._settings = state
+        self._store = _native.Store(self._settings)
+        # Stands for this store in the ledger, which must not keep it alive.
+        self._owner = object()
+
+    def _settled(self) -> _native.Store:
+        """The native store, once the background saves are done and reported on."""
+        _pending.wait_for_all(self._owner)
+        _pending.report(self._owner)
+        return self._store
+
+    @staticmethod
+    def repair(
+        path: PathLike,
+        *,
+        root: int | None = None,
+        dry_run: bool = False,
+        limits: Limits | None = None,
+    ) -> RepairReport:
+        """Adopts the whole steps that no root lists, and forgets those whose files are missing.
+
+        It deletes nothing. Of several runs in the folder it goes on with the one that saved last,
+        or the one that has the root numbered `root`.
+        """
+        fields = _native.repair(path, root=root, dry_run=dry_run, limits=dict(limits or {}))
+        return RepairReport(**fields)
 
     def save(
         self,
@@ -126,9 +144,12 @@ class Store:
         pin: bool = False,
     ) -> Step:
         """Saves a step durably. A number that a good step has is refused, unless `replace`."""
-        fields, messages = self._store.save(obj, Encoder(), label(step, metrics, replace, pin))
-        warn_of(messages)
-        return Step(*fields)
+        named = label(step, metrics=metrics, replace=replace, pin=pin)
+        _pending.wait_for_all(self._owner)
+        saved = self._store.save(obj, Encoder(), named)
+        warn_of(saved["warnings"])
+        _pending.report(self._owner, despite=f"step {step} is saved")
+        return Step(**saved["step"])
 
     def save_async(
         self,
@@ -140,18 +161,14 @@ class Store:
         pin: bool = False,
     ) -> PendingSave:
         """Copies the values into buffers that are reused, and saves them on another thread."""
-        pending = PendingSave(
-            self._store.save_async(obj, Encoder(), label(step, metrics, replace, pin))
-        )
-        self._handles.add(pending)
+        named = label(step, metrics=metrics, replace=replace, pin=pin)
+        pending = PendingSave(self._store.save_async(obj, Encoder(), named), self._owner)
+        _pending.report(self._owner, despite=f"step {step} is being saved")
         return pending
 
     def wait(self) -> None:
-        """Waits for the background saves, and raises a failure that nobody has asked for."""
-        for handle in list(self._handles):
-            if not handle._is_claimed:
-                handle.result()
-        self._store.wait()
+        """Waits for all the background saves, and raises the failures that nobody has asked for."""
+        _pending.settle(self._owner)
 
     def steps(self) -> list[int]:
         """The numbers of the committed steps, in ascending order."""
@@ -159,25 +176,25 @@ class Store:
 
     def history(self) -> list[Step]:
         """The committed steps, in ascending order."""
-        steps, messages = self._store.steps()
-        warn_of(messages)
-        return [Step(*fields) for fields in steps]
+        warn_of(self._store.warnings())
+        return [Step(**fields) for fields in self._store.steps()]
 
     def resume(self, *, device: Any = None, framework: Framework | None = None) -> Resumed | None:
         """Loads the highest step that verifies. No steps give None; only damaged ones raise."""
-        found = self._store.resume(Decoder(framework, device))
+        found = self._settled().resume(Decoder(framework, device))
         if found is None:
             return None
-        (fields, skipped), state = found
-        warn_of(skipped)
-        return Resumed(fields[0], state, skipped)
+        warn_of(found["skipped"] + found["warnings"])
+        return Resumed(found["step"], found["state"], found["skipped"])
 
     def load(
         self, step: int | None = None, *, device: Any = None, framework: Framework | None = None
     ) -> Any:
         """What a step holds. With no step it resumes, and gives None for an empty store."""
         if step is not None:
-            return self._store.open(_number(step)).load(Decoder(framework, device))
+            file = self._settled().open(step_number(step))
+            warn_of(file.warnings)
+            return file.load(Decoder(framework, device))
         resumed = self.resume(device=device, framework=framework)
         return resumed and resumed.state
 
@@ -185,7 +202,7 @@ class Store:
         self, step: int, *, device: Any = None, framework: Framework | None = None
     ) -> Checkpoint:
         """Opens a step, reading only its index."""
-        return Checkpoint(self._store.open(_number(step)), framework, device)
+        return Checkpoint(self._settled().open(step_number(step)), framework, device)
 
     def prune(
         self,
@@ -195,23 +212,23 @@ class Store:
         keep_best: Best | Sequence[Best] = (),
     ) -> list[int]:
         """Drops the steps that these rules do not keep, and returns their numbers."""
-        return self._store.prune(_rules(keep_last, keep_every, keep_best))
+        return self._settled().prune(rules(last=keep_last, every=keep_every, best=keep_best))
 
     def rewind(self, step: int) -> list[int]:
         """Drops every step above this one, and returns their numbers."""
-        return self._store.rewind(_number(step))
+        return self._settled().rewind(step_number(step))
 
     def remove(self, step: int) -> None:
         """Drops one step."""
-        self._store.remove(_number(step))
+        self._settled().remove(step_number(step))
 
     def pin(self, step: int, pinned: bool = True) -> None:
         """Sets whether a step is kept whatever the rules say."""
-        self._store.pin(_number(step), pinned)
+        self._settled().pin(step_number(step), pinned=pinned)
 
     def export(self, step: int, path: PathLike) -> None:
         """Writes a step as a file that stands alone."""
-        self._store.export(_number(step), path)
+        self._settled().export(step_number(step), path)
 
     def __enter__(self) -> "Store":
         return self
@@ -221,22 +238,3 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
-
-
-_OPEN: weakref.WeakSet[Store] = weakref.WeakSet()
-
-
-@atexit.register
-def _finish_saves() -> None:
-    """The interpreter need not destroy its objects at exit, so a save could be cut off."""
-    with contextlib.ExitStack() as stack:
-        for store in list(_OPEN):
-            stack.callback(store.wait)
-
-
-def _forget_the_parents_saves() -> None:
-    for store in _OPEN:
-        store._handles.clear()
-
-
-os.register_at_fork(after_in_child=_forget_the_parents_saves)

@@ -82,7 +82,10 @@ impl Convert {
             None => (state, Default::default()),
         };
         let progress = Progress::new();
-        let options = SaveOptions::new().compress(self.compress).progress(&progress);
+        let options = SaveOptions::new()
+            .limits(crate::limits::chosen())
+            .compress(self.compress)
+            .progress(&progress);
         let options = self.template.into_iter().fold(options, SaveOptions::template);
         let report =
             with_bar(&progress, total_bytes(&state, format == Format::Pblob), || {

@@ -5,7 +5,9 @@ mod convert;
 mod devices;
 mod diff;
 mod inspect;
+mod limits;
 mod patterns;
+mod repair;
 mod source;
 mod store;
 mod text;
@@ -25,6 +27,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    limits: limits::LimitOptions,
 }
 
 #[derive(Subcommand)]
@@ -64,7 +68,9 @@ impl From<String> for Outcome {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let Arguments { command, limits } = Arguments::parse();
+    limits.apply();
+    let outcome = match command {
         Command::Convert(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Verify(command) => command.run(),

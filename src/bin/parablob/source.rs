@@ -16,8 +16,10 @@ pub struct Reading {
 
 impl Reading {
     pub fn open(&self, path: &Path, progress: &Progress) -> Result<Checkpoint> {
-        let options =
-            self.from.into_iter().fold(OpenOptions::new().progress(progress), OpenOptions::format);
+        let options = self.from.into_iter().fold(
+            OpenOptions::new().limits(crate::limits::chosen()).progress(progress),
+            OpenOptions::format,
+        );
         let checkpoint = options.open(path)?;
         for warning in checkpoint.warnings() {
             text::note(format_args!("warning: {}: {}", text::path(path), escape(warning)));

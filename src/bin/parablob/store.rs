@@ -23,6 +23,7 @@ pub enum Store {
         json: bool,
     },
     Prune(Prune),
+    Repair(crate::repair::Repair),
     /// Keep a step whatever the pruning rules say
     Pin(OneStep),
     /// Let a step be pruned again
@@ -61,6 +62,9 @@ pub struct Add {
     /// Store changed chunks as differences from the previous step, where that is smaller
     #[arg(long)]
     delta: bool,
+    /// Whether to read a chunk back before reusing it. The default is true on a disk, and false on S3
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    verify_reused: Option<bool>,
     /// Take the place of a step with this number
     #[arg(long)]
     replace: bool,
@@ -109,7 +113,7 @@ fn best(text: &str) -> Result<(String, Goal, usize), &'static str> {
 }
 
 fn existing(path: &Path) -> Result<parablob::Store> {
-    StoreOptions::new().create(false).open(path)
+    StoreOptions::new().limits(crate::limits::chosen()).create(false).open(path)
 }
 
 fn warn(warnings: &[Error]) {
@@ -126,6 +130,7 @@ impl Store {
                 if json { as_json(&store.steps()?) } else { as_table(&store.steps()?) }
             }
             Self::Prune(prune) => prune.run()?,
+            Self::Repair(repair) => repair.run()?,
             Self::Pin(OneStep { store, step }) => {
                 existing(&store)?.pin(step, true).map(|()| String::new())?
             }
@@ -147,8 +152,15 @@ impl Add {
     fn run(self) -> Result<String> {
         let source = self.reading.open(&self.src, &Progress::new())?;
         let progress = Progress::new();
-        let store =
-            StoreOptions::new().compress(self.compress).delta(self.delta).open(&self.store)?;
+        let options = StoreOptions::new()
+            .limits(crate::limits::chosen())
+            .compress(self.compress)
+            .delta(self.delta);
+        let store = self
+            .verify_reused
+            .into_iter()
+            .fold(options, StoreOptions::verify_reused)
+            .open(&self.store)?;
         let step =
             NewStep::new(self.step).replace(self.replace).pinned(self.pin).progress(&progress);
         let step =

@@ -54,9 +54,14 @@ fn damaged(damage: &[Error]) -> Outcome {
 
 fn verify_store(path: &Path) -> Result<Outcome> {
     let progress = Progress::new();
-    let store = StoreOptions::new().create(false).progress(&progress).open(path)?;
+    let store = StoreOptions::new()
+        .limits(crate::limits::chosen())
+        .create(false)
+        .progress(&progress)
+        .open(path)?;
     let bytes = store.steps()?.iter().fold(0u64, |total, step| total.saturating_add(step.bytes));
     let found = with_bar(&progress, bytes, || store.verify())?;
+    found.strays.iter().for_each(|stray| text::note(format_args!("warning: {stray}")));
     if found.is_whole() {
         return Ok(format!(
             "ok: {}, {}\n",

@@ -1,8 +1,8 @@
 //! The header of a `.npy` file: a Python literal with the type, the order and the shape.
 
-use crate::dtype::DType;
-use crate::error::{Result, ensure, err};
-use crate::shape::Form;
+use crate::base::error::{Result, ensure, err};
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 pub(in crate::interop) const MAGIC: &[u8] = b"\x93NUMPY";
 /// The magic, the version and the longer kind of length.

@@ -8,18 +8,38 @@ use indexmap::IndexMap;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-pub(super) use header::{MAGIC, parse_descriptor};
+use super::detect::Probe;
+pub(super) use header::parse_descriptor;
 
 use super::archive::{self, Entry};
 use super::flat::{Flat, write_values};
 use super::import::Importer;
 use super::readers::{Data, Sparse};
 use super::{Imported, Opening};
-use crate::dtype::DType;
-use crate::error::{Error, ErrorKind, IoContext, Result, ensure, err};
+use crate::base::error::{Error, ErrorKind, IoContext, Result, ensure, err};
 use crate::format::WriteSettings;
-use crate::shape::Form;
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use crate::state::{Map, Value};
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
+
+pub(super) const NPY: Handler = Handler::new(
+    KnownBy::Contents(|probe| Ok(probe.head.starts_with(header::MAGIC))),
+    read_npy,
+    Writing::Plain(write_npy),
+);
+
+pub(super) const NPZ: Handler = Handler {
+    compresses: true,
+    ..Handler::new(KnownBy::Contents(is_npz), read_npz, Writing::Plain(write_npz))
+};
+
+fn is_npz(probe: &Probe<'_>) -> Result<bool> {
+    Ok(probe.zip_names()?.is_some_and(|names| {
+        let has_arrays = names.is_empty() || names.iter().any(|name| name.ends_with(".npy"));
+        has_arrays && super::pytorch::top_folder(names.iter()).is_none()
+    }))
+}
 
 /// Puts column-major values in row-major order.
 fn from_column_major(data: Data, form: &Form) -> Result<Data> {
@@ -56,7 +76,7 @@ fn array(
     Ok((form, data.swapped_if(header.is_big_endian, header.dtype)))
 }
 
-pub(super) fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
+fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let input = opening.input;
     let mut extra = 0;
@@ -143,25 +163,17 @@ fn sparse(
     Ok((form.clone(), Sparse { form, values, indices, row_pointers }.into_dense(importer)?))
 }
 
-pub(super) fn write_npy(
-    flat: &Flat<'_>,
-    out: &mut dyn Write,
-    settings: &WriteSettings,
-) -> Result<()> {
+fn write_npy(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     let (name, blob) = flat.only_blob()?;
     out.write_all(&header::encode(&blob.form).map_err(|error| error.in_blob(name))?)
         .cannot("write")?;
     write_values(&flat.blobs, out, settings, |_, _| Ok(()))
 }
 
-pub(super) fn write_npz(
-    flat: &Flat<'_>,
-    out: &mut dyn Write,
-    settings: &WriteSettings,
-) -> Result<()> {
+fn write_npz(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     let headers = flat.each(|name, form| {
         let stays_inside =
-            crate::storage::confined(&format!("{name}.npy")).is_ok() && name.len() < 65_000;
+            crate::backend::confined(&format!("{name}.npy")).is_ok() && name.len() < 65_000;
         ensure!(
             stays_inside,
             Unsupported,

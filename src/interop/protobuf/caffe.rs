@@ -4,20 +4,70 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::ops::Range;
 
+use super::Signature;
 use super::fields::{self, Field};
 use super::repeated::{Repeated, Scalar};
 use super::{check_size, expect_signature};
-use crate::dtype::DType;
-use crate::error::{IoContext, Result, ensure, err};
+use crate::backend::Input;
+use crate::base::error::{IoContext, Result, ensure, err};
+use crate::base::wire;
+use crate::base::wire::{DELIMITED, FIXED32, FIXED64, VARINT};
+use crate::flow::LazyBlob;
 use crate::format::WriteSettings;
 use crate::interop::cursor::Cursor;
 use crate::interop::flat::{Flat, write_values};
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use crate::interop::import::Importer;
 use crate::interop::{Format, Imported, Opening};
-use crate::shape::Form;
-use crate::state::{LazyBlob, Map, Value};
-use crate::storage::Input;
-use crate::wire;
+use crate::state::{Map, Value};
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
+
+pub(in crate::interop) const BLOB: Handler = Handler::new(
+    KnownBy::Fields(Signature {
+        allows: |tag| {
+            matches!(
+                tag,
+                (1..=5 | 10 | 11, VARINT)
+                    | (5..=9 | 12 | 13, DELIMITED)
+                    | (5 | 6, FIXED32)
+                    | (8 | 9, FIXED64)
+            )
+        },
+        needs_one_of: &[
+            (5, DELIMITED),
+            (5, FIXED32),
+            (6, DELIMITED),
+            (7, DELIMITED),
+            (8, DELIMITED),
+            (8, FIXED64),
+            (12, DELIMITED),
+        ],
+    }),
+    read_blob,
+    Writing::Plain(write_blob),
+);
+
+pub(in crate::interop) const MODEL: Handler = Handler::new(
+    KnownBy::Fields(Signature {
+        allows: |tag| matches!(tag, (1..=4 | 6 | 8, DELIMITED) | (4 | 5 | 7, VARINT) | (9.., _)),
+        needs_one_of: &[(2, DELIMITED), (100, DELIMITED)],
+    }),
+    read_model,
+    Writing::FromTemplate(write_model),
+);
+
+pub(in crate::interop) const SOLVER: Handler = Handler {
+    holds_plain_values: true,
+    ..Handler::new(
+        KnownBy::Fields(Signature {
+            allows: |tag| matches!(tag, (1 | 4, VARINT) | (2 | 3, DELIMITED)),
+            needs_one_of: &[(3, DELIMITED)],
+        }),
+        read_solver,
+        Writing::No,
+    )
+};
 
 /// Field numbers of `BlobProto`.
 const DATA: u64 = 5;
@@ -93,7 +143,7 @@ fn blob(
     parse().map_err(|error| error.in_blob(name))
 }
 
-pub(in crate::interop) fn read_blob(opening: &Opening<'_>) -> Result<Imported> {
+fn read_blob(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     expect_signature(opening, Format::CaffeBlob)?;
     let (blob, _) =
@@ -131,7 +181,7 @@ fn model_blobs(
     Ok(found)
 }
 
-pub(in crate::interop) fn read_model(opening: &Opening<'_>) -> Result<Imported> {
+fn read_model(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let mut map = Map::new();
     model_blobs(opening, &mut importer)?
@@ -140,7 +190,7 @@ pub(in crate::interop) fn read_model(opening: &Opening<'_>) -> Result<Imported> 
     importer.finish_nonempty(map, "a .caffemodel")
 }
 
-pub(in crate::interop) fn read_solver(opening: &Opening<'_>) -> Result<Imported> {
+fn read_solver(opening: &Opening<'_>) -> Result<Imported> {
     expect_signature(opening, Format::CaffeSolver)?;
     let mut importer = Importer::new(opening);
     let mut map = Map::new();
@@ -163,11 +213,7 @@ pub(in crate::interop) fn read_solver(opening: &Opening<'_>) -> Result<Imported>
     importer.finish_nonempty(map, "a .solverstate")
 }
 
-pub(in crate::interop) fn write_blob(
-    flat: &Flat<'_>,
-    out: &mut dyn Write,
-    settings: &WriteSettings,
-) -> Result<()> {
+fn write_blob(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     let (name, LazyBlob { form, .. }) = flat.only_blob()?;
     let mut head = Vec::new();
     let mut dims = Vec::new();
@@ -201,7 +247,7 @@ fn fits(ours: &Form, theirs: &Form) -> bool {
 
 /// Copies the template with new values in place of the old, so that every other byte is kept.
 /// Returns the names of the template's blobs that kept their values.
-pub(in crate::interop) fn write_model(
+fn write_model(
     flat: &Flat<'_>,
     template: &Opening<'_>,
     out: &mut dyn Write,

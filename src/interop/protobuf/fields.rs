@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::error::{Result, ensure, err};
+use crate::base::error::{Result, ensure, err};
+use crate::base::limits::Limits;
+use crate::base::wire;
 use crate::interop::cursor::Cursor;
-use crate::limits::Limits;
-use crate::wire;
 
 #[derive(Clone, Debug)]
 pub(super) enum Field {

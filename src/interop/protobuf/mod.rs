@@ -9,9 +9,9 @@ pub(super) mod singa;
 use std::collections::BTreeSet;
 
 use super::cursor::Cursor;
+use super::handler::KnownBy;
 use super::{Format, Opening};
-use crate::error::{ErrorKind, Result, ensure, err};
-use crate::wire::{DELIMITED as LEN, FIXED32, FIXED64, VARINT};
+use crate::base::error::{ErrorKind, Result, ensure, err};
 
 const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
@@ -27,39 +27,16 @@ fn check_size(bytes: usize) -> Result<()> {
 /// A field's number and wire type.
 type Tag = (u64, u64);
 
-/// The top-level fields that a format's message may have, and those of which it needs one.
-fn signature(format: Format) -> (fn(Tag) -> bool, &'static [Tag]) {
-    match format {
-        Format::SingaBlob => (
-            |tag| {
-                matches!(
-                    tag,
-                    (1, VARINT | LEN) | (2, LEN | FIXED32) | (16 | 18, VARINT) | (17, LEN)
-                )
-            },
-            &[(1, VARINT), (2, LEN), (2, FIXED32), (16, VARINT)],
-        ),
-        Format::SingaCheckpoint => {
-            (|tag| matches!(tag, (2 | 3, VARINT | LEN) | (4 | 5, LEN)), &[(4, LEN)])
-        }
-        Format::CaffeBlob => (
-            |tag| {
-                matches!(
-                    tag,
-                    (1..=5 | 10 | 11, VARINT)
-                        | (5..=9 | 12 | 13, LEN)
-                        | (5 | 6, FIXED32)
-                        | (8 | 9, FIXED64)
-                )
-            },
-            &[(5, LEN), (5, FIXED32), (6, LEN), (7, LEN), (8, LEN), (8, FIXED64), (12, LEN)],
-        ),
-        Format::CaffeModel => (
-            |tag| matches!(tag, (1..=4 | 6 | 8, LEN) | (4 | 5 | 7, VARINT) | (9.., _)),
-            &[(2, LEN), (100, LEN)],
-        ),
-        Format::CaffeSolver => (|tag| matches!(tag, (1 | 4, VARINT) | (2 | 3, LEN)), &[(3, LEN)]),
-        _ => (|tag| matches!(tag, (1 | 5, VARINT) | (2..=4 | 6.., LEN)), &[(7, LEN)]),
+/// The top-level fields that a format's message may have.
+pub(super) struct Signature {
+    allows: fn(Tag) -> bool,
+    needs_one_of: &'static [Tag],
+}
+
+fn signature(format: Format) -> Option<&'static Signature> {
+    match &format.handler().known_by {
+        KnownBy::Fields(signature) => Some(signature),
+        KnownBy::Contents(_) => None,
     }
 }
 
@@ -84,7 +61,8 @@ fn top_level_tags(opening: &Opening<'_>) -> Result<BTreeSet<Tag>> {
 
 /// Refuses a message whose fields are another format's, which would otherwise parse as empty.
 fn expect_signature(opening: &Opening<'_>, format: Format) -> Result<()> {
-    match top_level_tags(opening)?.into_iter().find(|&tag| !signature(format).0(tag)) {
+    let Signature { allows, .. } = signature(format).expect("it is a protobuf format");
+    match top_level_tags(opening)?.into_iter().find(|&tag| !allows(tag)) {
         Some((number, wire_type)) => Err(err!(
             Foreign,
             "this is not {format}: its field {number} has the wire type {wire_type}"
@@ -95,16 +73,19 @@ fn expect_signature(opening: &Opening<'_>, format: Format) -> Result<()> {
 
 /// Protobuf has no magic, so the formats are told by their fields, and then by which one reads.
 pub(super) fn detect(opening: &Opening<'_>) -> Result<Option<Format>> {
-    use Format::*;
     let tags = top_level_tags(opening)?;
-    let fits = |format: &Format| {
-        let (allows, needs) = signature(*format);
-        tags.iter().all(|&tag| allows(tag)) && needs.iter().any(|tag| tags.contains(tag))
+    let fits = |Signature { allows, needs_one_of }: &Signature| {
+        tags.iter().all(|&tag| allows(tag)) && needs_one_of.iter().any(|tag| tags.contains(tag))
     };
-    let candidates: Vec<_> = [CaffeModel, CaffeSolver, CaffeBlob, Onnx, SingaCheckpoint, SingaBlob]
-        .into_iter()
-        .filter(fits)
-        .collect();
+    let mut candidates: Vec<_> =
+        Format::ALL.iter().copied().filter(|&format| signature(format).is_some_and(fits)).collect();
+    // SINGA's messages have so few fields that most others fit them too, so they are the last guess.
+    candidates.sort_by_key(|format| match format {
+        Format::CaffeBlob | Format::Onnx => 1,
+        Format::SingaCheckpoint => 2,
+        Format::SingaBlob => 3,
+        _ => 0,
+    });
     let readable: Vec<_> = match &candidates[..] {
         [_, _, ..] => candidates
             .iter()

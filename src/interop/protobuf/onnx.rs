@@ -2,21 +2,34 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 
+use std::sync::Mutex;
+
+use super::Signature;
 use super::expect_signature;
 use super::fields::{self, Field};
 use super::repeated::{Repeated, Scalar};
-use crate::dtype::DType::{self, *};
-use crate::error::{Result, ensure, err};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
+use crate::base::sync::lock;
+use crate::base::wire::{DELIMITED, VARINT};
+use crate::flow::{Reader, Scratch};
 use crate::interop::cursor::Cursor;
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use crate::interop::import::Importer;
 use crate::interop::readers::Data;
 use crate::interop::{Format, Imported, Opening};
-use crate::parallel::lock;
-use crate::state::{Map, Reader, Scratch, Value};
-use crate::storage::Storage;
+use crate::state::{Map, Value};
+use crate::types::dtype::DType::{self, *};
+
+pub(in crate::interop) const HANDLER: Handler = Handler::new(
+    KnownBy::Fields(Signature {
+        allows: |tag| matches!(tag, (1 | 5, VARINT) | (2..=4 | 6.., DELIMITED)),
+        needs_one_of: &[(7, DELIMITED)],
+    }),
+    read,
+    Writing::No,
+);
 
 struct Model<'a, 'o> {
     opening: &'o Opening<'a>,
@@ -28,7 +41,7 @@ struct Model<'a, 'o> {
     unclaimed: usize,
 }
 
-pub(in crate::interop) fn read(opening: &Opening<'_>) -> Result<Imported> {
+fn read(opening: &Opening<'_>) -> Result<Imported> {
     expect_signature(opening, Format::Onnx)?;
     let mut model = Model {
         opening,
@@ -212,19 +225,10 @@ impl Model<'_, '_> {
             pairs.get("checksum").filter(|_| self.opening.settings.verify).cloned(),
         );
         if !self.external_files.contains_key(&key) {
-            let len = self.opening.open_sibling(location)?.len();
-            let storage = self.opening.storage.expect("it has opened a file").clone();
-            self.external_files.insert(
-                key.clone(),
-                Data::new(
-                    External {
-                        storage,
-                        name: location.into(),
-                        unchecked_sha1: Mutex::new(key.1.clone()),
-                    },
-                    len,
-                ),
-            );
+            let input = self.opening.open_sibling(location)?;
+            let len = input.len();
+            let file = External { input, unchecked_sha1: Mutex::new(key.1.clone()) };
+            self.external_files.insert(key.clone(), Data::new(file, len));
             self.unclaimed = self.unclaimed.saturating_add(len);
         }
         self.importer.expand(bytes.saturating_sub(self.unclaimed))?;
@@ -233,23 +237,21 @@ impl Model<'_, '_> {
     }
 }
 
-/// A model may have a file for each of thousands of tensors, so none is kept open.
 struct External {
-    storage: Arc<dyn Storage>,
-    name: PathBuf,
+    input: Input,
     unchecked_sha1: Mutex<Option<String>>,
 }
 
 impl Reader for External {
     fn read_at(&self, offset: usize, to: &mut [u8], _: &mut Scratch) -> Result<()> {
         self.check_whole()?;
-        self.storage.open(&self.name)?.read_at(offset, to)
+        self.input.read_at(offset, to)
     }
 
     fn check_whole(&self) -> Result<()> {
         let mut unchecked = lock(&self.unchecked_sha1);
         let Some(expected) = &*unchecked else { return Ok(()) };
-        let input = self.storage.open(&self.name)?;
+        let input = &self.input;
         let mut sha1 = sha1_smol::Sha1::new();
         for start in (0..input.len()).step_by(1 << 20) {
             sha1.update(&input.read_vec(start, (input.len() - start).min(1 << 20))?);
@@ -258,7 +260,7 @@ impl Reader for External {
             sha1.digest().to_string().eq_ignore_ascii_case(expected),
             Damaged,
             "{} fails its SHA-1",
-            self.name.display()
+            input.path().display()
         );
         *unchecked = None;
         Ok(())

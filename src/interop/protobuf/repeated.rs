@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::fields::{self, Field};
-use crate::error::{Result, ensure, err};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
 use crate::interop::cursor::Cursor;
 use crate::interop::readers::{Computed, Data, computed};
-use crate::storage::Input;
 
 /// How one entry is encoded, and so how many bytes of values it gives.
 #[derive(Clone, Copy)]

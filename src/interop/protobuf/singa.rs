@@ -3,20 +3,59 @@
 use std::io::Write;
 use std::ops::Range;
 
+use super::Signature;
 use super::fields::{self, Field};
 use super::repeated::{Repeated, Scalar};
 use super::{check_size, expect_signature};
+use crate::base::error::{IoContext, Result, ensure, err};
+use crate::base::wire;
+use crate::base::wire::{DELIMITED, FIXED32, VARINT};
 use crate::blob::ProtoFields;
-use crate::dtype::DType;
-use crate::error::{IoContext, Result, ensure, err};
+use crate::flow::LazyBlob;
 use crate::format::WriteSettings;
 use crate::interop::cursor::Cursor;
 use crate::interop::flat::{Flat, write_values};
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use crate::interop::import::Importer;
 use crate::interop::{Format, Imported, Opening};
-use crate::shape::Form;
-use crate::state::{LazyBlob, Map};
-use crate::wire;
+use crate::state::Map;
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
+
+pub(in crate::interop) const LONE_BLOB: Handler = Handler::new(
+    KnownBy::Fields(Signature {
+        allows: |tag| {
+            matches!(
+                tag,
+                (1, VARINT | DELIMITED)
+                    | (2, DELIMITED | FIXED32)
+                    | (16 | 18, VARINT)
+                    | (17, DELIMITED)
+            )
+        },
+        needs_one_of: &[(1, VARINT), (2, DELIMITED), (2, FIXED32), (16, VARINT)],
+    }),
+    read_blob,
+    Writing::Plain(write_blob),
+);
+
+pub(in crate::interop) const CHECKPOINT: Handler = Handler {
+    holds_versions: true,
+    ..Handler::new(
+        KnownBy::Fields(Signature {
+            allows: |tag| matches!(tag, (2 | 3, VARINT | DELIMITED) | (4 | 5, DELIMITED)),
+            needs_one_of: &[(4, DELIMITED)],
+        }),
+        read_checkpoint,
+        Writing::Plain(write_checkpoint),
+    )
+};
+
+pub(in crate::interop) const SNAPSHOT: Handler = Handler::new(
+    KnownBy::Contents(|probe| Ok(is_snapshot(&probe.head))),
+    read_snapshot,
+    Writing::No,
+);
 
 /// Field numbers of `BlobProtos`.
 const VERSION: u64 = 3;
@@ -67,7 +106,7 @@ fn blob(
     Ok(blob)
 }
 
-pub(in crate::interop) fn read_blob(opening: &Opening<'_>) -> Result<Imported> {
+fn read_blob(opening: &Opening<'_>) -> Result<Imported> {
     expect_signature(opening, Format::SingaBlob)?;
     let mut importer = Importer::new(opening);
     let blob =
@@ -75,7 +114,7 @@ pub(in crate::interop) fn read_blob(opening: &Opening<'_>) -> Result<Imported> {
     Ok(importer.finish(blob))
 }
 
-pub(in crate::interop) fn read_checkpoint(opening: &Opening<'_>) -> Result<Imported> {
+fn read_checkpoint(opening: &Opening<'_>) -> Result<Imported> {
     expect_signature(opening, Format::SingaCheckpoint)?;
     let mut cursor = Cursor::new(opening.input);
     let mut importer = Importer::new(opening);
@@ -115,11 +154,11 @@ pub(in crate::interop) fn read_checkpoint(opening: &Opening<'_>) -> Result<Impor
     importer.finish_nonempty(map, "SINGA's BlobProtos")
 }
 
-pub(in crate::interop) fn is_snapshot(head: &[u8]) -> bool {
+fn is_snapshot(head: &[u8]) -> bool {
     matches!(head, [b's', b'g', 0 | 1, 0, ..])
 }
 
-pub(in crate::interop) fn read_snapshot(opening: &Opening<'_>) -> Result<Imported> {
+fn read_snapshot(opening: &Opening<'_>) -> Result<Imported> {
     let mut cursor = Cursor::new(opening.input);
     let mut importer = Importer::new(opening);
     let mut map = Map::new();
@@ -219,21 +258,13 @@ fn blob_head(form: &Form) -> Result<Vec<u8>> {
     check_size(head.len() + form.bytes).map(|()| head)
 }
 
-pub(in crate::interop) fn write_blob(
-    flat: &Flat<'_>,
-    out: &mut dyn Write,
-    settings: &WriteSettings,
-) -> Result<()> {
+fn write_blob(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     flat.only_blob()?;
     let heads = flat.each(|_, form| blob_head(form))?;
     write_values(&flat.blobs, out, settings, |out, at| out.write_all(&heads[at]).cannot("write"))
 }
 
-pub(in crate::interop) fn write_checkpoint(
-    flat: &Flat<'_>,
-    out: &mut dyn Write,
-    settings: &WriteSettings,
-) -> Result<()> {
+fn write_checkpoint(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     ensure!(!flat.blobs.is_empty(), Unsupported, "a SINGA checkpoint needs at least one blob");
     let heads = flat.each(|_, form| {
         let head = blob_head(form)?;
@@ -253,7 +284,7 @@ pub(in crate::interop) fn write_checkpoint(
     check_size(
         lists.len()
             + heads.iter().map(Vec::len).sum::<usize>()
-            + crate::state::total_bytes(&flat.blobs),
+            + crate::flow::total_bytes(&flat.blobs),
     )?;
     out.write_all(&lists).cannot("write")?;
     write_values(&flat.blobs, out, settings, |out, at| out.write_all(&heads[at]).cannot("write"))

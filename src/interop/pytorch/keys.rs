@@ -1,9 +1,10 @@
 //! The keys that a pickled dict's own keys become.
 
-use crate::dtype::DType;
+use crate::flow::LazyBlob;
 use crate::interop::tags;
-use crate::numbers::widen;
-use crate::state::{Int, Key, LazyBlob, Value};
+use crate::state::{Int, Key, Value};
+use crate::types::dtype::DType;
+use crate::types::numbers::widen;
 
 /// For a key that Python takes for the same as the result.
 pub(super) fn equal_key(value: &Value) -> Option<Key> {

@@ -1,6 +1,7 @@
 //! What `torch.save` writes: a zip archive or, before 1.6, pickles and storages in a row.
 
 mod keys;
+mod opcodes;
 mod pickle;
 mod tensors;
 mod values;
@@ -9,21 +10,33 @@ use std::collections::HashMap;
 
 use super::archive;
 use super::cursor::Cursor;
+use super::detect::Probe;
 use super::import::Importer;
 use super::readers::Data;
 use super::{Imported, Opening};
-use crate::error::{Result, ensure, err};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
 use crate::format::check_limits;
-use crate::storage::Input;
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use pickle::{Object, Pickle};
 use tensors::{StorageId, Tensors};
 use values::Converter;
 
+pub(super) const HANDLER: Handler = Handler {
+    holds_plain_values: true,
+    ..Handler::new(KnownBy::Contents(is_own), read, Writing::No)
+};
+
+fn is_own(probe: &Probe<'_>) -> Result<bool> {
+    Ok(is_legacy(&probe.head)
+        || probe.zip_names()?.is_some_and(|names| top_folder(names.iter()).is_some()))
+}
+
 /// The first pickle of a legacy file is this number. Protocols 4 and 5 put a frame before it.
 const LEGACY_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
-pub(super) fn is_legacy(head: &[u8]) -> bool {
-    head.starts_with(&[0x80])
+fn is_legacy(head: &[u8]) -> bool {
+    head.starts_with(&[opcodes::PROTO])
         && [2, 11]
             .iter()
             .any(|&at| head.get(at..).is_some_and(|rest| rest.starts_with(LEGACY_MAGIC)))
@@ -44,7 +57,7 @@ struct Contents {
     has_checksums: bool,
 }
 
-pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
+fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let mut cursor = Cursor::new(opening.input);
     let Contents { pickle, storages, is_big_endian, has_checksums } = match cursor.peek(32)? {

@@ -3,9 +3,10 @@
 
 use std::collections::HashMap;
 
-use crate::error::{Result, ensure, err};
+use super::opcodes::*;
+use crate::base::error::{Result, ensure, err};
+use crate::base::limits::Limits;
 use crate::interop::cursor::Cursor;
-use crate::limits::Limits;
 use crate::state::Int;
 
 /// A position in `Pickle::objects`.
@@ -74,7 +75,7 @@ pub(super) fn read(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Pickle> {
     };
     loop {
         match machine.cursor.array()? {
-            [b'.'] => return Ok(Pickle { root: machine.pop()?, objects: machine.objects }),
+            [STOP] => return Ok(Pickle { root: machine.pop()?, objects: machine.objects }),
             [opcode] => machine.step(opcode)?,
         }
         limits.check_entries(
@@ -96,50 +97,55 @@ fn malformed() -> crate::Error {
 impl Machine<'_, '_> {
     fn step(&mut self, opcode: u8) -> Result<()> {
         let object = match opcode {
-            b'N' => Object::None,
-            0x88 | 0x89 => Object::Bool(opcode == 0x88),
-            b'K' => Object::Int(self.number(1)?.into()),
-            b'M' => Object::Int(self.number(2)?.into()),
-            b'J' => Object::Int((self.number(4)? as i32).into()),
-            0x8a | 0x8b => Object::Int(Int::from_le_bytes(&self.counted(if opcode == 0x8a {
-                1
-            } else {
-                4
-            })?)),
+            NONE => Object::None,
+            NEWTRUE | NEWFALSE => Object::Bool(opcode == NEWTRUE),
+            BININT1 => Object::Int(self.number(1)?.into()),
+            BININT2 => Object::Int(self.number(2)?.into()),
+            BININT => Object::Int((self.number(4)? as i32).into()),
+            LONG1 | LONG4 => {
+                Object::Int(Int::from_le_bytes(&self.counted(if opcode == LONG1 {
+                    1
+                } else {
+                    4
+                })?))
+            }
             // Python 2 wrote an int of more than 32 bits as text.
-            b'I' => Object::Int(self.line()?.parse::<i64>().map_err(|_| malformed())?.into()),
-            b'G' => Object::Float(f64::from_be_bytes(self.cursor.array()?)),
-            0x8c => self.text(1)?,
-            b'X' => self.text(4)?,
-            0x8d => self.text(8)?,
+            INT => Object::Int(self.line()?.parse::<i64>().map_err(|_| malformed())?.into()),
+            BINFLOAT => Object::Float(f64::from_be_bytes(self.cursor.array()?)),
+            SHORT_BINUNICODE => self.text(1)?,
+            BINUNICODE => self.text(4)?,
+            BINUNICODE8 => self.text(8)?,
             // Python 2's `str` is text or bytes.
-            b'U' | b'T' => String::from_utf8(self.counted(if opcode == b'U' { 1 } else { 4 })?)
-                .map_or_else(|bytes| Object::Bytes(bytes.into_bytes()), Object::Str),
-            b'C' => Object::Bytes(self.counted(1)?),
-            b'B' => Object::Bytes(self.counted(4)?),
-            0x8e => Object::Bytes(self.counted(8)?),
-            0x96 => Object::ByteArray(self.counted(8)?),
-            b')' => Object::Tuple(Vec::new()),
-            0x85..=0x87 => Object::Tuple(self.pop_many(usize::from(opcode - 0x84))?),
-            b't' => Object::Tuple(self.pop_to_mark()?),
-            b']' => Object::List(Vec::new()),
-            b'l' => Object::List(self.pop_to_mark()?),
-            b'}' => Object::Dict(Vec::new()),
-            0x8f => Object::Set(Vec::new()),
-            0x91 => Object::FrozenSet(self.pop_to_mark()?),
-            b'c' => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
-            0x93 => match self.pop_many(2)?.iter().map(|&id| &self.objects[id]).collect::<Vec<_>>()
-                [..]
-            {
-                [Object::Str(module), Object::Str(name)] => {
-                    self.joined_bytes += module.len() + name.len();
-                    Object::Global(format!("{module}.{name}"))
+            SHORT_BINSTRING | BINSTRING => {
+                String::from_utf8(self.counted(if opcode == SHORT_BINSTRING { 1 } else { 4 })?)
+                    .map_or_else(|bytes| Object::Bytes(bytes.into_bytes()), Object::Str)
+            }
+            SHORT_BINBYTES => Object::Bytes(self.counted(1)?),
+            BINBYTES => Object::Bytes(self.counted(4)?),
+            BINBYTES8 => Object::Bytes(self.counted(8)?),
+            BYTEARRAY8 => Object::ByteArray(self.counted(8)?),
+            EMPTY_TUPLE => Object::Tuple(Vec::new()),
+            TUPLE1..=TUPLE3 => Object::Tuple(self.pop_many(usize::from(opcode - TUPLE1 + 1))?),
+            TUPLE => Object::Tuple(self.pop_to_mark()?),
+            EMPTY_LIST => Object::List(Vec::new()),
+            LIST => Object::List(self.pop_to_mark()?),
+            EMPTY_DICT => Object::Dict(Vec::new()),
+            EMPTY_SET => Object::Set(Vec::new()),
+            FROZENSET => Object::FrozenSet(self.pop_to_mark()?),
+            GLOBAL => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
+            STACK_GLOBAL => {
+                match self.pop_many(2)?.iter().map(|&id| &self.objects[id]).collect::<Vec<_>>()[..]
+                {
+                    [Object::Str(module), Object::Str(name)] => {
+                        self.joined_bytes += module.len() + name.len();
+                        Object::Global(format!("{module}.{name}"))
+                    }
+                    _ => return Err(malformed()),
                 }
-                _ => return Err(malformed()),
-            },
-            b'Q' => Object::Persistent(self.pop()?),
-            b'R' | 0x81 | 0x92 => {
-                let parts = self.pop_many(if opcode == 0x92 { 3 } else { 2 })?;
+            }
+            BINPERSID => Object::Persistent(self.pop()?),
+            REDUCE | NEWOBJ | NEWOBJ_EX => {
+                let parts = self.pop_many(if opcode == NEWOBJ_EX { 3 } else { 2 })?;
                 Object::Call(
                     Call {
                         callee: parts[0],
@@ -161,61 +167,65 @@ impl Machine<'_, '_> {
     /// The opcodes that make no object.
     fn change(&mut self, opcode: u8) -> Result<()> {
         match opcode {
-            0x80 => {
+            PROTO => {
                 let protocol = self.number(1)?;
                 ensure!(protocol <= 5, TooNew, "pickle protocol {protocol} is unknown");
             }
-            0x95 => drop(self.number(8)?),
-            b'(' => self.marks.push(self.stack.len()),
-            b'0' => drop(self.pop()?),
-            b'1' => drop(self.pop_to_mark()?),
-            b'2' => self.stack.push(self.top()?),
-            b'q' | b'r' | 0x94 => {
-                let key = if opcode == 0x94 {
+            FRAME => drop(self.number(8)?),
+            MARK => self.marks.push(self.stack.len()),
+            POP => drop(self.pop()?),
+            POP_MARK => drop(self.pop_to_mark()?),
+            DUP => self.stack.push(self.top()?),
+            BINPUT | LONG_BINPUT | MEMOIZE => {
+                let key = if opcode == MEMOIZE {
                     self.memo.len()
                 } else {
-                    self.number(if opcode == b'q' { 1 } else { 4 })?
+                    self.number(if opcode == BINPUT { 1 } else { 4 })?
                 };
                 self.memo.insert(key, self.top()?);
             }
-            b'h' | b'j' => {
-                let key = self.number(if opcode == b'h' { 1 } else { 4 })?;
+            BINGET | LONG_BINGET => {
+                let key = self.number(if opcode == BINGET { 1 } else { 4 })?;
                 self.stack.push(*self.memo.get(&key).ok_or_else(malformed)?);
             }
-            b'a' | b'e' | 0x90 | b's' | b'u' | b'b' => {
+            APPEND | APPENDS | ADDITEMS | SETITEM | SETITEMS | BUILD => {
                 let mut added = match opcode {
-                    b'a' | b'b' => self.pop_many(1)?,
-                    b's' => self.pop_many(2)?,
+                    APPEND | BUILD => self.pop_many(1)?,
+                    SETITEM => self.pop_many(2)?,
                     _ => self.pop_to_mark()?,
                 };
                 let target = self.top()?;
                 let are_pairs = added.len().is_multiple_of(2);
                 match (opcode, &mut self.objects[target]) {
-                    (b'a' | b'e', Object::List(items)) | (0x90, Object::Set(items)) => {
+                    (APPEND | APPENDS, Object::List(items)) | (ADDITEMS, Object::Set(items)) => {
                         items.append(&mut added)
                     }
-                    (b's' | b'u', Object::Dict(entries)) if are_pairs => entries.append(&mut added),
-                    (b'a' | b'e' | 0x90, Object::Call(call)) => call.items.append(&mut added),
-                    (b's' | b'u', Object::Call(call)) if are_pairs => {
+                    (SETITEM | SETITEMS, Object::Dict(entries)) if are_pairs => {
+                        entries.append(&mut added)
+                    }
+                    (APPEND | APPENDS | ADDITEMS, Object::Call(call)) => {
+                        call.items.append(&mut added)
+                    }
+                    (SETITEM | SETITEMS, Object::Call(call)) if are_pairs => {
                         call.entries.append(&mut added)
                     }
-                    (b'b', Object::Call(call)) => call.state = added.pop(),
+                    (BUILD, Object::Call(call)) => call.state = added.pop(),
                     _ => return Err(malformed()),
                 }
             }
-            b'F'
-            | b'L'
-            | b'P'
-            | b'S'
-            | b'V'
-            | b'd'
-            | b'g'
-            | b'i'
-            | b'o'
-            | b'p'
-            | 0x82..=0x84
-            | 0x97
-            | 0x98 => {
+            FLOAT
+            | LONG
+            | PERSID
+            | STRING
+            | UNICODE
+            | DICT
+            | GET
+            | INST
+            | OBJ
+            | PUT
+            | EXT1..=EXT4
+            | NEXT_BUFFER
+            | READONLY_BUFFER => {
                 return Err(err!(
                     Unsupported,
                     "pickle's opcode {opcode:#04x} is not one that torch.save writes with protocols 2 to 5"

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::pickle::{Id, Object, Pickle};
-use crate::dtype::DType::{self, *};
-use crate::error::{Result, ensure, err};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure, err};
+use crate::flow::LazyBlob;
 use crate::interop::import::Importer;
 use crate::interop::numpy::parse_descriptor;
 use crate::interop::readers::Data;
-use crate::state::LazyBlob;
-use crate::storage::Input;
+use crate::types::dtype::DType::{self, *};
 
 /// PyTorch's name for each type, and that of its storage class where it has one.
 const TYPES: [(&str, &str, DType); 26] = [

@@ -6,10 +6,11 @@ use std::collections::{HashMap, HashSet};
 use super::keys::{equal_key, stand_in_key};
 use super::pickle::{Call, Id, Object, Pickle};
 use super::tensors::{self, Tensors};
-use crate::error::{Result, err};
+use crate::base::error::{Result, err};
+use crate::flow::LazyBlob;
 use crate::interop::import::Importer;
 use crate::interop::tags;
-use crate::state::{Key, LazyBlob, Map, Value};
+use crate::state::{Key, Map, Value};
 
 pub(super) struct Converter<'p, 'i, 'a> {
     pickle: &'p Pickle,

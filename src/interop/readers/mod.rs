@@ -10,11 +10,12 @@ use std::sync::Arc;
 pub(super) use slabs::{Computed, computed};
 pub(super) use sparse::Sparse;
 
-use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::backend::Input;
+use crate::base::error::{Result, ensure};
+use crate::flow::Wanted;
+use crate::flow::{Reader, Scratch};
 use crate::memory::{HostBuffer, resize_buffer};
-use crate::state::{Reader, Scratch};
-use crate::storage::Input;
+use crate::types::dtype::DType;
 
 /// Bytes that can be read on demand.
 #[derive(Clone)]
@@ -110,6 +111,10 @@ struct Raw {
 impl Reader for Raw {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         self.input.read_buffered(self.offset + offset, to, scratch)
+    }
+
+    fn announce(&self, range: Range<usize>, wanted: &mut Wanted) {
+        self.input.announce(self.offset + range.start, range.len(), wanted);
     }
 
     fn mapped(&self) -> Option<HostBuffer> {

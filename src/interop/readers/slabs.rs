@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::Data;
-use crate::error::Result;
+use crate::base::error::Result;
+use crate::base::sync::lock;
+use crate::flow::{Reader, Scratch};
 use crate::memory::HostBuffer;
-use crate::parallel::lock;
-use crate::state::{Reader, Scratch};
 
 pub(super) const SLAB_BYTES: usize = 32 << 20;
 

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::slabs::SLAB_BYTES;
 use super::{Computed, Data, computed};
-use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::base::error::{Result, ensure};
 use crate::interop::import::Importer;
-use crate::shape::Form;
+use crate::types::dtype::DType;
+use crate::types::shape::Form;
 
 /// Integers, and their type.
 pub(in crate::interop) type Indices = (DType, Data);

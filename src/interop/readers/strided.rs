@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::slabs::SLAB_BYTES;
 use super::{Computed, Data, computed};
-use crate::error::{Result, ensure, err};
-use crate::state::Scratch;
+use crate::base::error::{Result, ensure, err};
+use crate::flow::Scratch;
 
 /// In bytes: the distance between neighbours in the storage, and in the result.
 #[derive(Clone, Copy)]

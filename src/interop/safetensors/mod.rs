@@ -11,17 +11,25 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-pub(super) use shards::is_index;
-
+use super::detect::Probe;
 use super::flat::{Flat, write_values};
+use super::import::Importer;
 use super::readers::Data;
 use super::{Imported, Opening};
-use crate::dtype::DType;
-use crate::error::{IoContext, Result, ensure, err};
+use crate::base::error::{IoContext, Result, ensure, err};
 use crate::format::WriteSettings;
-use crate::shape::Form;
-use crate::state::{LazyBlob, Origin, ReadSettings, State};
-use crate::storage::Input;
+use crate::interop::handler::{Handler, KnownBy, Writing};
+use crate::state::Map;
+use crate::types::dtype::DType;
+
+pub(super) const HANDLER: Handler = Handler {
+    holds_metadata: true,
+    ..Handler::new(
+        KnownBy::Contents(|probe| Ok(is_file(&probe.head) || shards::is_index(probe)?)),
+        read,
+        Writing::Plain(write),
+    )
+};
 
 const LARGEST_HEADER: usize = 100_000_000;
 const METADATA: &str = "__metadata__";
@@ -34,24 +42,24 @@ struct Entry<'a> {
     data_offsets: (usize, usize),
 }
 
-pub(super) fn is_file(head: &[u8]) -> bool {
+fn is_file(head: &[u8]) -> bool {
     head.split_first_chunk().is_some_and(|(length, header)| {
         u64::from_le_bytes(*length) < 1 << 40 && header.trim_ascii_start().starts_with(b"{")
     })
 }
 
-pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
-    let head = opening.input.read_vec(0, opening.input.len().min(4096))?;
-    let state = if is_file(&head) {
-        read_file(opening.input, opening.settings)?
-    } else {
-        ensure!(is_index(opening.input, &head)?, Foreign, "this is not a safetensors file");
-        shards::read(opening)?
-    };
-    Ok(Imported { state, ..Default::default() })
+fn read(opening: &Opening<'_>) -> Result<Imported> {
+    let probe = Probe::new(opening.input)?;
+    if is_file(&probe.head) {
+        return read_file(opening);
+    }
+    ensure!(shards::is_index(&probe)?, Foreign, "this is not a safetensors file");
+    shards::read(opening)
 }
 
-fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
+fn read_file(opening: &Opening<'_>) -> Result<Imported> {
+    let input = opening.input;
+    let mut importer = Importer::new(opening);
     let mut length = [0; 8];
     input.read_at(0, &mut length)?;
     let length = usize::from_le_bytes(length);
@@ -60,18 +68,19 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
         Limit,
         "the header has {length} bytes, and safetensors allows {LARGEST_HEADER}"
     );
-    settings.limits.check_index_bytes(length)?;
+    importer.limits.check_index_bytes(length)?;
     let header = input.read_vec(8, length)?;
     let invalid = |cause: serde_json::Error| err!(Damaged, "the header is not valid: {cause}");
     let entries: IndexMap<String, &RawValue> = serde_json::from_slice(&header).map_err(invalid)?;
-    settings.limits.check_entries(entries.len())?;
-    let origin = Origin::new(input.path(), settings);
+    importer.limits.check_entries(entries.len())?;
+
     let data = 8 + length;
-    let mut state = State::new();
+    let mut root = Map::new();
+    let mut metadata = BTreeMap::new();
     let mut ranges = Vec::with_capacity(entries.len());
     for (name, entry) in &entries {
         if name == METADATA {
-            *state.metadata_mut() = serde_json::from_str::<Option<_>>(entry.get())
+            metadata = serde_json::from_str::<Option<_>>(entry.get())
                 .map_err(invalid)?
                 .unwrap_or_default();
             continue;
@@ -79,8 +88,7 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
         let mut blob = || {
             let Entry { dtype, shape, data_offsets: (start, end) } =
                 serde_json::from_str(entry.get()).map_err(invalid)?;
-            settings.limits.check_rank(shape.len())?;
-            let form = Form::stored(
+            let form = importer.form(
                 dtype
                     .parse()
                     .map_err(|_| err!(Unsupported, "the element type {dtype} is unknown"))?,
@@ -93,10 +101,10 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
                 form.bytes
             );
             ranges.push((start, end, name));
-            let reader = Data::raw(input, data.saturating_add(start), form.bytes)?.reader;
-            Ok(LazyBlob::from_reader(form, &origin, name, reader))
+            let values = Data::raw(input, data.saturating_add(start), form.bytes)?;
+            importer.blob(name, form, values)
         };
-        state.insert(name, blob().map_err(|error: crate::Error| error.in_blob(name))?)?;
+        root.insert(name, blob().map_err(|error: crate::Error| error.in_blob(name))?)?;
     }
     ranges.sort_unstable();
     let mut position = 0;
@@ -116,10 +124,12 @@ fn read_file(input: &Input, settings: &ReadSettings) -> Result<State> {
         "{} bytes follow the last tensor",
         input.len() - data - position
     );
-    Ok(state)
+    let mut imported = importer.finish(root);
+    *imported.state.metadata_mut() = metadata;
+    Ok(imported)
 }
 
-pub(super) fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
+fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     let blobs = &flat.blobs;
     let metadata = flat.state.metadata();
     // The format allows no padding, so wide types go first and every blob ends up aligned.

@@ -4,10 +4,11 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::{LARGEST_HEADER, is_file, read_file};
-use crate::error::{Result, ensure, err};
+use crate::base::error::{Result, ensure, err};
+use crate::interop::Imported;
+use crate::interop::detect::Probe;
 use crate::interop::{self, Format, Opening};
 use crate::state::{Key, Map, State};
-use crate::storage::Input;
 
 #[derive(Deserialize)]
 struct Index {
@@ -18,7 +19,7 @@ fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 
-pub(in crate::interop) fn is_index(input: &Input, head: &[u8]) -> Result<bool> {
+pub(super) fn is_index(Probe { input, head, .. }: &Probe<'_>) -> Result<bool> {
     const KEY: &[u8] = b"\"weight_map\"";
     if !without_bom(head).trim_ascii_start().starts_with(b"{") || input.len() > LARGEST_HEADER {
         return Ok(false);
@@ -26,7 +27,7 @@ pub(in crate::interop) fn is_index(input: &Input, head: &[u8]) -> Result<bool> {
     Ok(input.read_vec(0, input.len())?.windows(KEY.len()).any(|window| window == KEY))
 }
 
-pub(super) fn read(opening: &Opening<'_>) -> Result<State> {
+pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
     let json = opening.input.read_vec(0, opening.input.len())?;
     let Index { weight_map } =
         serde_json::from_slice(without_bom(&json)).map_err(|cause| match cause.is_eof() {
@@ -34,12 +35,15 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<State> {
             false => err!(Damaged, "the index of shards is not valid: {cause}"),
         })?;
     let mut state = State::new();
+    let mut warnings = Vec::new();
     let mut shards = IndexMap::<&str, Map>::new();
     for (name, file) in &weight_map {
         if !shards.contains_key(file.as_str()) {
             let input = opening.open_sibling(file).map_err(|error| error.in_blob(name))?;
-            let mut shard = read_shard(&Opening { input: &input, ..*opening })
-                .map_err(|error| input.locate(error))?;
+            let Imported { state: mut shard, warnings: of_shard, .. } =
+                read_shard(&Opening { input: &input, ..*opening })
+                    .map_err(|error| input.locate(error))?;
+            warnings.extend(of_shard.iter().map(|warning| format!("{file}: {warning}")));
             state.metadata_mut().append(shard.metadata_mut());
             let mut tensors = Map::new();
             shard
@@ -59,14 +63,13 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<State> {
             state.insert(key, blob)?;
         }
     }
-    Ok(state)
+    Ok(Imported { state, warnings, has_checksums: false })
 }
 
 /// Models that are older than safetensors have the same index, over PyTorch's files.
-fn read_shard(opening: &Opening<'_>) -> Result<State> {
-    let input = opening.input;
-    if is_file(&input.read_vec(0, input.len().min(4096))?) {
-        return read_file(input, opening.settings);
+fn read_shard(opening: &Opening<'_>) -> Result<Imported> {
+    if is_file(&Probe::new(opening.input)?.head) {
+        return read_file(opening);
     }
     let format = interop::detect(opening)?;
     ensure!(
@@ -74,5 +77,5 @@ fn read_shard(opening: &Opening<'_>) -> Result<State> {
         Foreign,
         "this shard is neither a safetensors file nor PyTorch's"
     );
-    Ok(interop::read(format, opening)?.state)
+    interop::read(format, opening)
 }

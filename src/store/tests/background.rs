@@ -5,8 +5,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::{contents, open, state};
+use crate::backend::simulated::{Faults, SimulatedDisk};
 use crate::device::testing::TestGpu;
-use crate::storage::simulated::{Faults, SimulatedDisk};
 use crate::{Blob, ErrorKind, Retention, State, Store, StoreOptions};
 
 fn stalled(options: &StoreOptions) -> (SimulatedDisk, Store) {
@@ -34,6 +34,24 @@ fn a_stalled_save_keeps_the_values_that_it_was_given() {
     assert_eq!(step.get::<Blob<u32>>("1").unwrap().to_vec().unwrap(), [1; 5000]);
     assert!(step.blobs()[0].1.is_tied_to(step.blobs()[1].1));
     assert_eq!(alias.to_vec().unwrap()[..2], [1, 2]);
+}
+
+#[test]
+fn a_snapshot_reaches_through_casts_and_slices() {
+    let (disk, store) = stalled(&StoreOptions::new());
+    let mut blob = Blob::from(vec![1f32; 600_000]);
+    let slice = crate::LazyBlob::from(&blob).slice(&[10..500_010]).unwrap();
+    let both = State::from_root(vec![crate::Value::from(&blob), slice.into()]);
+    let (cast, _) = both.cast(crate::DType::F64).unwrap();
+    // The first save holds the thread, so the second has read nothing when the blob changes.
+    store.save_async(1, state(1)).unwrap();
+    let pending = store.save_async(2, cast).unwrap();
+    blob.fill(2.0).unwrap();
+    disk.set_faults(Faults::default());
+    pending.wait().unwrap();
+    let step = store.open_step(2).unwrap();
+    let sums = ["0", "1"].map(|name| step.get::<Blob<f64>>(name).unwrap().sum().unwrap());
+    assert_eq!(sums, [600_000.0, 500_000.0]);
 }
 
 #[test]
@@ -109,13 +127,24 @@ fn a_failure_reaches_its_handle_or_else_the_next_call() {
 
     drop(store.save_async(1, state(2)).unwrap());
     let error = store.save(2, &state(2)).unwrap_err();
-    assert!(error.to_string().contains("background save of step 1"), "{error}");
+    assert!(
+        error.to_string().contains("step 2 is saved, but: the background save of step 1"),
+        "{error}"
+    );
 
     let late = store.save_async(1, state(2)).unwrap();
     store.wait().unwrap();
     drop(late);
-    assert!(store.save_async(2, state(2)).is_err());
-    store.save(2, &state(2)).unwrap();
+    assert!(store.save_async(3, state(3)).is_err());
+    store.wait().unwrap();
+    assert_eq!(contents(&store).unwrap(), [(1, 1), (2, 2), (3, 3)]);
+
+    let late = [1, 2].map(|step| store.save_async(step, state(9)).unwrap());
+    store.wait().unwrap();
+    drop(late);
+    let both = store.wait().unwrap_err().to_string();
+    assert!(both.contains("save of step 1") && both.contains("save of step 2"), "{both}");
+    store.wait().unwrap();
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! The store on a simulated disk.
 
 mod background;
+mod model;
 mod races;
 mod sweeps;
 
-use crate::storage::simulated::SimulatedDisk;
+use crate::backend::simulated::SimulatedDisk;
 use crate::{Blob, Result, State, Store, StoreOptions};
 
 const STORE: &str = "runs/a";

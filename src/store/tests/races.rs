@@ -1,13 +1,18 @@
 //! Another process acting at the worst moment, and disks that lack something.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
-use super::{contents, data_files, open, state};
-use crate::storage::simulated::{Faults, SimulatedDisk};
+use super::{STORE, contents, data_files, open, state};
+use crate::backend::simulated::{Faults, Locks, Node, Quirks, SimulatedDisk};
 use crate::{ErrorKind, Retention, Store, StoreOptions};
 
 fn two_handles(second: StoreOptions) -> (SimulatedDisk, Store, Store) {
-    let disk = SimulatedDisk::default();
+    two_handles_on(Quirks::LOCAL, second)
+}
+
+fn two_handles_on(quirks: Quirks, second: StoreOptions) -> (SimulatedDisk, Store, Store) {
+    let disk = SimulatedDisk::with(quirks);
     let ours = open(&disk, &StoreOptions::new()).unwrap();
     let theirs = open(&disk, &second).unwrap();
     ours.save(1, &state(1)).unwrap();
@@ -49,9 +54,9 @@ fn of_two_saves_of_one_step_exactly_one_wins() {
 
 #[test]
 fn a_collector_leaves_a_live_writers_file_with_or_without_locks() {
-    for no_locks in [false, true] {
-        let (disk, ours, theirs) = two_handles(StoreOptions::new());
-        disk.set_faults(Faults { no_locks, ..Default::default() });
+    for locks in [Locks::Work, Locks::Refused, Locks::AlwaysGranted] {
+        let (disk, ours, theirs) =
+            two_handles_on(Quirks { locks, ..Quirks::NFS }, StoreOptions::new());
         disk.before("link", move || assert_eq!(theirs.prune(&Retention::new()).unwrap().files, 0));
         ours.save(2, &state(2)).unwrap();
         assert_eq!(contents(&ours).unwrap(), [(1, 1), (2, 2)]);
@@ -96,8 +101,81 @@ fn a_save_does_the_same_work_however_many_came_before() {
     let operations = |step| {
         disk.set_faults(Faults::default());
         store.save(step, &state(step as u32)).unwrap();
-        (disk.counts(), disk.folder(super::STORE).list().unwrap().len())
+        (disk.counts(), disk.folder(STORE).list().unwrap().len())
     };
     let all: Vec<_> = (0..300).map(operations).collect();
     assert_eq!(all[20], all[299]);
+}
+
+#[test]
+fn a_writer_that_was_taken_for_dead_writes_again_though_its_file_is_still_there() {
+    let (disk, ours, _) = two_handles_on(Quirks::MOUNTED_BUCKET, StoreOptions::new());
+    let other = disk.seen_from(Node { number: 1, skew_hours: 0 });
+    let (stalled, has_stalled) = mpsc::channel();
+    let (go_on, may_go_on) = mpsc::channel::<()>();
+    let (started, collector) = mpsc::channel();
+    // The collector condemns the half-written file, and stalls just before it deletes it.
+    disk.before("write", move || {
+        other.pass(Duration::from_secs(25 * 60 * 60));
+        let collect = move || {
+            let store = open(&other, &StoreOptions::new()).unwrap();
+            let again = other.clone();
+            other.before("sync a folder", move || {
+                again.before("remove", move || {
+                    stalled.send(()).unwrap();
+                    may_go_on.recv().unwrap_err();
+                })
+            });
+            store.prune(&Retention::new()).unwrap().files
+        };
+        started.send(std::thread::spawn(collect)).unwrap();
+        has_stalled.recv().unwrap();
+    });
+    ours.save(2, &state(2)).unwrap();
+    drop(go_on);
+    assert_eq!(collector.recv().unwrap().join().unwrap(), 1);
+    assert_eq!(contents(&ours).unwrap(), [(1, 1), (2, 2)]);
+}
+
+#[test]
+fn a_commit_finds_its_file_present() {
+    let (disk, ours, _) = two_handles(StoreOptions::new());
+    let other = disk.clone();
+    // As the collector of the first release would, from a node that cannot see the lock.
+    disk.before("sync a folder", move || {
+        let names = other.files(STORE).into_keys();
+        other.put(STORE, &names.last().unwrap(), None);
+    });
+    ours.save(2, &state(2)).unwrap();
+    assert_eq!(contents(&ours).unwrap(), [(1, 1), (2, 2)]);
+}
+
+#[test]
+fn a_disk_with_no_room_at_all_can_be_pruned() {
+    let (disk, store, _) = two_handles(StoreOptions::new());
+    (2..6).for_each(|step| drop(store.save(step, &state(step as u32)).unwrap()));
+    // Over its quota by more than the old roots take.
+    disk.set_faults(Faults { capacity: Some(disk.used_bytes() - 3000), ..Default::default() });
+    store.prune(&Retention::new().last(1)).unwrap();
+    assert_eq!(contents(&store).unwrap(), [(5, 5)]);
+}
+
+#[test]
+fn a_save_makes_room_by_collecting_what_a_dead_writer_left() {
+    let (disk, store, _) = two_handles_on(Quirks::NFS, StoreOptions::new());
+    let name = crate::store::names::step(2, disk.folder(STORE).new_id());
+    disk.put(STORE, &name, Some(vec![0; 50_000]));
+    disk.set_faults(Faults { capacity: Some(disk.used_bytes() + 10), ..Default::default() });
+    store.save(2, &state(2)).unwrap();
+}
+
+#[test]
+fn a_file_system_that_cannot_rename_is_told_to_use_its_bucket() {
+    let disk = SimulatedDisk::with(Quirks { no_rename: true, ..Quirks::MOUNTED_BUCKET });
+    let error = open(&disk, &StoreOptions::new()).unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unsupported && error.to_string().contains("s3://"),
+        "{error}"
+    );
+    assert!(disk.files(STORE).is_empty());
 }

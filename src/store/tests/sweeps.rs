@@ -1,9 +1,9 @@
 //! Stopping at every file operation of a change in turn.
 
 use super::{STORE, contents, data_files, open, state, version_of};
+use crate::backend::simulated::{Faults, Quirks, SimulatedDisk};
+use crate::flow::ReadSettings;
 use crate::format::{Encoder, PblobFile, WriteSettings};
-use crate::state::ReadSettings;
-use crate::storage::simulated::{Faults, SimulatedDisk};
 use crate::{ErrorKind, NewStep, Result, Retention, StoreOptions};
 
 const POWER_CUTS: u64 = 12;
@@ -17,7 +17,7 @@ struct Scenario {
     change: fn(&SimulatedDisk) -> Result<()>,
     after: &'static [(u64, u32)],
     /// The syncs, by number, without which a power cut breaks the promise. Others may be covered
-    /// by a later one, such as the collector's.
+    /// by a later one.
     needed_syncs: &'static [usize],
 }
 
@@ -89,14 +89,14 @@ const SCENARIOS: &[Scenario] = &[
         steps: 4,
         change: |disk| open(disk, &StoreOptions::new())?.prune(&Retention::new().last(1)).map(drop),
         after: &[(4, 4), (FILE, 0)],
-        needed_syncs: &[0],
+        needed_syncs: &[0, 1],
     },
     Scenario {
         name: "rewind",
         steps: 3,
         change: |disk| open(disk, &StoreOptions::new())?.rewind(1).map(drop),
         after: &[(1, 1), (FILE, 0)],
-        needed_syncs: &[0],
+        needed_syncs: &[0, 1],
     },
     Scenario {
         name: "two writers' step",
@@ -133,8 +133,8 @@ fn observe(disk: &SimulatedDisk) -> Result<Contents> {
 }
 
 impl Scenario {
-    fn before(&self) -> SimulatedDisk {
-        let disk = SimulatedDisk::default();
+    fn before(&self, quirks: Quirks) -> SimulatedDisk {
+        let disk = SimulatedDisk::with(quirks);
         save_file(&disk, 0).unwrap();
         for version in 1..=self.steps {
             save(&disk, deltas().max_deltas(1), u64::from(version), version).unwrap();
@@ -151,8 +151,13 @@ impl Scenario {
     }
 
     /// Returns the number of places stopped at, or the first that broke the promise.
-    fn sweep(&self, persistent: bool, ignored_sync: Option<usize>) -> Result<usize, String> {
-        let before = self.before();
+    fn sweep(
+        &self,
+        quirks: Quirks,
+        persistent: bool,
+        ignored_sync: Option<usize>,
+    ) -> Result<usize, String> {
+        let before = self.before(quirks);
         let old = observe(&before).unwrap();
         let (operations, _) = self.run(&before, Faults::default()).0.counts();
         for stop in 0..=operations {
@@ -197,23 +202,34 @@ fn assert_recovers(disk: &SimulatedDisk) {
 #[test]
 fn a_crash_or_a_lasting_error_anywhere_leaves_the_old_state_or_the_new() {
     for scenario in SCENARIOS {
-        println!("{}: {} crash points", scenario.name, scenario.sweep(true, None).unwrap());
+        let points =
+            kinds_of_disk(scenario).map(|quirks| scenario.sweep(quirks, true, None).unwrap());
+        println!("{}: {} crash points", scenario.name, points.sum::<usize>());
     }
 }
 
 #[test]
 fn one_error_anywhere_leaves_the_old_state_or_the_new() {
     for scenario in SCENARIOS {
-        scenario.sweep(false, None).unwrap();
+        for quirks in kinds_of_disk(scenario) {
+            scenario.sweep(quirks, false, None).unwrap();
+        }
     }
+}
+
+/// Each way to make and name a file is swept with a file's save and a store's first step.
+fn kinds_of_disk(scenario: &Scenario) -> impl Iterator<Item = Quirks> {
+    let all = [Quirks::LOCAL, Quirks::NFS, Quirks::FAT, Quirks::MOUNTED_BUCKET];
+    all.into_iter().take(if scenario.steps == 0 { 4 } else { 1 })
 }
 
 #[test]
 fn the_sweep_fails_without_each_needed_sync() {
     for scenario in SCENARIOS {
-        let (_, syncs) = scenario.run(&scenario.before(), Faults::default()).0.counts();
-        let needed: Vec<_> =
-            (0..syncs).filter(|&sync| scenario.sweep(true, Some(sync)).is_err()).collect();
+        let (_, syncs) = scenario.run(&scenario.before(Quirks::NFS), Faults::default()).0.counts();
+        let needed: Vec<_> = (0..syncs)
+            .filter(|&sync| scenario.sweep(Quirks::NFS, true, Some(sync)).is_err())
+            .collect();
         assert_eq!(needed, scenario.needed_syncs, "{}", scenario.name);
     }
 }
@@ -221,7 +237,7 @@ fn the_sweep_fails_without_each_needed_sync() {
 #[test]
 fn a_collector_makes_a_dead_writers_root_durable_before_it_deletes() {
     let scenario = &SCENARIOS[2];
-    let before = scenario.before();
+    let before = scenario.before(Quirks::NFS);
     for stop in 0..scenario.run(&before, Faults::default()).0.counts().0 {
         let disk = scenario
             .run(&before, Faults { failing: (stop, usize::MAX), ..Default::default() })

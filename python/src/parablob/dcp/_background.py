@@ -1,8 +1,9 @@
 """The thread and the buffers of `async_save`."""
 
-import atexit
+import contextlib
 import copy
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 
+from .. import _pending
+from .._store import Store
 from .._torch import view_key
 from ._saving import as_boxes
 from ._tree import PerRank, Sharded, map_leaves
@@ -20,16 +23,39 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-class _Save(Future[None]):
-    _is_claimed = False
+OWNER = object()
+"""Stands for all of this module's saves in the ledger."""
+
+
+class _Handle(Future[None]):
+    """What the user holds. The ledger watches another future, so that this one can be dropped."""
+
+    def __init__(self, work: "Future[list[str]]", owners: tuple[object, ...]) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        finished = threading.Event()
+        self._save = _pending.Save(owners, finished.is_set, work.result)
+        waiting = [self]
+
+        def pass_on(work: "Future[list[str]]") -> None:
+            if failure := work.exception():
+                waiting.pop().set_exception(failure)
+            else:
+                waiting.pop().set_result(None)
+            finished.set()
+
+        work.add_done_callback(pass_on)
+        _pending.enter(self._save, self)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        failure, self._is_claimed = super().exception(timeout), True
+        failure = super().exception(timeout)
+        with contextlib.suppress(*([type(failure)] if failure else [])):
+            _pending.claim(self._save)
         return failure
 
     def result(self, timeout: float | None = None) -> None:
-        if failure := self.exception(timeout):
-            raise failure
+        super().exception(timeout)
+        _pending.claim(self._save)
 
 
 class Background:
@@ -40,28 +66,13 @@ class Background:
 
     def reset(self) -> None:
         self.thread = ThreadPoolExecutor(1, "parablob-dcp")
-        self.last: _Save | None = None
         self.buffers: dict[str, torch.Tensor] = {}
         self.groups: dict[Any, Any] = {}
 
-    def start(self, work: Callable[[], None]) -> "Future[None]":
-        save = self.last = _Save()
-        save.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                work()
-                save.set_result(None)
-            except BaseException as error:
-                save.set_exception(error)
-
-        self.thread.submit(run)
-        return save
-
-    def wait(self) -> None:
-        """Waits for the last save, and raises its failure unless somebody has had it."""
-        if self.last and not self.last._is_claimed:
-            self.last.result()
+    def start(self, work: Callable[[], list[str]], store: object) -> "Future[None]":
+        """`work` returns the save's warnings. A `Store` reports on it as on its own."""
+        owners = (OWNER, store._owner) if isinstance(store, Store) else (OWNER,)
+        return _Handle(self.thread.submit(work), owners)
 
     def stage(self, state_dict: dict[str, Any]) -> Any:
         old, self.buffers = self.buffers, {}
@@ -105,5 +116,4 @@ class Background:
 
 
 BACKGROUND = Background()
-atexit.register(BACKGROUND.wait)
 os.register_at_fork(after_in_child=BACKGROUND.reset)

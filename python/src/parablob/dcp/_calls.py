@@ -10,10 +10,12 @@ from typing import Any
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from .. import _pending
 from .._errors import DamagedError, Error, InvalidError, MissingError, NotFoundError
-from .._files import PathLike
-from .._store import Metrics, Store
-from ._background import BACKGROUND, is_distributed
+from .._files import PathLike, warn_of
+from .._settings import Metrics
+from .._store import Store
+from ._background import BACKGROUND, OWNER, is_distributed
 from ._loading import LoadPlanner, StorageReader
 from ._saving import SavePlanner, StorageWriter, as_store
 
@@ -48,17 +50,22 @@ def save(
     process_group: Any = None,
 ) -> None:
     """Saves one step from all the ranks. Pass a `Store` for retention, compression or deltas."""
-    BACKGROUND.wait()
+    _pending.wait_for_all(OWNER)
     writer = StorageWriter(path, step, metrics=metrics, replace=replace, pin=pin)
-    _save(state_dict, writer, process_group)
+    warn_of(_save(state_dict, writer, process_group))
+    _pending.report(OWNER, despite=f"step {step} is saved")
 
 
-def _save(state_dict: dict[str, Any], writer: StorageWriter, group: Any) -> None:
+def _save(state_dict: dict[str, Any], writer: StorageWriter, group: Any) -> list[str]:
+    """Returns the warnings."""
+    messages: list[str] = []
+    writer._tell = messages.extend
     try:
         _on_all_ranks(dcp.save, state_dict, group, storage_writer=writer, planner=SavePlanner())
     except MissingError:
         # Another process pruned a step that the parts leaned on.
         _on_all_ranks(dcp.save, state_dict, group, storage_writer=writer, planner=SavePlanner())
+    return messages
 
 
 def async_save(
@@ -73,16 +80,15 @@ def async_save(
 ) -> "Future[None]":
     """Copies the state to the host, and saves it on another thread.
 
-    It first waits for the previous such save, as `save`, `load` and `Store.wait` do, and raises a
-    failure that nobody has asked for. A `process_group` must be one that nothing else uses
-    meanwhile. Ask for the last result before ending the process group.
+    It first waits for the previous such save, as `save`, `load` and `Store.wait` do. Failures
+    and warnings follow the rules of `Store.save_async`. A `process_group` must be one that nothing
+    else uses meanwhile. Ask for the last result before ending the process group.
     """
-    BACKGROUND.wait()
+    _pending.wait_for_all(OWNER)
     writer = StorageWriter(path, step, metrics=metrics, replace=replace, pin=pin)
     group, staged = process_group or BACKGROUND.group(), BACKGROUND.stage(state_dict)
-    future = BACKGROUND.start(lambda: _save(staged, writer, group))
-    if isinstance(path, Store):
-        path._handles.add(future)
+    future = BACKGROUND.start(lambda: _save(staged, writer, group), path)
+    _pending.report(OWNER, despite=f"step {step} is being saved")
     return future
 
 
@@ -122,7 +128,8 @@ def load(
     With no step it resumes from the highest one that every rank can read and verify. A new or
     empty store then gives None, and one with no good step raises.
     """
-    BACKGROUND.wait()
+    _pending.wait_for_all(OWNER)
+    _pending.report(OWNER)
     failure: Error | None = None
     for candidate in reversed(_coordinators_steps(path, process_group)) if step is None else [step]:
         reader, planner = StorageReader(path, candidate), LoadPlanner(cast=cast)

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from .._encode import Encoder
 from .._errors import InvalidError
 from .._files import PathLike, warn_of
 from .._native import Boxes, Tagged
-from .._store import Metrics, Store, label
+from .._settings import Metrics, label
+from .._store import Store
 from .._torch import view_key
 from ._tree import PerRank, Sharded, boxes_of, is_sharded, map_leaves
 
@@ -118,7 +120,8 @@ class StorageWriter(dcp.StorageWriter):
         pin: bool = False,
     ) -> None:
         self._store, self._step = store, step
-        self._label = label(step, metrics, replace, pin)
+        self._tell: Callable[[list[str]], None] = warn_of
+        self._label = label(step, metrics=metrics, replace=replace, pin=pin)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._store = checkpoint_id or self._store
@@ -140,18 +143,17 @@ class StorageWriter(dcp.StorageWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         if not isinstance(planner, SavePlanner):
             raise InvalidError("pass planner=parablob.dcp.SavePlanner(): the default one pickles")
+        rank, ranks = plan.storage_data
         receipt = self._opened.save_part(
-            planner._part(plan.planner_data), Encoder(), self._step, *plan.storage_data
+            planner._part(plan.planner_data), Encoder(), step=self._step, rank=rank, ranks=ranks
         )
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(MetadataIndex("receipt"), len(receipt), receipt)])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        _, messages = self._opened.commit_parts(
-            self._label, [each.storage_data for [each] in results]
-        )
-        warn_of(messages)
+        saved = self._opened.commit_parts(self._label, [each.storage_data for [each] in results])
+        self._tell(saved["warnings"])
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:

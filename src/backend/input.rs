@@ -1,0 +1,162 @@
+//! A file that is open for reading.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::base::error::{Error, IoContext, Result, ensure};
+use crate::flow::MayMap;
+use crate::flow::Scratch;
+use crate::flow::Wanted;
+use crate::memory::{HostBuffer, resize_buffer};
+
+pub(crate) trait ReadFile: Send + Sync {
+    /// Fills `to`, or fails with `UnexpectedEof`.
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()>;
+
+    fn local_file(&self) -> Option<&File> {
+        None
+    }
+
+    /// How much is worth reading for a small request.
+    fn read_ahead(&self) -> usize {
+        64 << 10
+    }
+}
+
+impl ReadFile for bytes::Bytes {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
+        to.copy_from_slice(
+            self.get(offset..offset + to.len()).ok_or(io::ErrorKind::UnexpectedEof)?,
+        );
+        Ok(())
+    }
+}
+
+/// Clones share the open file. Errors name it.
+#[derive(Clone)]
+pub(crate) struct Input(Arc<Opened>);
+
+struct Opened {
+    file: Box<dyn ReadFile>,
+    len: usize,
+    path: PathBuf,
+    /// Never 0, and never reused.
+    id: usize,
+    map: Option<Arc<MmapRaw>>,
+}
+
+impl Input {
+    pub fn new(file: Box<dyn ReadFile>, len: usize, path: PathBuf) -> Self {
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(1);
+        Self(Arc::new(Opened {
+            file,
+            len,
+            path,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            map: None,
+        }))
+    }
+
+    pub fn from_bytes(bytes: bytes::Bytes, path: impl Into<PathBuf>) -> Self {
+        let len = bytes.len();
+        Self::new(Box::new(bytes), len, path.into())
+    }
+
+    /// Maps a local file that was just opened, if the user has allowed that.
+    pub fn mapped_if(mut self, allowed: Option<MayMap>) -> Result<Self> {
+        let opened = Arc::get_mut(&mut self.0).expect("it was just opened");
+        if let Some(file) = allowed.and(opened.file.local_file()) {
+            // SAFETY: a `MayMap` is the promise that the file does not change.
+            let map = unsafe { MmapOptions::new().no_reserve_swap().map_copy(file) }
+                .cannot("map")
+                .map_err(|error| error.in_file(&opened.path))?;
+            opened.map = Some(Arc::new(map.into()));
+        }
+        Ok(self)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// How much is worth reading for a small request.
+    pub fn read_ahead(&self) -> usize {
+        self.0.file.read_ahead()
+    }
+
+    pub fn id(&self) -> usize {
+        self.0.id
+    }
+
+    pub fn locate(&self, error: Error) -> Error {
+        error.in_file(self.path())
+    }
+
+    #[inline]
+    pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        let check = || {
+            let inside = offset.checked_add(len).is_some_and(|end| end <= self.len());
+            ensure!(
+                inside,
+                Truncated,
+                "the file is cut short: it has {} bytes, and {len} are needed at {offset}",
+                self.len()
+            );
+            Ok(())
+        };
+        check().map_err(|error| self.locate(error))
+    }
+
+    pub fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
+        self.check_range(offset, to.len())?;
+        self.0.file.read_at(offset, to).cannot("read").map_err(|error| self.locate(error))
+    }
+
+    /// Checks the range against the file before it allocates.
+    pub fn read_vec(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        self.check_range(offset, len)?;
+        let mut bytes = Vec::new();
+        self.read_at(offset, resize_buffer(&mut bytes, len)?)?;
+        Ok(bytes)
+    }
+
+    /// As [`Input::read_at`], but a series of small reads is served from larger ones.
+    pub fn read_buffered(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        if to.len() <= self.read_ahead() / 2 {
+            self.check_range(offset, to.len())?;
+            let ahead = self.len().min(offset + self.read_ahead());
+            let fetch = |start, block: &mut [u8]| self.read_at(start, block).is_ok();
+            if let Some(bytes) =
+                scratch.gatherer.serve(self.id(), offset..offset + to.len(), ahead, fetch)
+            {
+                to.copy_from_slice(bytes);
+                return Ok(());
+            }
+        }
+        self.read_at(offset, to)
+    }
+
+    /// Says that [`Input::read_buffered`] is about to be asked for these bytes.
+    pub fn announce(&self, offset: usize, len: usize, wanted: &mut Wanted) {
+        if offset.checked_add(len).is_some_and(|end| end <= self.len()) {
+            wanted.add(self.id(), offset..offset + len, self.read_ahead());
+        }
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.0.map.is_some()
+    }
+
+    pub fn mapped(&self, offset: usize, len: usize, alignment: usize) -> Option<HostBuffer> {
+        HostBuffer::mapped(self.0.map.as_ref()?, offset..offset.checked_add(len)?, alignment)
+    }
+}

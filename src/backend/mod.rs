@@ -1,0 +1,217 @@
+//! Where files live: a `Directory` is a local folder or a prefix of a bucket.
+
+mod descriptors;
+mod direct;
+mod disk;
+mod folder;
+mod input;
+mod liveness;
+mod new_file;
+mod real;
+#[cfg(feature = "s3")]
+mod s3;
+mod sibling;
+#[cfg(test)]
+pub(crate) mod simulated;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use disk::Disk;
+use folder::Folder;
+pub(crate) use input::{Input, ReadFile};
+pub(crate) use liveness::{parse_id, temporary_id};
+use real::RealDisk;
+
+use crate::base::error::{IoContext, Result, err};
+
+/// A flat set of named files. Errors name the file.
+pub(crate) trait Directory: Send + Sync {
+    /// What to call a file in messages.
+    fn locate(&self, name: &Path) -> PathBuf;
+
+    fn open(&self, name: &Path) -> Result<Input>;
+
+    /// As `open`, for a shard or a part. It may be opened again for each read, and a read then
+    /// fails if it has changed.
+    fn open_one_of_many(&self, name: &Path) -> Result<Input> {
+        self.open(name)
+    }
+
+    /// The same directory, for a save: a child that is forked meanwhile keeps none of its files open.
+    fn for_saving(self: Arc<Self>) -> Arc<dyn Directory>;
+
+    /// A random id for a new file's name, from which `writer_lock` can tell where it was made.
+    fn new_id(&self) -> u64;
+
+    /// Starts a file that, on commit, takes the place of any other of its name in one step.
+    fn replace(&self, name: &Path, durable: bool) -> Result<Box<dyn Upload>>;
+
+    /// Starts a file whose name was never used. Its commit makes it durable. Where there are
+    /// locks, it holds one until it is dropped.
+    fn create(&self, name: &str) -> Result<Box<dyn Upload>>;
+
+    /// Makes a small file, whole and durable, unless the name is taken: then it returns false.
+    /// After an error the file may or may not be there.
+    fn publish(&self, name: &str, contents: &[u8]) -> Result<bool>;
+
+    /// The names, in any order. A folder that does not exist is `NotFound`.
+    fn list(&self) -> Result<Vec<String>>;
+
+    /// A file that is gone already is no error.
+    fn remove(&self, name: &str) -> Result<()>;
+
+    /// Makes durable whatever others have published.
+    fn sync(&self) -> Result<()>;
+
+    /// Makes the folder, durably, if it is missing.
+    fn prepare(&self) -> Result<()>;
+
+    /// What is known of the lock of the file whose name has this id.
+    fn writer_lock(&self, name: &str, id: u64) -> WriterLock;
+
+    /// When a file was last written, or `None` if it is not there.
+    fn modified(&self, name: &str) -> Result<Option<SystemTime>>;
+
+    fn our_time(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    /// The time that a file would get if it were written now. Finding that out writes one.
+    fn its_time(&self) -> Result<SystemTime>;
+
+    /// Whether a file was last written a day ago, by our clock and by the directory's. One that
+    /// is too full to tell its time goes by ours.
+    fn is_stale(&self, name: &str) -> Result<bool> {
+        let Some(modified) = self.modified(name)? else { return Ok(false) };
+        let is_late =
+            |now: SystemTime| now.duration_since(modified).is_ok_and(|age| age > ABANDONED_AFTER);
+        Ok(is_late(self.our_time()) && self.its_time().ok().is_none_or(is_late))
+    }
+
+    /// Removes those of these files that are temporary, and whose writers are dead.
+    fn sweep_temporaries(&self, names: &[String]) {
+        for name in names.iter().filter(|name| temporary_id(name).is_some()) {
+            if self.is_stale(name).unwrap_or(false) {
+                drop(self.remove(name));
+            }
+        }
+    }
+
+    /// Whether reading is cheap, and nothing under us checks the bytes at rest.
+    fn is_local(&self) -> bool;
+}
+
+/// No save takes this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// A file being written. Dropping it before its commit removes it.
+pub(crate) trait Upload: Write + Send {
+    /// For a replacement: does the slow part of the commit, and frees the buffers and the
+    /// descriptor. Nothing more may be written.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn commit(&mut self) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum WriterLock {
+    Held,
+    /// The writer has certainly finished or died.
+    Released,
+    /// There are no locks, or the writer's would not be seen from here.
+    Unknown,
+}
+
+/// Splits a path into the directory that holds it and its name there.
+pub(crate) fn resolve(path: &Path) -> Result<(Arc<dyn Directory>, PathBuf)> {
+    let (parent, name) = match path.to_str().filter(|_| is_remote(path)) {
+        Some(url) => url
+            .rsplit_once('/')
+            .filter(|(parent, _)| is_remote(parent.as_ref()))
+            .map(|(parent, name)| (parent.as_ref(), name.as_ref())),
+        None => path.file_name().map(|name| (path.parent().unwrap_or(Path::new("")), name)),
+    }
+    .filter(|(_, name)| !name.is_empty())
+    .ok_or_else(|| err!(InvalidInput, "this is not the name of a file").in_file(path))?;
+    Ok((directory(parent)?, name.into()))
+}
+
+/// The scheme and the rest, if the path is a URL.
+fn url(path: &Path) -> Option<(&str, &str)> {
+    path.to_str()?
+        .split_once("://")
+        .filter(|(scheme, _)| scheme.len() > 1 && scheme.bytes().all(|c| c.is_ascii_alphanumeric()))
+}
+
+pub(crate) fn is_remote(path: &Path) -> bool {
+    url(path).is_some()
+}
+
+/// The threads to read with, where 0 is the default. Requests mostly wait, so more than the cores pay.
+pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
+    if requested == 0 && is_remote(path) { 32 } else { requested }
+}
+
+pub(crate) fn directory(path: &Path) -> Result<Arc<dyn Directory>> {
+    match url(path) {
+        // Path libraries fold the two slashes, and the checkpoints would land on the local disk.
+        None if path.starts_with("s3:") => Err(err!(
+            InvalidInput,
+            "an S3 address needs both slashes of s3://; pass it as text, not as a path object"
+        )
+        .in_file(path)),
+        None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
+        #[cfg(feature = "s3")]
+        Some(("s3", location)) => Ok(Arc::new(s3::Prefix::new(location)?)),
+        #[cfg(not(feature = "s3"))]
+        Some(("s3", _)) => Err(err!(Unsupported, "this build lacks the s3 feature").in_file(path)),
+        Some((scheme, _)) => {
+            Err(err!(Unsupported, "{scheme}:// is not supported; only local paths and s3:// are"))
+        }
+    }
+}
+
+/// Starts an atomic replacement of the file at `path`.
+///
+/// A symbolic link is replaced, and what it points to stays: that may be a best checkpoint, or a
+/// file in a cache. A pipe or a device is written to, since renaming over it would destroy it.
+pub(crate) fn create(path: &Path, durable: bool) -> Result<Box<dyn Upload>> {
+    // `/dev/stdout` is a link too, even when it leads to a file.
+    let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+        .iter()
+        .any(|start| path.starts_with(start));
+    if path
+        .metadata()
+        .is_ok_and(|metadata| !metadata.is_file() || is_descriptor && path.is_symlink())
+    {
+        let file = std::fs::File::create(path).cannot("write");
+        return Ok(Box::new(std::io::BufWriter::new(file.map_err(|error| error.in_file(path))?)));
+    }
+    let (directory, name) = resolve(path)?;
+    directory.replace(&name, durable)
+}
+
+impl Upload for std::io::BufWriter<std::fs::File> {
+    fn commit(&mut self) -> Result<()> {
+        self.flush().cannot("write")
+    }
+}
+
+/// Checks that a name found in one file can only mean a file at or below that file's folder.
+pub(crate) fn confined(name: &str) -> Result<&Path> {
+    use std::path::Component::{CurDir, Normal};
+    let path = Path::new(name);
+    let stays = path.components().all(|part| matches!(part, Normal(_) | CurDir))
+        && path.file_name().is_some()
+        && !name.contains(['\\', '\0']);
+    if stays {
+        Ok(path)
+    } else {
+        Err(err!(Damaged, "it refers to \"{name}\", which is not a file in its folder"))
+    }
+}

@@ -1,0 +1,85 @@
+//! A local file from its creation until it is whole under a name.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::direct::DirectWriter;
+use super::disk::{Access, Disk, DiskFile, Lock};
+
+/// It holds its lock until it is dropped.
+pub(super) struct NewFile {
+    /// Until the file is finished.
+    writer: Option<Box<dyn Write + Send>>,
+    file: Arc<dyn DiskFile>,
+    /// The name that the file is yet to be given.
+    unnamed: Option<PathBuf>,
+    durable: bool,
+}
+
+impl NewFile {
+    pub fn create(disk: &dyn Disk, path: &Path, durable: bool) -> io::Result<Self> {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let (file, unnamed) = match disk.open(folder, Access::CreateUnnamed) {
+            Ok(file) => (file, Some(path.to_owned())),
+            Err(_) => (disk.open(path, Access::CreateNew)?, None),
+        };
+        // A file system without locks refuses them to collectors too. One that only failed to give
+        // this lock would let a collector take the file, and the commit would then not find it.
+        drop(file.lock(Lock::Wait));
+        // A collector may have come between the name and the lock, and taken it for a dead writer's.
+        let is_gone = |error: io::Error| error.kind() == io::ErrorKind::NotFound;
+        let file = match unnamed.is_none() && disk.stat(path).is_err_and(is_gone) {
+            true => disk
+                .open(path, Access::CreateNew)
+                .inspect(|new| drop(new.lock(Lock::Wait)))
+                .unwrap_or(file),
+            false => file,
+        };
+        let file = Arc::<dyn DiskFile>::from(file);
+        let writer: Box<dyn Write + Send> = match durable {
+            true => Box::new(DirectWriter::new(file.clone())),
+            false => Box::new(BufWriter::with_capacity(256 << 10, Appender(file.clone(), 0))),
+        };
+        Ok(Self { writer: Some(writer), file, unnamed, durable })
+    }
+
+    pub fn file(&self) -> &dyn DiskFile {
+        &*self.file
+    }
+
+    /// After this the file is whole under its name, and synced if it was made durable.
+    /// Its folder is not synced.
+    pub fn finish(&mut self) -> io::Result<()> {
+        let Some(mut writer) = self.writer.take() else { return Ok(()) };
+        writer.flush()?;
+        drop(writer);
+        let sync = || if self.durable { self.file.sync() } else { Ok(()) };
+        sync()?;
+        self.file.close_duplicate()?;
+        if let Some(path) = self.unnamed.take() {
+            self.file.give_name(&path)?;
+            // The link count has changed. The slow sync came first, while a kill left nothing.
+            sync()?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.as_mut().expect("nothing is written after the end").write(bytes)
+    }
+}
+
+struct Appender(Arc<dyn DiskFile>, usize);
+
+impl Write for Appender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_at(self.1, bytes)?;
+        self.1 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

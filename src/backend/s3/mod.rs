@@ -1,0 +1,235 @@
+//! A prefix of an S3 bucket, as a directory.
+
+mod client;
+mod upload;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use object_store::aws::AmazonS3;
+use object_store::path::Path as Key;
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+
+use super::liveness::temporary_name;
+use super::{Directory, Input, ReadFile, Upload, WriterLock};
+use crate::base::error::{ErrorKind, Result, ensure, err};
+use crate::base::hash::random_id;
+use client::Bucket;
+use upload::ObjectUpload;
+
+pub(super) struct Prefix {
+    bucket: Arc<Bucket>,
+    prefix: String,
+}
+
+#[derive(Clone)]
+struct Object {
+    bucket: Arc<Bucket>,
+    key: Key,
+    url: PathBuf,
+}
+
+impl Prefix {
+    /// `location` is `bucket/prefix`.
+    pub fn new(location: &str) -> Result<Self> {
+        let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
+        let is_name = !bucket.is_empty()
+            && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        ensure!(
+            is_name,
+            InvalidInput,
+            "an S3 address is s3://bucket/prefix, with no credentials in it"
+        );
+        Ok(Self {
+            bucket: Arc::new(Bucket::new(bucket)),
+            prefix: prefix.trim_end_matches('/').into(),
+        })
+    }
+
+    fn object(&self, name: impl AsRef<Path>) -> Result<Object> {
+        let url = self.locate(name.as_ref());
+        let name = name.as_ref().to_string_lossy();
+        let key = Key::parse(format!("{}/{}", self.prefix, name.trim_start_matches("./")));
+        Ok(Object {
+            bucket: self.bucket.clone(),
+            key: key.map_err(|cause| err!(InvalidInput, "{cause}").in_file(&url))?,
+            url,
+        })
+    }
+
+    /// A server that ignores `If-None-Match` would let two writers both win, so it is tried once.
+    fn expect_conditional_puts(&self) -> Result<()> {
+        let known = &self.bucket.client()?.has_conditional_puts;
+        if !known.load(Relaxed) {
+            let name = temporary_name(random_id());
+            let empty = Bytes::new();
+            let probe = self.object(&name)?;
+            let overwrote = probe.create(&empty).and_then(|_| probe.create(&empty));
+            drop(self.remove(&name));
+            ensure!(
+                !overwrote?,
+                Unsupported,
+                "the server has no conditional puts (If-None-Match), which a store needs"
+            );
+            known.store(true, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+impl Object {
+    fn request<T: Send + 'static, F>(
+        &self,
+        action: &str,
+        request: impl Fn(Arc<AmazonS3>, Key) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        self.bucket
+            .request(action, |s3| request(s3, self.key.clone()))
+            .map_err(|error| error.in_file(&self.url))
+    }
+
+    fn head(&self) -> Result<ObjectMeta> {
+        self.request("open", |s3, key| async move { s3.head(&key).await })
+    }
+
+    fn open(&self) -> Result<Input> {
+        let ObjectMeta { size, e_tag, .. } = self.head()?;
+        Ok(Input::new(
+            Box::new(OpenObject { object: self.clone(), e_tag }),
+            size as usize,
+            self.url.clone(),
+        ))
+    }
+
+    fn create(&self, contents: &Bytes) -> Result<bool> {
+        let created = self.request("write", |s3, key| {
+            let contents = contents.clone();
+            async move { s3.put_opts(&key, contents.into(), PutMode::Create.into()).await }
+        });
+        match created {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+}
+
+struct OpenObject {
+    object: Object,
+    /// Every read is of the version that was opened.
+    e_tag: Option<String>,
+}
+
+impl ReadFile for OpenObject {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
+        if to.is_empty() {
+            return Ok(());
+        }
+        let range = offset as u64..(offset + to.len()) as u64;
+        let bytes = self.object.request("read", |s3, key| {
+            let options = GetOptions {
+                if_match: self.e_tag.clone(),
+                range: Some(range.clone().into()),
+                ..Default::default()
+            };
+            async move { s3.get_opts(&key, options).await?.bytes().await }
+        });
+        io::Read::read_exact(&mut &bytes.map_err(io::Error::other)?[..], to)
+    }
+
+    fn read_ahead(&self) -> usize {
+        1 << 20
+    }
+}
+
+impl Directory for Prefix {
+    fn locate(&self, name: &Path) -> PathBuf {
+        let parts = [&self.bucket.name, &self.prefix, &*name.to_string_lossy()].map(str::to_owned);
+        format!(
+            "s3://{}",
+            parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+        )
+        .into()
+    }
+
+    fn open(&self, name: &Path) -> Result<Input> {
+        self.object(name)?.open()
+    }
+
+    fn replace(&self, name: &Path, _: bool) -> Result<Box<dyn Upload>> {
+        Ok(Box::new(ObjectUpload::new(self.object(name)?)))
+    }
+
+    fn create(&self, name: &str) -> Result<Box<dyn Upload>> {
+        self.expect_conditional_puts()?;
+        self.replace(name.as_ref(), true)
+    }
+
+    fn publish(&self, name: &str, contents: &[u8]) -> Result<bool> {
+        self.expect_conditional_puts().map_err(|error| error.in_file(self.locate("".as_ref())))?;
+        self.object(name)?.create(&Bytes::copy_from_slice(contents))
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        let found = self
+            .object("")?
+            .request("list", |s3, key| async move { s3.list_with_delimiter(Some(&key)).await })?;
+        let keys =
+            found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
+        Ok(keys.filter_map(|key| key.filename().map(str::to_owned)).collect())
+    }
+
+    fn remove(&self, name: &str) -> Result<()> {
+        match self.object(name)?.request("remove", |s3, key| async move { s3.delete(&key).await }) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
+    /// What S3 shows is durable.
+    fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// A prefix needs no making.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn for_saving(self: Arc<Self>) -> Arc<dyn Directory> {
+        self
+    }
+
+    fn new_id(&self) -> u64 {
+        random_id()
+    }
+
+    fn writer_lock(&self, _: &str, _: u64) -> WriterLock {
+        WriterLock::Unknown
+    }
+
+    fn modified(&self, name: &str) -> Result<Option<SystemTime>> {
+        match self.object(name)?.head() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            found => Ok(Some(found?.last_modified.into())),
+        }
+    }
+
+    fn its_time(&self) -> Result<SystemTime> {
+        let name = temporary_name(random_id());
+        let probe = self.object(&name)?;
+        let found = probe.create(&Bytes::new()).and_then(|_| probe.head());
+        drop(self.remove(&name));
+        Ok(found?.last_modified.into())
+    }
+
+    fn is_local(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,11 @@
+//! What every other module stands on.
+
+pub(crate) mod copy;
+pub(crate) mod error;
+pub(crate) mod hash;
+pub(crate) mod limits;
+pub(crate) mod parallel;
+pub(crate) mod progress;
+pub(crate) mod simd;
+pub(crate) mod sync;
+pub(crate) mod wire;

@@ -1,0 +1,44 @@
+//! Watching and stopping long work.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use crate::base::error::{Result, ensure};
+
+/// A shared count of the bytes of values read or saved so far, and a way to stop the work.
+///
+/// Give a clone to the options of an open or a save, and poll yours from another thread.
+#[derive(Clone, Debug, Default)]
+pub struct Progress(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    bytes: AtomicU64,
+    cancelled: AtomicBool,
+}
+
+impl Progress {
+    /// Starts at zero.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The bytes handled so far, counted uncompressed.
+    pub fn bytes(&self) -> u64 {
+        self.0.bytes.load(Relaxed)
+    }
+
+    /// Makes the work fail soon with [`Cancelled`](crate::ErrorKind::Cancelled).
+    /// A save that is cancelled leaves its destination as it was.
+    pub fn cancel(&self) {
+        self.0.cancelled.store(true, Relaxed);
+    }
+}
+
+pub(crate) fn advance(progress: Option<&Progress>, bytes: usize) -> Result<()> {
+    if let Some(Progress(shared)) = progress {
+        shared.bytes.fetch_add(bytes as u64, Relaxed);
+        ensure!(!shared.cancelled.load(Relaxed), Cancelled, "cancelled");
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! Reading blobs into new memory, or into blobs that exist.
+
+use super::overlap::into_rounds;
+use super::{BlobReader, Named, Scratch, batches};
+use crate::base::error::Result;
+use crate::base::parallel;
+use crate::blob::RawBlob;
+use crate::device::STAGING_BYTES;
+use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, SyncedMemory};
+
+enum Destination<'a> {
+    Host(&'a mut [u8]),
+    Device(&'a GpuViewMut<'a, u8>),
+    /// The values are there already, and only need checking.
+    Mapped(&'a [u8]),
+}
+
+/// Moves each blob to its destination. A span is checked by the thread that read it, while it is
+/// still in that core's cache.
+fn fill<'a>(
+    threads: usize,
+    work: impl Iterator<Item = (&'a BlobReader<'a>, Destination<'a>)> + Send,
+) -> Result<()> {
+    let spans = work.flat_map(|(reader, mut rest)| {
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            let range = (start < reader.blob.size()).then(|| start..reader.span_end(start))?;
+            start = range.end;
+            let part = match &mut rest {
+                Destination::Host(bytes) => Destination::Host(bytes.split_off_mut(..range.len())?),
+                Destination::Device(view) => Destination::Device(view),
+                Destination::Mapped(bytes) => Destination::Mapped(&bytes[range.clone()]),
+            };
+            Some((reader, range, part))
+        })
+    });
+    parallel::for_each(
+        threads,
+        batches(spans, |(_, range, _)| range.len()),
+        |batch, scratch: &mut Scratch| {
+            scratch.expect(batch.iter().map(|(reader, range, _)| (*reader, range.clone())));
+            batch.into_iter().try_for_each(|(reader, range, part)| match part {
+                Destination::Host(bytes) => reader.read_at(range.start, bytes, scratch),
+                Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
+                Destination::Device(view) if range.len() <= STAGING_BYTES => view
+                    .upload_with(range.start, range.len(), |pinned| {
+                        reader.read_at(range.start, pinned, scratch)
+                    })
+                    .map_err(|error| reader.locate(error)),
+                Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
+                    reader.read_at(range.start, bytes, scratch)?;
+                    view.upload(range.start, bytes).map_err(|error| reader.locate(error))
+                }),
+            })
+        },
+    )
+}
+
+fn open_all<'a>(blobs: impl Iterator<Item = &'a Named<'a>>) -> Result<Vec<BlobReader<'a>>> {
+    blobs.map(|(name, blob)| BlobReader::open(name, blob)).collect()
+}
+
+/// The threads for reading or checking `bytes` of these blobs.
+fn load_threads(readers: &[BlobReader<'_>], bytes: usize) -> usize {
+    let requested = readers.iter().map(|reader| reader.blob.settings().threads).max();
+    parallel::threads_for(requested.unwrap_or(0), bytes)
+}
+
+/// Memory with each blob's values: an alias, the file's own pages, or new memory.
+pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
+    // Opening a blob checks its size against the file, so that comes before any allocation.
+    let readers = open_all(blobs.iter().filter(|(_, blob)| blob.memory().is_none()))?;
+    let mapped: Vec<_> = readers.iter().map(BlobReader::mapped).collect();
+    let mut arena = Arena::new(
+        readers
+            .iter()
+            .zip(&mapped)
+            .filter(|(_, pages)| pages.is_none())
+            .map(|(reader, _)| reader.blob.size()),
+    );
+    let mut buffers = Vec::with_capacity(readers.len());
+    for (reader, pages) in readers.iter().zip(mapped) {
+        buffers.push(
+            pages
+                .map_or_else(|| arena.zeroed(reader.blob.size()), Ok)
+                .map_err(|error| reader.locate(error))?,
+        );
+    }
+    let touched = readers
+        .iter()
+        .zip(&buffers)
+        .filter(|(reader, buffer)| buffer.is_writable() || reader.blob.settings().verify);
+    let threads = load_threads(&readers, touched.map(|(_, buffer)| buffer.len()).sum());
+    let destinations = buffers.iter_mut().map(|buffer| {
+        if buffer.is_writable() {
+            Destination::Host(buffer.bytes_mut())
+        } else {
+            Destination::Mapped(buffer.bytes())
+        }
+    });
+    fill(threads, readers.iter().zip(destinations))?;
+    let mut buffers = buffers.into_iter();
+    let memory_of = |(_, blob): &Named<'_>| match blob.memory() {
+        Some(memory) => memory.alias(),
+        None => SyncedMemory::from_host(buffers.next().expect("one for each reader")),
+    };
+    Ok(blobs.iter().map(memory_of).collect())
+}
+
+enum View {
+    Host(CpuViewMut<'static, u8>),
+    Device(GpuViewMut<'static, u8>),
+}
+
+/// A blob, and the target of its type and shape that it is to fill.
+pub(crate) type Pair<'a> = (Named<'a>, &'a RawBlob);
+
+/// Fills each target, on the side where it lives. Targets may share memory if their values agree.
+pub(crate) fn fill_targets(pairs: Vec<Pair<'_>>) -> Result<()> {
+    let rounds = into_rounds(pairs)?;
+    let readers = rounds.iter().map(|round| open_all(round.iter().map(|(source, _)| source)));
+    let readers = readers.collect::<Result<Vec<_>>>()?;
+    // Taking a write-only view gives up the old values, so none is taken until all can be.
+    for ((name, _), RawBlob { memory, .. }) in rounds.iter().flatten() {
+        memory.reserve(memory.lives_on_device()).map_err(|error| error.in_blob(name))?;
+    }
+    rounds.iter().zip(&readers).try_for_each(|(round, readers)| fill_round(round, readers))
+}
+
+fn fill_round(pairs: &[Pair<'_>], readers: &[BlobReader<'_>]) -> Result<()> {
+    let mut views = Vec::with_capacity(pairs.len());
+    for ((name, _), RawBlob { form, memory, .. }) in pairs {
+        let view = match memory.lives_on_device() {
+            true => {
+                memory.lend().write_device(form.bytes, None, Intent::Overwrite).map(View::Device)
+            }
+            false => memory.lend().write_host(form.bytes, Intent::Overwrite).map(View::Host),
+        };
+        views.push(view.map_err(|error| error.in_blob(name))?);
+    }
+    let destinations = views.iter_mut().map(|view| match view {
+        View::Host(view) => Destination::Host(view),
+        View::Device(view) => Destination::Device(view),
+    });
+    let bytes = readers.iter().map(|reader| reader.blob.size()).sum();
+    fill(load_threads(readers, bytes), readers.iter().zip(destinations))
+}

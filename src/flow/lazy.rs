@@ -1,0 +1,205 @@
+//! A blob in a state tree.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::source::{LoneSource, ReadSettings};
+use super::{Origin, Reader, Source, read_all};
+use crate::base::error::{Error, Result};
+use crate::blob::{AnyBlob, Blob};
+use crate::memory::SyncedMemory;
+use crate::types::dtype::DType;
+use crate::types::element::Contents;
+use crate::types::shape::Form;
+
+/// A reference to a blob's values, in memory or in a file. Its type and shape are at hand;
+/// its values are read on request. Clones refer to the same values.
+#[derive(Clone)]
+pub struct LazyBlob {
+    pub(crate) form: Form,
+    pub(crate) version: Option<i64>,
+    pub(super) backing: Backing,
+}
+
+pub(super) enum Backing {
+    Memory(SyncedMemory),
+    Stored(Arc<dyn Source>, usize),
+    Derived(Arc<Derived>),
+}
+
+/// A cast or a slice. Its input lies in the open, so that a snapshot can replace it.
+pub(super) struct Derived {
+    pub input: LazyBlob,
+    pub wrap: Arc<Wrap>,
+}
+
+type Wrap = dyn Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync;
+
+impl Clone for Backing {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Memory(memory) => Self::Memory(memory.alias()),
+            Self::Stored(source, slot) => Self::Stored(source.clone(), *slot),
+            Self::Derived(derived) => Self::Derived(derived.clone()),
+        }
+    }
+}
+
+impl LazyBlob {
+    pub(crate) fn stored(
+        form: Form,
+        version: Option<i64>,
+        source: Arc<dyn Source>,
+        slot: usize,
+    ) -> Self {
+        Self { form, version, backing: Backing::Stored(source, slot) }
+    }
+
+    /// A blob of a foreign file.
+    pub(crate) fn from_reader(
+        form: Form,
+        origin: &Arc<Origin>,
+        name: &str,
+        reader: Arc<dyn Reader>,
+    ) -> Self {
+        let source = LoneSource { origin: origin.clone(), name: name.to_owned(), reader };
+        Self::stored(form, None, Arc::new(source), 0)
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.form.dtype
+    }
+
+    /// The length of each axis, in elements.
+    pub fn shape(&self) -> &[usize] {
+        &self.form.dims
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.form.count()
+    }
+
+    /// The size of the elements in bytes, uncompressed.
+    pub fn size(&self) -> usize {
+        self.form.bytes
+    }
+
+    /// The blob's [version](Blob::version).
+    pub fn version(&self) -> Option<i64> {
+        self.version
+    }
+
+    /// Whether the two are the same storage, and so are saved once and loaded as aliases.
+    pub fn is_tied_to(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+
+    /// A number that is the same for [tied](Self::is_tied_to) blobs, and different for all
+    /// others, for as long as they live.
+    pub fn storage_id(&self) -> u128 {
+        crate::base::hash::hash(bytemuck::bytes_of(&self.identity()))
+    }
+
+    /// Reads and verifies the values. A blob that is in memory gives an alias.
+    pub fn read(&self) -> Result<AnyBlob> {
+        let memory = read_all(&[(String::new(), self)])?.pop().expect("one for each blob");
+        Ok(AnyBlob::from_parts(self.form.clone(), self.version, memory))
+    }
+
+    /// A blob whose values `wrap` makes from this one's. Errors have this one's file and name.
+    pub(crate) fn derive(
+        &self,
+        form: Form,
+        wrap: impl Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync + 'static,
+    ) -> Self {
+        let derived = Derived { input: self.clone(), wrap: Arc::new(wrap) };
+        Self { form, version: self.version, backing: Backing::Derived(Arc::new(derived)) }
+    }
+
+    /// The blob that this one is derived from in the end, or else itself.
+    pub(super) fn underlying(&self) -> &Self {
+        match &self.backing {
+            Backing::Derived(derived) => derived.input.underlying(),
+            _ => self,
+        }
+    }
+
+    /// Its position among the storages of its file.
+    pub(crate) fn slot(&self) -> Option<usize> {
+        match self.backing {
+            Backing::Stored(_, slot) => Some(slot),
+            _ => None,
+        }
+    }
+
+    /// Aliases whose sizes differ, after one of them shrank, count as separate storages.
+    pub(crate) fn identity(&self) -> [usize; 4] {
+        let (owner, slot) = match &self.backing {
+            Backing::Memory(memory) => (memory.identity(), 0),
+            Backing::Stored(source, slot) => (Arc::as_ptr(source).addr(), *slot),
+            Backing::Derived(derived) => (Arc::as_ptr(derived).addr(), 0),
+        };
+        [owner, slot, self.form.bytes, self.form.dtype as usize]
+    }
+
+    /// This blob's shape and version over other values.
+    pub(super) fn with_backing(&self, backing: Backing) -> Self {
+        Self { form: self.form.clone(), version: self.version, backing }
+    }
+
+    pub(crate) fn in_memory(&self, memory: SyncedMemory) -> Self {
+        self.with_backing(Backing::Memory(memory))
+    }
+
+    /// The memory, if the values lie in one as they are.
+    pub(super) fn memory(&self) -> Option<&SyncedMemory> {
+        match &self.backing {
+            Backing::Memory(memory) => Some(memory),
+            _ => None,
+        }
+    }
+
+    /// The file that the values come from in the end, and their position there.
+    fn source(&self) -> Option<(&dyn Source, usize)> {
+        match &self.underlying().backing {
+            Backing::Stored(source, slot) => Some((&**source, *slot)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn origin(&self) -> Option<&Arc<Origin>> {
+        self.source().map(|(source, _)| source.origin())
+    }
+
+    pub(crate) fn settings(&self) -> &ReadSettings {
+        self.origin().map_or(&ReadSettings::DEFAULT, |origin| &origin.settings)
+    }
+
+    /// Adds to an error the file that this blob is in, and its name there.
+    pub(crate) fn locate(&self, error: Error) -> Error {
+        let Some((source, slot)) = self.source() else { return error };
+        let error = source.origin().locate(error);
+        match source.name(slot) {
+            name if name.is_empty() => error,
+            name => error.in_blob(&name),
+        }
+    }
+}
+
+impl<T: Contents> From<&Blob<T>> for LazyBlob {
+    fn from(blob: &Blob<T>) -> Self {
+        Self {
+            form: blob.raw.form.clone(),
+            version: blob.version(),
+            backing: Backing::Memory(blob.raw.memory.alias()),
+        }
+    }
+}
+
+impl fmt::Debug for LazyBlob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LazyBlob({})", self.form)
+    }
+}

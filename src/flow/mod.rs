@@ -1,0 +1,50 @@
+//! Lazy blobs, and moving their values from a source to a sink or a target.
+//!
+//! Nothing here knows the tree of a state: it works on lists of named blobs.
+
+mod access;
+mod chunk_cache;
+mod fill;
+mod findings;
+mod gather;
+mod lazy;
+mod overlap;
+mod scratch;
+mod slice;
+mod snapshot;
+mod source;
+mod stream;
+
+use std::collections::HashMap;
+
+pub(crate) use access::BlobReader;
+pub(crate) use chunk_cache::{ChunkCache, ChunkKey, Wait};
+pub(crate) use fill::{fill_targets, read_all};
+pub(crate) use findings::Findings;
+pub(crate) use gather::Wanted;
+pub use lazy::LazyBlob;
+pub(crate) use scratch::Scratch;
+pub(crate) use snapshot::{memory_sizes, snapshot_all};
+pub(crate) use source::{MayMap, Origin, ReadSettings, Reader, Source, chunk_bytes};
+pub(crate) use stream::{Span, batches, stream, visit_unordered};
+
+/// A blob and its flat name.
+pub(crate) type Named<'a> = (String, &'a LazyBlob);
+
+/// Finds ties: gives the first blob of each storage, and for every blob its storage's position.
+pub(crate) fn distinct<'a>(blobs: Vec<Named<'a>>) -> (Vec<Named<'a>>, Vec<usize>) {
+    let mut positions = HashMap::with_capacity(blobs.len());
+    let mut storages = Vec::with_capacity(blobs.len());
+    let place = |(name, blob): Named<'a>| {
+        *positions.entry(blob.identity()).or_insert_with(|| {
+            storages.push((name, blob));
+            storages.len() - 1
+        })
+    };
+    let ties = blobs.into_iter().map(place).collect();
+    (storages, ties)
+}
+
+pub(crate) fn total_bytes(blobs: &[Named<'_>]) -> usize {
+    blobs.iter().fold(0, |total, (_, blob)| total.saturating_add(blob.size()))
+}

@@ -1,0 +1,11 @@
+//! The front door: a name becomes a source or a sink.
+
+mod export;
+mod open;
+mod save;
+mod shards;
+mod writer;
+
+pub use open::{OpenOptions, load, open, open_mapped};
+pub use save::{ExportReport, SaveOptions, save};
+pub use writer::{FileSink, Writer};

@@ -1,0 +1,192 @@
+//! Opening a checkpoint of any format.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::backend::{self, Directory, Input};
+use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::limits::Limits;
+use crate::base::progress::Progress;
+use crate::checkpoint::Checkpoint;
+use crate::flow::MayMap;
+use crate::flow::ReadSettings;
+use crate::format::PblobFile;
+use crate::interop::{self, Format, Opening};
+use crate::state::State;
+use crate::store::{Store, StoreOptions};
+
+/// Opens a checkpoint, whose format is told from its contents. Only its index is read.
+///
+/// `path` may also be the folder of a Hugging Face model, or a step of a [`Store`], written
+/// `STORE@STEP` or `STORE@latest`.
+///
+/// ```
+/// # use parablob::{Blob, State};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.pblob");
+/// # let mut state = State::new();
+/// # state.insert("fc.weight", Blob::from(vec![1.0f32, 2.0]))?;
+/// # parablob::save(&state, &path)?;
+/// let file = parablob::open(&path)?;
+/// let weight: Blob<f32> = file.get("fc.weight")?; // read and verified now
+/// # assert_eq!(weight.to_vec()?, [1.0, 2.0]);
+/// # Ok::<(), parablob::Error>(())
+/// ```
+pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
+    OpenOptions::new().open(path)
+}
+
+/// Opens a checkpoint and reads all of it into memory: see [`State::load`].
+pub fn load(path: impl AsRef<Path>) -> Result<State> {
+    open(path)?.load()
+}
+
+/// As [`open`], but blobs use the file's own pages. See [`OpenOptions::open_mapped`].
+///
+/// # Safety
+/// As for [`OpenOptions::open_mapped`].
+pub unsafe fn open_mapped(path: impl AsRef<Path>) -> Result<Checkpoint> {
+    // SAFETY: the caller's promise.
+    unsafe { OpenOptions::new().open_mapped(path) }
+}
+
+/// How to open and read a checkpoint.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct OpenOptions {
+    pub(crate) settings: ReadSettings,
+    format: Option<Format>,
+}
+
+impl OpenOptions {
+    /// The defaults: verified, on all cores, with the format told from the contents.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether values are checked against their checksums before they are seen. Default: true.
+    pub fn verify(mut self, verify: bool) -> Self {
+        self.settings.verify = verify;
+        self
+    }
+
+    /// Reads the file as this format.
+    pub fn format(mut self, format: Format) -> Self {
+        self.format = Some(format);
+        self
+    }
+
+    /// The most threads that one read uses. The default, 0, is one for each core, up to 16.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = threads;
+        self
+    }
+
+    /// Replaces the default limits.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.settings.limits = limits;
+        self
+    }
+
+    /// Counts the bytes of values read from the checkpoint, and lets reads be cancelled.
+    pub fn progress(mut self, progress: &Progress) -> Self {
+        self.settings.progress = Some(progress.clone());
+        self
+    }
+
+    /// Opens a file. A file that is changed or cut short afterwards gives errors, never a crash.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        let path = path.as_ref();
+        if let Some(step) = self.open_step(path)? {
+            return Ok(step);
+        }
+        let (directory, name) = backend::resolve(&model_file(path)?)?;
+        let input = directory.open(&name).map_err(|error| match error.kind() {
+            ErrorKind::NotFound if Store::exists(path) => whole_store(path),
+            _ => error,
+        })?;
+        let threads = backend::reading_threads(path, self.settings.threads);
+        self.clone()
+            .threads(threads)
+            .open_input(input.mapped_if(self.settings.map)?, Some(directory))
+    }
+
+    /// Opens a file so that its uncompressed blobs are the file's own pages, with no copy.
+    /// They are verified when they are fetched, and copied when they are first written.
+    /// The mapping is private, so nothing that is done to its pages reaches the file.
+    ///
+    /// # Safety
+    /// The file must not be changed in place or truncated while the checkpoint or any blob from
+    /// it lives. Replacing it with [`save`](crate::save), or deleting it, is fine.
+    pub unsafe fn open_mapped(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
+        let mut options = self.clone();
+        // SAFETY: the caller's promise.
+        options.settings.map = Some(unsafe { MayMap::new() });
+        options.open(path)
+    }
+
+    /// Opens a file that is in memory, such as one received over a network.
+    pub fn open_bytes(&self, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Checkpoint> {
+        self.open_input(Input::from_bytes(bytes::Bytes::from_owner(bytes), "(memory)"), None)
+    }
+
+    /// Opens `STORE@STEP` or `STORE@latest`. A file that really has such a name comes first.
+    fn open_step(&self, path: &Path) -> Result<Option<Checkpoint>> {
+        let Some((store, step)) = path.to_str().and_then(|path| path.rsplit_once('@')) else {
+            return Ok(None);
+        };
+        if step != "latest" && step.parse::<u64>().is_err() || path.exists() {
+            return Ok(None);
+        }
+        StoreOptions::reading(&self.settings).open(store)?.open_listed(step.parse().ok()).map(Some)
+    }
+
+    fn open_input(
+        &self,
+        input: Input,
+        directory: Option<Arc<dyn Directory>>,
+    ) -> Result<Checkpoint> {
+        let opening =
+            Opening { input: &input, settings: &self.settings, directory: directory.as_ref() };
+        let format = self
+            .format
+            .map_or_else(|| interop::detect(&opening), Ok)
+            .map_err(|error| input.locate(error))?;
+        if format == Format::Pblob {
+            let (file, state) = PblobFile::open(input, directory, &self.settings)?;
+            return Ok(Checkpoint::from_pblob(file, state));
+        }
+        let imported = interop::read(format, &opening).map_err(|error| input.locate(error))?;
+        Ok(Checkpoint::from_import(imported, format, input.path(), &self.settings))
+    }
+}
+
+/// The file to open for a path that may be a model's folder.
+fn model_file(path: &Path) -> Result<PathBuf> {
+    // In the order of transformers, so that both read the same weights.
+    const USUAL: [&str; 8] = [
+        "model.safetensors",
+        "model.safetensors.index.json",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+        "adapter_model.safetensors",
+        "diffusion_pytorch_model.safetensors.index.json",
+        "diffusion_pytorch_model.safetensors",
+        "model.pblob",
+    ];
+    if !path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let found = USUAL.iter().map(|name| path.join(name)).find(|file| file.exists());
+    found.ok_or_else(|| match Store::exists(path) {
+        true => whole_store(path),
+        false => {
+            err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")).in_file(path)
+        }
+    })
+}
+
+fn whole_store(path: &Path) -> Error {
+    err!(InvalidInput, "this is a store; name a step, as in {}@latest", path.display())
+        .in_file(path)
+}

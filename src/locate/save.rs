@@ -1,0 +1,153 @@
+//! Saving a whole state, in our format or another.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use crate::backend;
+use crate::base::error::{IoContext, Result, ensure};
+use crate::base::limits::Limits;
+use crate::base::progress::Progress;
+use crate::flow::ReadSettings;
+use crate::format::{Encoder, WriteSettings};
+use crate::interop::{self, Flat, Format, Opening};
+use crate::state::State;
+
+/// Saves a state as a `.pblob` file, whatever the extension of `path`.
+///
+/// The save is atomic and durable. Whenever the process or the machine stops, `path` holds all
+/// of the old file or all of the new, and once this returns it holds the new one. An error leaves
+/// the old file, with one exception that its message names: the last step, syncing the folder.
+///
+/// ```
+/// use parablob::{Blob, State};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.pblob");
+///
+/// let mut state = State::new();
+/// state.insert("fc.weight", Blob::<f32>::zeros([784, 256])?)?;
+/// state.insert("epoch", 3)?;
+/// parablob::save(&state, &path)?;
+/// assert_eq!(parablob::open(&path)?.get::<u32>("epoch")?, 3);
+/// # Ok::<(), parablob::Error>(())
+/// ```
+pub fn save(state: &State, path: impl AsRef<Path>) -> Result<()> {
+    SaveOptions::new().save(state, path)
+}
+
+/// How to save. In one release, a state and options give the same bytes on any number of threads.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SaveOptions {
+    pub(crate) settings: WriteSettings,
+    template: Option<PathBuf>,
+}
+
+/// What became of a state in another format.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExportReport {
+    /// What the format could not hold: the flat names of plain values, then versions and metadata.
+    pub left_out: Vec<String>,
+    /// The blobs of the [template](SaveOptions::template) for which the state had no new values.
+    pub kept_from_template: Vec<String>,
+}
+
+impl SaveOptions {
+    /// The defaults: uncompressed, durable, on all cores.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether to compress, without loss. Trained bf16 shrinks to about 67%, and f32 to 83%.
+    /// Compressed blobs cannot be mapped.
+    pub fn compress(mut self, compress: bool) -> Self {
+        self.settings.compress = compress;
+        self
+    }
+
+    /// Whether to wait for the disk. Default: true. Without that, a save still survives the
+    /// death of the process, but a power cut may lose both the new file and the old.
+    pub fn durable(mut self, durable: bool) -> Self {
+        self.settings.durable = durable;
+        self
+    }
+
+    /// The most threads that hash and compress. The default, 0, is one for each core, up to 16.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = threads;
+        self
+    }
+
+    /// Replaces the default limits. A file that needs higher ones must be opened with them too.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.settings.limits = limits;
+        self
+    }
+
+    /// Counts the bytes of values saved, and lets the save be cancelled.
+    pub fn progress(mut self, progress: &Progress) -> Self {
+        self.settings.progress = Some(progress.clone());
+        self
+    }
+
+    /// For writing a `.caffemodel`: the model that is copied, with the state's values in place
+    /// of its own. Each blob must have a counterpart there, of its name, type and shape.
+    pub fn template(mut self, path: impl Into<PathBuf>) -> Self {
+        self.template = Some(path.into());
+        self
+    }
+
+    /// As [`save`], with these options.
+    pub fn save(&self, state: &State, path: impl AsRef<Path>) -> Result<()> {
+        self.export(state, path, Format::Pblob).map(drop)
+    }
+
+    /// Saves in any format that can be written, as atomically as [`save`].
+    ///
+    /// A flat format gets each blob under its flat name, tied ones under each of theirs. Other
+    /// values are left out and reported. A blob that it cannot hold is an error, never a cast.
+    pub fn export(
+        &self,
+        state: &State,
+        path: impl AsRef<Path>,
+        format: Format,
+    ) -> Result<ExportReport> {
+        let path = path.as_ref();
+        let mut upload = backend::create(path, self.settings.durable)?;
+        let report = self
+            .export_to(state, &mut upload, format)
+            .and_then(|report| upload.commit().map(|()| report));
+        report.map_err(|error| error.in_file(path))
+    }
+
+    /// As [`export`](Self::export), front to back into any sink, such as a pipe.
+    pub fn export_to(
+        &self,
+        state: &State,
+        mut sink: impl Write,
+        format: Format,
+    ) -> Result<ExportReport> {
+        ensure!(
+            self.template.is_none() || format == Format::CaffeModel,
+            InvalidInput,
+            "only a .caffemodel is written from a template"
+        );
+        if format == Format::Pblob {
+            Encoder::new(&mut sink as &mut dyn Write, &self.settings)?.write_state(state, None)?;
+            return Ok(ExportReport::default());
+        }
+        let flat = Flat::new(state, &self.settings)?;
+        let template = self
+            .template
+            .as_deref()
+            .map(|path| backend::resolve(path).and_then(|(directory, name)| directory.open(&name)))
+            .transpose()?;
+        let settings = ReadSettings { limits: self.settings.limits, ..ReadSettings::DEFAULT };
+        let template =
+            template.as_ref().map(|input| Opening { input, settings: &settings, directory: None });
+        let kept_from_template =
+            interop::write(format, &flat, template.as_ref(), &mut sink, &self.settings)?;
+        sink.flush().cannot("write")?;
+        Ok(ExportReport { left_out: flat.left_out(format), kept_from_template })
+    }
+}

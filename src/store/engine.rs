@@ -1,0 +1,86 @@
+//! What a store's handle and its background thread share, and what they know of each step's health.
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::StoreOptions;
+use super::entry::Entry;
+use super::log::Log;
+use super::root::Root;
+use super::survey::StepFile;
+use crate::base::error::{Error, Result};
+use crate::base::parallel;
+use crate::base::sync::{PerProcess, lock};
+use crate::flow::ReadSettings;
+use crate::format::{check_footer, check_index};
+
+/// The steps that were found damaged, by the paths of their files. A program often resumes through
+/// one handle and saves through another. The next commit writes this into the root.
+static DAMAGED: PerProcess<HashSet<PathBuf>> = PerProcess::new();
+
+pub(super) struct Engine {
+    pub log: Log,
+    pub options: StoreOptions,
+    /// Files that have been seen to end properly, so that each save need not look again.
+    pub seen_whole: Mutex<HashSet<String>>,
+    /// Unlisted steps that have been opened, for the same reason.
+    pub step_files: Mutex<HashMap<String, Arc<StepFile>>>,
+}
+
+impl Engine {
+    pub fn new(log: Log, options: StoreOptions) -> Self {
+        Self { log, options, seen_whole: Mutex::default(), step_files: Mutex::default() }
+    }
+
+    pub fn is_damaged(&self, entry: &Entry) -> bool {
+        let damaged = DAMAGED.lock();
+        entry.is_damaged
+            || !damaged.is_empty()
+                && damaged.contains(&self.log.directory.locate(entry.file.as_ref()))
+    }
+
+    pub fn note_damage(&self, entry: &Entry, is_damaged: bool) {
+        let path = self.log.directory.locate(entry.file.as_ref());
+        if is_damaged {
+            DAMAGED.lock().insert(path)
+        } else {
+            DAMAGED.lock().remove(&path)
+        };
+    }
+
+    /// Settings under which a chunk that several steps share is read once.
+    pub fn remembering(settings: ReadSettings) -> ReadSettings {
+        ReadSettings { findings: Some(Arc::default()), ..settings }
+    }
+
+    /// Reads all of a step. Returns an error for each blob that is damaged or cannot be read.
+    pub fn verify_step(&self, entry: &Entry, reading: &ReadSettings) -> Result<Vec<Error>> {
+        let faults = match self.log.open_step(entry, reading) {
+            Ok(checkpoint) => checkpoint.verify()?.damage,
+            Err(error) => Error::faults(Err(error))?,
+        };
+        self.note_damage(entry, !faults.is_empty());
+        Ok(faults)
+    }
+
+    /// Checks a step's index, and that none of its other files is missing or cut short.
+    pub fn glance_at(&self, root: &Root, entry: &Entry) -> Result<()> {
+        let unseen: Vec<_> = {
+            let seen = lock(&self.seen_whole);
+            root.files_of(entry).filter(|name| !seen.contains(*name)).collect()
+        };
+        let threads = parallel::threads_for(self.log.reading.threads, unseen.len() << 18);
+        parallel::for_each(threads, unseen.into_iter(), |name, (): &mut ()| {
+            let input = self.log.directory.open(name.as_ref())?;
+            if *name == entry.file {
+                check_index(&input, &self.log.reading.limits)
+            } else {
+                check_footer(&input)
+            }
+            .map_err(Error::foreign_as_damage)?;
+            lock(&self.seen_whole).insert(name.clone());
+            Ok(())
+        })
+    }
+}

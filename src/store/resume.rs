@@ -1,0 +1,167 @@
+//! Finding the step that a run goes on from.
+
+use super::engine::Engine;
+use super::entry::Entry;
+use super::log::{MOST_TRIES, REPAIR, View};
+use super::survey::suggests_partial_copy;
+use super::{Step, Store, names};
+use crate::base::error::{Error, Result, err};
+use crate::checkpoint::Checkpoint;
+
+/// The step that a run goes on from.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Resumed<T = Checkpoint> {
+    /// Which step it is.
+    pub step: Step,
+    /// What it holds.
+    pub state: T,
+    /// Why each higher step, or newer root, was passed over. Those steps may be saved again.
+    pub skipped: Vec<Error>,
+    /// Why this may not be the step that you want: the newest root does not list it, no root lists
+    /// a higher one, or a lower one was saved after it.
+    pub warnings: Vec<Error>,
+}
+
+/// # Resuming
+///
+/// Both calls first wait for this handle's background saves. They fail with
+/// [`Damaged`](crate::ErrorKind::Damaged) if no step verifies or the folder holds two runs, and
+/// otherwise as [reading](crate::ErrorKind#reading) does.
+impl Store {
+    /// Opens the highest step that verifies, which takes one pass over its bytes.
+    ///
+    /// An empty store gives `None`. A failure to read that says nothing about the stored bytes is
+    /// an error, and skips no step. In a store that was copied only in part, a whole step that the
+    /// newest root no longer lists may be given, with a warning.
+    pub fn resume(&self) -> Result<Option<Resumed>> {
+        self.resume_with(|checkpoint| {
+            let damage = checkpoint.verify()?.damage;
+            damage
+                .iter()
+                .find(|error| error.is_loss())
+                .or(damage.first())
+                .cloned()
+                .map_or(Ok(checkpoint), Err)
+        })
+    }
+
+    /// As [`resume`](Self::resume), with your own load as the check, so that the bytes are read
+    /// once. `load` is tried on each step from the highest down, for as long as it meets damage in
+    /// the store, or returns a [`Damaged`](crate::ErrorKind::Damaged) error of its own making. Any
+    /// other error, such as that of another file that it opens, is returned at once.
+    ///
+    /// ```
+    /// # use parablob::{Blob, State, Store};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let store = Store::open(folder.path())?;
+    /// # store.save(7, &{ let mut state = State::new(); state.insert("w", Blob::from(vec![1f32]))?; state })?;
+    /// let mut weight = Blob::<f32>::zeros([1])?;
+    /// let resumed = store.resume_with(|step| step.load_into([("w", &mut weight)]))?;
+    /// assert_eq!(resumed.map(|resumed| resumed.step.step), Some(7));
+    /// # Ok::<(), parablob::Error>(())
+    /// ```
+    pub fn resume_with<T>(
+        &self,
+        mut load: impl FnMut(Checkpoint) -> Result<T>,
+    ) -> Result<Option<Resumed<T>>> {
+        self.wait()?;
+        let engine = &self.engine;
+        let log = &engine.log;
+        'view: for _ in 0..MOST_TRIES {
+            let view = log.view()?;
+            engine.other_run(&view)?.map_or(Ok(()), Err)?;
+            let reading = Engine::remembering(log.reading.clone());
+            let mut skipped = view.warnings();
+            let mut candidates = view.root.steps.clone();
+            let mut has_fallbacks = candidates.is_empty();
+            if has_fallbacks {
+                candidates = engine.fallbacks(&view)?;
+            }
+            while let Some(entry) = candidates.pop() {
+                let error = match log.open_step(&entry, &reading).and_then(&mut load) {
+                    Ok(state) => {
+                        reading.findings.inspect(|findings| findings.forget());
+                        let warnings = engine.caveats(&view, &entry);
+                        return Ok(Some(Resumed { step: entry.info, state, skipped, warnings }));
+                    }
+                    Err(error) if !engine.is_own_loss(&error) => return Err(error),
+                    Err(_) if engine.has_gone(&view, &entry)? => continue 'view,
+                    Err(error) => error,
+                };
+                engine.note_damage(&entry, true);
+                if !has_fallbacks && suggests_partial_copy(&error) {
+                    has_fallbacks = true;
+                    // The sort is stable, so of two with one number the listed one is tried first.
+                    candidates.splice(..0, engine.fallbacks(&view)?);
+                    candidates.sort_by_key(Entry::number);
+                }
+                skipped.push(error.context(format!("step {} was skipped", entry.number())));
+            }
+            return match skipped.first() {
+                Some(first) if !(view.root.steps.is_empty() && view.damaged.is_empty()) => {
+                    Err(err!(Damaged, "no step of the store verifies; {first}").in_file(&log.path))
+                }
+                _ => Ok(None),
+            };
+        }
+        Err(log.contended())
+    }
+}
+
+impl Engine {
+    /// Whether an error says that a step is lost, and is not about some other file.
+    fn is_own_loss(&self, error: &Error) -> bool {
+        let Some(file) = error.file() else { return error.is_damage() };
+        let name =
+            file.file_name().and_then(|name| name.to_str()).filter(|name| names::is_data(name));
+        error.is_loss() && name.is_some_and(|name| self.log.directory.locate(name.as_ref()) == file)
+    }
+
+    /// Whether a step that failed to read has been pruned or replaced, and so was not damaged.
+    pub fn has_gone(&self, view: &View, entry: &Entry) -> Result<bool> {
+        let now = self.log.view()?.root;
+        Ok(now.number != view.root.number
+            && now.step(entry.number()).is_none_or(|now| now.file != entry.file))
+    }
+
+    pub fn fell_back(&self, entry: &Entry) -> Error {
+        let error = err!(
+            Missing,
+            "step {} is whole and is used, though the newest root does not list it; finish copying the store, or {REPAIR}",
+            entry.number()
+        );
+        error.in_file(&self.log.path)
+    }
+
+    fn caveats(&self, view: &View, chosen: &Entry) -> Vec<Error> {
+        if view.root.step(chosen.number()).is_none_or(|listed| listed.file != chosen.file) {
+            return vec![self.fell_back(chosen)];
+        }
+        let mut warnings = match self.unlisted(view, None) {
+            Ok(unlisted) => unlisted
+                .strays
+                .iter()
+                .filter(|stray| {
+                    stray.entry.number() > chosen.number()
+                        || stray.is_of_another_run(view.root.store_id)
+                })
+                .rev()
+                .take(3)
+                .map(|stray| self.mention(stray, view))
+                .collect(),
+            Err(error) => vec![error],
+        };
+        // Another writer may have committed them since.
+        if !warnings.is_empty() && self.log.has_moved_on(view).unwrap_or(false) {
+            warnings.clear();
+        }
+        if let Some(last) = self
+            .base(view)
+            .filter(|last| last.number() < chosen.number() && last.commit > chosen.commit)
+        {
+            warnings.push(self.left_behind(last.number(), chosen.number()));
+        }
+        warnings
+    }
+}

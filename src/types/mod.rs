@@ -1,0 +1,6 @@
+//! Element types and shapes.
+
+pub(crate) mod dtype;
+pub(crate) mod element;
+pub(crate) mod numbers;
+pub(crate) mod shape;
