@@ -4,6 +4,8 @@ export PATH=$PWD/target/env/bin:$PATH
 # The extension finds Python's symbols in the interpreter that loads it.
 export PYO3_BUILD_EXTENSION_MODULE=1 PYO3_PYTHON=$PWD/target/env/bin/python
 
+step() { printf '\n== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
+
 # The one Python environment, in which `import parablob` gives the package in python/src.
 python_environment() {
     [ -x target/env/bin/uv ] || { python3 -m venv target/env && python -m pip install --quiet uv; }

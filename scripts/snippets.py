@@ -37,7 +37,7 @@ def run_block(language: str, code: str, folder: Path) -> None:
 
 
 def main() -> None:
-    run("cargo", "build", "--quiet", folder=PROJECT)
+    run("cargo", "build", "--quiet", "--workspace", "--all-features", folder=PROJECT)
     for page in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)

@@ -20,7 +20,8 @@ static unsigned long long thread_number;
 
 #define REQUIRE(condition) ((condition) ? (void)0 : (fprintf(stderr, "stand-in: %s: %s\n", __func__, #condition), abort()))
 
-enum { DEVICES = 2, OUT_OF_MEMORY = 2, NOT_FOUND = 500, UNKNOWN = 999, LIVE = 0x5717 };
+/* UNKNOWN is a code that no driver has yet, as a later one might return. */
+enum { DEVICES = 2, OUT_OF_MEMORY = 2, NOT_FOUND = 500, UNKNOWN = 70001, LIVE = 0x5717 };
 
 /* Device addresses are offset, so that the host cannot use one by mistake. */
 static const u64 FAR = 1ull << 60;
