@@ -94,10 +94,17 @@ KERNEL(fill) {
     EACH(i, a.count) store_bits(a, i, a.bits[0], a.bits[1]);
 }
 
-KERNEL(add) {
+/* out += factor * input or, with no input, out *= factor. An f64's factor is in `bits`. */
+KERNEL(combine) {
+    union { u64 bits; double value; } factor = {a.bits[0]};
     EACH(i, a.count) {
-        if (a.dtype == F64) ((double *)a.out)[i] += ((const double *)a.input)[i];
-        else store_float(a, i, load_float(a.dtype, a.out, i) + load_float(a.dtype, a.input, i));
+        if (a.dtype == F64) {
+            double *out = (double *)a.out + i;
+            *out = a.input ? *out + factor.value * ((const double *)a.input)[i] : *out * factor.value;
+        } else {
+            float out = load_float(a.dtype, a.out, i);
+            store_float(a, i, a.input ? out + a.scale * load_float(a.dtype, a.input, i) : out * a.scale);
+        }
     }
 }
 

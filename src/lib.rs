@@ -52,6 +52,8 @@ mod philox;
 mod resource;
 mod state;
 mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod tools;
 mod types;
 
@@ -63,10 +65,11 @@ pub use base::progress::Progress;
 pub use blob::{AnyBlob, Blob, BlobProto};
 pub use checkpoint::{Checkpoint, Verification};
 pub use device::{Context, GpuInfo, Stream, gpus};
-pub use flow::LazyBlob;
+pub use flow::{LazyBlob, Lender, lend};
 pub use interop::Format;
 pub use locate::{
-    ExportReport, FileSink, OpenOptions, SaveOptions, Writer, load, open, open_mapped, save,
+    ExportReport, FileSink, OpenOptions, PendingFile, SaveOptions, Writer, load, open, open_mapped,
+    save,
 };
 pub use memory::{
     ChannelLayout, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, Layout, SyncedMemory,
@@ -77,6 +80,8 @@ pub use resource::{
     CpuSpace, Dropout, GpuSpace, ParallelRandom, Philox, Random, RandomStreams, Request, Resource,
     ResourceManager, TempSpace, TempStats,
 };
+#[cfg(feature = "serde")]
+pub use state::serde::as_blob;
 pub use state::{FromValue, Int, Key, LoadReport, Map, State, Target, Value};
 pub use store::{
     Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed, Retention, Saved, Step,

@@ -1,24 +1,21 @@
 //! A parameter with Adam's state.
 
 use parablob::{Blob, Result};
+use serde::{Deserialize, Serialize};
 
 const RATE: f32 = 0.004;
 const DECAYS: [f32; 2] = [0.9, 0.99];
 
+#[derive(Serialize, Deserialize)]
 pub struct Parameter {
-    pub name: &'static str,
     pub value: Blob<f32>,
     /// Running means of the gradient and of its square.
     pub moments: [Blob<f32>; 2],
 }
 
 impl Parameter {
-    pub fn zeros(name: &'static str, shape: [usize; 2]) -> Result<Self> {
-        Ok(Self {
-            name,
-            value: Blob::zeros(shape)?,
-            moments: [Blob::zeros(shape)?, Blob::zeros(shape)?],
-        })
+    pub fn zeros(shape: [usize; 2]) -> Result<Self> {
+        Ok(Self { value: Blob::zeros(shape)?, moments: [Blob::zeros(shape)?, Blob::zeros(shape)?] })
     }
 
     /// `step` counts from 1.

@@ -21,7 +21,7 @@ use parablob::{Goal, NewStep, Retention, StoreOptions};
 
 use model::Size;
 use text::Text;
-use trainer::Trainer;
+use trainer::{Run, Trainer};
 
 /// Train a small recurrent network on a text, with checkpoints
 #[derive(Parser)]
@@ -46,29 +46,26 @@ struct Arguments {
 const SIZE: Size = Size { batch: 32, time_steps: 32, hidden: 128, dropout: 0.1 };
 
 fn train(arguments: &Arguments, text: &Text, size: Size) -> Result<(), Box<dyn Error>> {
-    let mut trainer = Trainer::new(text, size, ExecutorOptions::new())?;
     let retention = Retention::new().last(3).best("loss", Goal::Min, 1);
     let store = StoreOptions::new().retention(retention).open(&arguments.dir)?;
-    match store.resume_with(|step| trainer.restore(&step))? {
+    let run = match store.resume_with(|step| step.deserialize())? {
         Some(resumed) => {
             resumed.skipped.iter().for_each(|reason| eprintln!("warning: {reason}"));
-            println!("resumed from step {} in {}", resumed.step.step, store.path().display());
+            resumed.state
         }
-        None => println!("starting from step 0 in {}", store.path().display()),
-    }
+        None => Run::start(text, size)?,
+    };
+    println!("starting from step {} in {}", run.step, store.path().display());
+    let mut trainer = Trainer::new(text, size, ExecutorOptions::new(), run)?;
     println!("a guess from single characters would have the loss {:.3}", text.entropy());
     let start = Instant::now();
-    while trainer.step < arguments.steps {
+    for step in trainer.run.step + 1..=arguments.steps {
         let loss = trainer.train_step()?;
-        if trainer.step.is_multiple_of(arguments.every) || trainer.step == arguments.steps {
+        if step.is_multiple_of(arguments.every) || step == arguments.steps {
             // This returns at once. If the save fails, a later call on the store says so.
-            store.save_async(NewStep::new(trainer.step).metric("loss", loss), trainer.state()?)?;
-            println!(
-                "step {:>5}/{}  loss {loss:.3}  {:.1} s",
-                trainer.step,
-                arguments.steps,
-                start.elapsed().as_secs_f32()
-            );
+            store.save_async(NewStep::new(step).metric("loss", loss), trainer.state()?)?;
+            let seconds = start.elapsed().as_secs_f32();
+            println!("step {step:>5}/{}  loss {loss:.3}  {seconds:.1} s", arguments.steps);
         }
     }
     store.wait()?;
@@ -84,7 +81,8 @@ fn compare_passes(text: &Text) -> Result<(), Box<dyn Error>> {
         ("both", true, true),
     ];
     let build = |&(_, plan, add_to): &(_, _, _)| {
-        Trainer::new(text, SIZE, ExecutorOptions::new().plan_memory(plan).add_to(add_to))
+        let passes = ExecutorOptions::new().plan_memory(plan).add_to(add_to);
+        Trainer::new(text, SIZE, passes, Run::start(text, SIZE)?)
     };
     let mut trainers = choices
         .iter()

@@ -48,14 +48,14 @@ impl Builder {
 }
 
 /// `tokens` has one row more than there are time steps, since each row is the target of the one
-/// before. Returns the graph, and the names of the loss and of each parameter's gradient.
-pub fn unroll(size: Size, parameters: &[Parameter; 3], tokens: &Blob<u32>) -> (Graph, [String; 4]) {
+/// before. Returns the graph, and the names of the loss, the last scores and each gradient.
+pub fn unroll(size: Size, parameters: &[Parameter; 3], tokens: &Blob<u32>) -> (Graph, [String; 5]) {
     let mut net = Builder::default();
     net.graph.variable("tokens", tokens);
-    for parameter in parameters {
-        net.graph.variable(parameter.name, &parameter.value);
+    for (name, parameter) in ["embedding", "recurrent", "readout"].iter().zip(parameters) {
+        net.graph.variable(name, &parameter.value);
     }
-    let [mut loss, mut d_embedding, mut d_recurrent, mut d_readout] = [const { None }; 4];
+    let [mut loss, mut last, mut d_embedding, mut d_recurrent, mut d_readout] = [const { None }; 5];
 
     let mut states = Vec::<String>::new();
     let mut d_states = Vec::new();
@@ -77,6 +77,7 @@ pub fn unroll(size: Size, parameters: &[Parameter; 3], tokens: &Blob<u32>) -> (G
         let d_dropped = net.one(Product::RIGHT_TRANSPOSED, &[&d_scores, "readout"]);
         d_states.push(Some(net.one(Multiply, &[&d_dropped, &mask])));
         states.push(state);
+        last = Some(scores);
     }
     for time in (0..size.time_steps).rev() {
         let d_state = d_states[time].take().expect("it has a term");
@@ -95,7 +96,7 @@ pub fn unroll(size: Size, parameters: &[Parameter; 3], tokens: &Blob<u32>) -> (G
             );
         }
     }
-    let outputs = [loss, d_embedding, d_recurrent, d_readout]
+    let outputs = [loss, last, d_embedding, d_recurrent, d_readout]
         .map(|name| name.expect("there are two time steps or more"));
     for name in &outputs {
         net.graph.output(name);

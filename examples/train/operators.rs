@@ -229,7 +229,8 @@ impl Operator for Mask {
     }
 
     fn run(&mut self, call: &Call) -> Result<()> {
-        call.resource(0)?.dropout()?.mask(&mut call.output::<f32>(0)?, self.rate)
+        let rate = if call.is_train() { self.rate } else { 0.0 };
+        call.resource(0)?.dropout()?.mask(&mut call.output::<f32>(0)?, rate)
     }
 }
 

@@ -15,10 +15,14 @@ fn text() -> Text {
     Text::read(None).unwrap()
 }
 
+fn new_trainer(text: &Text, size: Size, passes: ExecutorOptions) -> Trainer<'_> {
+    Trainer::new(text, size, passes, Run::start(text, size).unwrap()).unwrap()
+}
+
 #[test]
 fn the_loss_falls_well_below_the_entropy_of_single_characters() {
     let text = text();
-    let mut trainer = Trainer::new(&text, SMALL, ExecutorOptions::new()).unwrap();
+    let mut trainer = new_trainer(&text, SMALL, ExecutorOptions::new());
     let losses: Vec<_> = (0..600).map(|_| trainer.train_step().unwrap()).collect();
     assert!(losses[0] > text.entropy());
     assert!(
@@ -32,16 +36,20 @@ fn the_loss_falls_well_below_the_entropy_of_single_characters() {
 fn gradients_agree_with_finite_differences() {
     let text = text();
     let size = Size { batch: 3, time_steps: 4, hidden: 6, dropout: 0.3 };
-    let mut trainer = Trainer::new(&text, size, ExecutorOptions::new()).unwrap();
+    let mut trainer = new_trainer(&text, size, ExecutorOptions::new());
     let start = trainer.resources.state();
     trainer.forward_and_back().unwrap();
-    for (parameter, gradient) in
-        trainer.gradients.each_ref().map(|blob| blob.to_vec().unwrap()).iter().enumerate()
+    for (parameter, gradient) in trainer
+        .gradients
+        .each_ref()
+        .map(|name| trainer.executor.output::<f32>(name).unwrap().to_vec().unwrap())
+        .iter()
+        .enumerate()
     {
         assert!(gradient.iter().any(|value| value.abs() > 0.01));
         for (at, &expected) in gradient.iter().enumerate() {
             let [above, below, _] = [0.01, -0.02, 0.01].map(|nudge| {
-                trainer.parameters[parameter].value.mutable_cpu_data().unwrap()[at] += nudge;
+                trainer.run.parameters[parameter].value.mutable_cpu_data().unwrap()[at] += nudge;
                 trainer.resources.restore(&start).unwrap();
                 trainer.forward_and_back().unwrap()
             });
@@ -56,9 +64,8 @@ fn gradients_agree_with_finite_differences() {
 #[test]
 fn the_passes_save_memory_and_change_no_bit() {
     let text = text();
-    let [mut with, mut without] = [true, false].map(|on| {
-        Trainer::new(&text, SMALL, ExecutorOptions::new().plan_memory(on).add_to(on)).unwrap()
-    });
+    let [mut with, mut without] = [true, false]
+        .map(|on| new_trainer(&text, SMALL, ExecutorOptions::new().plan_memory(on).add_to(on)));
     (0..5).for_each(|_| assert_eq!(with.train_step().unwrap(), without.train_step().unwrap()));
     assert!(parablob::diff(&with.state().unwrap(), &without.state().unwrap()).unwrap().is_empty());
     assert!(with.executor.plan().bytes * 5 < without.executor.plan().bytes);
@@ -91,7 +98,7 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_warm_step_allocates_no_blob_or_temp_memory() {
     let text = text();
-    let mut trainer = Trainer::new(&text, SMALL, ExecutorOptions::new()).unwrap();
+    let mut trainer = new_trainer(&text, SMALL, ExecutorOptions::new());
     let products = trainer
         .executor
         .plan()

@@ -154,6 +154,11 @@ impl Error {
         if self.kind() == ErrorKind::Foreign { self.with_kind(ErrorKind::Damaged) } else { self }
     }
 
+    #[cfg(feature = "serde")]
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
@@ -192,8 +197,9 @@ impl Error {
         self
     }
 
-    /// Names the blob. The outermost call wins, since it has the name that the user gave.
-    pub(crate) fn in_blob(mut self, name: &str) -> Self {
+    /// Names the blob, in the place of any earlier name: the outermost call has the one that the user gave.
+    #[must_use]
+    pub fn in_blob(mut self, name: &str) -> Self {
         if self.0.kind != ErrorKind::Cancelled {
             self.0.blob = Some(name.to_owned());
         }
@@ -239,8 +245,29 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {
+    /// The system's error is part of this one's text, so it is no source too: a report would print it
+    /// twice. [`Error::io_error`] gives it.
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.io_error().map(|cause| cause as _)
+        self.io_error()?.source()
+    }
+}
+
+impl From<Error> for io::Error {
+    /// Of the nearest kind. The error itself is inside, for [`io::Error::downcast`].
+    fn from(error: Error) -> Self {
+        use ErrorKind::*;
+        let kind = error.io_error().map(io::Error::kind).unwrap_or(match error.kind() {
+            NotFound | Missing => io::ErrorKind::NotFound,
+            AlreadyExists => io::ErrorKind::AlreadyExists,
+            Truncated => io::ErrorKind::UnexpectedEof,
+            Damaged | Foreign | TooNew | Mismatch => io::ErrorKind::InvalidData,
+            InvalidInput | Limit => io::ErrorKind::InvalidInput,
+            Unsupported => io::ErrorKind::Unsupported,
+            Busy => io::ErrorKind::ResourceBusy,
+            OutOfMemory => io::ErrorKind::OutOfMemory,
+            Io | Device | Cancelled => io::ErrorKind::Other,
+        });
+        Self::new(kind, error)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::device::{Elements, Stream};
 use crate::memory::{Head, Intent};
 use crate::types::dtype::DType;
 use crate::types::element::{Contents, Element, bytes_of};
-use crate::types::numbers::add_bytes;
+use crate::types::numbers::combine;
 
 const SPAN_BYTES: usize = 1 << 20;
 
@@ -80,28 +80,47 @@ impl<T: Contents> Blob<T> {
     /// Adds the values of a blob of the same shape, of `f16`, `bf16`, `f32` or `f64`. It runs on
     /// a GPU if either blob's values are only there.
     pub fn add_from(&mut self, other: &Self) -> Result<()> {
-        self.add_on(other, self.stream_for(other)?.as_ref())
+        self.axpy(1.0, other)
     }
 
-    pub(crate) fn add_on(&mut self, other: &Self, stream: Option<&Stream>) -> Result<()> {
-        self.raw.form.expect_same(&other.raw.form)?;
+    /// Adds `factor` times the values of another blob, as [`add_from`](Self::add_from) does. The
+    /// product and the sum are in `f32`, or in `f64` for that type, and a GPU gives the CPU's bits.
+    /// Other types are [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn axpy(&mut self, factor: f64, other: &Self) -> Result<()> {
+        self.combine_on(factor, Some(other), self.stream_for(other)?.as_ref())
+    }
+
+    /// Multiplies the values by `factor`, with the types, the rounding and the device of [`axpy`](Self::axpy).
+    pub fn scale(&mut self, factor: f64) -> Result<()> {
+        self.combine_on(factor, None, self.stream_for(self)?.as_ref())
+    }
+
+    pub(crate) fn combine_on(
+        &mut self,
+        factor: f64,
+        other: Option<&Self>,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        other.map_or(Ok(()), |other| self.raw.form.expect_same(&other.raw.form))?;
         let dtype = self.dtype();
         let size = self.size();
+        let other = other.map(|other| &other.raw.memory);
         expect_addable(dtype)?;
         self.raw.memory.edit(|memory| {
             if let Some(stream) = stream {
-                let from = other.raw.memory.read_device::<u8>(size, Some(stream))?;
+                let from =
+                    other.map(|other| other.read_device::<u8>(size, Some(stream))).transpose()?;
                 let to = memory.write_device::<u8>(size, Some(stream), Intent::Modify)?;
+                let input = from.as_ref().map(|from| from.as_ptr() as u64);
                 // SAFETY: the views are the rights to read and to write these elements on the stream.
-                return unsafe {
-                    stream.add(self.elements(to.as_ptr() as u64), from.as_ptr() as u64)
-                };
+                return unsafe { stream.combine(self.elements(to.as_ptr() as u64), factor, input) };
             }
-            let from = other.raw.memory.read_host::<u8>(size)?;
+            let from = other.map(|other| other.read_host::<u8>(size)).transpose()?;
             let mut to = memory.write_host::<u8>(size, Intent::Modify)?;
-            let spans = to.chunks_mut(SPAN_BYTES).zip(from.chunks(SPAN_BYTES));
-            parallel::for_all(parallel::threads_for(0, size), spans, |(to, from)| {
-                add_bytes(dtype, to, from)
+            let spans = to.chunks_mut(SPAN_BYTES).zip((0..).step_by(SPAN_BYTES));
+            parallel::for_all(parallel::threads_for(0, size), spans, |(to, start)| {
+                let from = from.as_ref().map(|from| &from[start..start + to.len()]);
+                combine(dtype, to, factor, from)
             });
             Ok(())
         })
@@ -112,7 +131,7 @@ pub(crate) fn expect_addable(dtype: DType) -> Result<()> {
     ensure!(
         dtype.is_float() && dtype.bits() >= 16,
         Unsupported,
-        "elements of {dtype} cannot be added"
+        "elements of {dtype} cannot be added or scaled"
     );
     Ok(())
 }

@@ -10,22 +10,17 @@ use crate::types::dtype::DType;
 use crate::types::element::{Contents, Element, Untyped, bytes_of};
 use crate::types::shape::Form;
 
-fn expect_count(form: &Form, found: usize) -> Result<()> {
-    ensure!(form.count() == found, Mismatch, "{form} needs {} values, found {found}", form.count());
-    Ok(())
-}
-
 impl<T: Element> Blob<T> {
     /// Adopts `values`, in row-major order, without copying them.
     pub fn from_vec(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
         let form = Form::new(T::DTYPE, shape.as_ref())?;
-        expect_count(&form, values.len())?;
+        form.expect_count(values.len())?;
         Ok(Self::from_parts(form, None, SyncedMemory::from_host(HostBuffer::adopt(values))))
     }
 
     /// Copies `values`, which are in row-major order.
     pub fn from_slice(shape: impl AsRef<[usize]>, values: &[T]) -> Result<Self> {
-        expect_count(&Form::new(T::DTYPE, shape.as_ref())?, values.len())?;
+        Form::new(T::DTYPE, shape.as_ref())?.expect_count(values.len())?;
         AnyBlob::from_bytes(T::DTYPE, shape, bytes_of(values))?.into_typed()
     }
 
@@ -34,7 +29,7 @@ impl<T: Element> Blob<T> {
     /// They are copied only if the blob has been shrunk below its capacity, or is over another
     /// library's memory.
     pub fn set_cpu_data(&mut self, values: Vec<T>) -> Result<()> {
-        expect_count(&self.raw.form, values.len())?;
+        self.raw.form.expect_count(values.len())?;
         self.raw.memory.edit(|memory| {
             if self.size() == self.raw.memory.size() {
                 return memory.set_host(HostBuffer::adopt(values));
@@ -72,7 +67,7 @@ impl<T: Element> Blob<T> {
 
     /// The same blob, with its type known only at run time.
     pub fn into_any(self) -> AnyBlob {
-        AnyBlob::from_parts(self.raw.form, self.raw.version, self.raw.memory)
+        AnyBlob::from_raw(self.raw)
     }
 }
 
@@ -98,13 +93,13 @@ impl AnyBlob {
         if TypeId::of::<T>() != TypeId::of::<Untyped>() {
             expect_dtype(T::Item::DTYPE, self.dtype())?;
         }
-        Ok(Blob::from_parts(self.raw.form.clone(), self.raw.version, self.raw.memory.alias()))
+        Ok(Blob::from_raw(self.raw.alias()))
     }
 
     /// The same blob, if its elements are `T`. Nothing is cast.
     pub fn into_typed<T: Element>(self) -> Result<Blob<T>> {
         expect_dtype(T::DTYPE, self.dtype())?;
-        Ok(Blob::from_parts(self.raw.form, self.raw.version, self.raw.memory))
+        Ok(Blob::from_raw(self.raw))
     }
 }
 
@@ -112,6 +107,13 @@ impl<T: Element> From<Vec<T>> for Blob<T> {
     /// A blob with one axis, without a copy.
     fn from(values: Vec<T>) -> Self {
         Self::from_vec([values.len()], values).expect("a vector's length is a valid shape")
+    }
+}
+
+impl<T: Element> FromIterator<T> for Blob<T> {
+    /// A blob with one axis.
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        Vec::from_iter(values).into()
     }
 }
 

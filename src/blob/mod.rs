@@ -5,6 +5,7 @@ mod convert;
 mod foreign;
 #[cfg(test)]
 mod gpu_tests;
+mod link;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod proto;
@@ -17,6 +18,8 @@ use std::fmt;
 use std::marker::PhantomData;
 
 pub(crate) use arithmetic::expect_addable;
+use link::Followers;
+pub(crate) use link::Link;
 pub use proto::BlobProto;
 pub(crate) use proto::ProtoFields;
 pub(crate) use sums::Accumulator;
@@ -45,6 +48,20 @@ use crate::types::shape::Form;
 /// assert_eq!(weights.sum()?, 4.0);
 /// # Ok::<(), parablob::Error>(())
 /// ```
+///
+/// # Blobs stay attached
+///
+/// A [`State`](crate::State) or a [`Graph`](crate::exec::Graph) that is given `&blob` follows that
+/// blob through whatever its methods do to it, such as [`swap`](Self::swap),
+/// [`share_data`](Self::share_data) and [`set_version`](Self::set_version). Where it cannot follow,
+/// using it is an error: a state's entry keeps its shape, so insert a reshaped blob again. To give
+/// one the blob as it is now, give it an [`alias`](Self::alias) or a [`snapshot`](Self::snapshot).
+///
+/// # Errors
+///
+/// A shape whose size overflows is [`Limit`](crate::ErrorKind::Limit), and blobs whose types or
+/// shapes disagree are [`Mismatch`](crate::ErrorKind::Mismatch). Whatever touches the values can
+/// fail as [a view](crate::ErrorKind#views) does.
 pub struct Blob<T: Contents> {
     pub(crate) raw: RawBlob,
     contents: PhantomData<T>,
@@ -61,6 +78,14 @@ pub(crate) struct RawBlob {
     pub form: Form,
     pub version: Option<i64>,
     pub memory: SyncedMemory,
+    followers: Followers,
+}
+
+impl RawBlob {
+    pub fn new(form: Form, version: Option<i64>, memory: SyncedMemory) -> Self {
+        assert!(form.bytes <= memory.size());
+        Self { form, version, memory, followers: Followers::default() }
+    }
 }
 
 impl<T: Element> Blob<T> {
@@ -80,8 +105,11 @@ impl AnyBlob {
 impl<T: Contents> Blob<T> {
     /// The caller has checked that the form's type is `T`'s.
     pub(crate) fn from_parts(form: Form, version: Option<i64>, memory: SyncedMemory) -> Self {
-        assert!(form.bytes <= memory.size());
-        Self { raw: RawBlob { form, version, memory }, contents: PhantomData }
+        Self::from_raw(RawBlob::new(form, version, memory))
+    }
+
+    pub(crate) fn from_raw(raw: RawBlob) -> Self {
+        Self { raw, contents: PhantomData }
     }
 
     fn unallocated(form: Form) -> Self {
@@ -126,7 +154,7 @@ impl<T: Contents> Blob<T> {
 
     /// Sets or clears the [`version`](Self::version).
     pub fn set_version(&mut self, version: impl Into<Option<i64>>) {
-        self.raw.version = version.into();
+        self.raw.update(|raw| raw.version = version.into());
     }
 
     /// Changes the shape.
@@ -135,10 +163,12 @@ impl<T: Contents> Blob<T> {
     /// gets new, zeroed memory of its own.
     pub fn reshape(&mut self, shape: impl AsRef<[usize]>) -> Result<()> {
         let form = Form::new(self.dtype(), shape.as_ref())?;
-        if form.bytes > self.raw.memory.size() {
-            self.raw.memory = self.raw.memory.sibling(form.bytes);
-        }
-        self.raw.form = form;
+        self.raw.update(|raw| {
+            if form.bytes > raw.memory.size() {
+                raw.memory = raw.memory.sibling(form.bytes);
+            }
+            raw.form = form;
+        });
         Ok(())
     }
 
@@ -162,7 +192,8 @@ impl<T: Contents> Blob<T> {
         let mut changed = self.alias();
         changed.reshape(shape)?;
         fill(&mut changed)?;
-        *self = changed;
+        let RawBlob { form, version, memory, .. } = changed.raw;
+        self.raw.update(|raw| (raw.form, raw.version, raw.memory) = (form, version, memory));
         Ok(())
     }
 
@@ -178,17 +209,17 @@ impl<T: Contents> Blob<T> {
             self.raw.form,
             other.raw.form
         );
-        self.raw.memory = other.raw.memory.alias();
+        self.raw.update(|raw| raw.memory = other.raw.memory.alias());
         Ok(())
     }
 
     /// A second blob with this one's shape and version that [shares its data](Self::share_data).
     pub fn alias(&self) -> Self {
-        Self::from_parts(self.raw.form.clone(), self.raw.version, self.raw.memory.alias())
+        Self::from_raw(self.raw.alias())
     }
 
     pub(crate) fn untyped_alias(&self) -> AnyBlob {
-        AnyBlob::from_parts(self.raw.form.clone(), self.raw.version, self.raw.memory.alias())
+        AnyBlob::from_raw(self.raw.alias())
     }
 
     /// Whether the two blobs are views of the same memory.
@@ -209,7 +240,9 @@ impl<T: Contents> Blob<T> {
     /// Exchanges memory with a blob of the same shape. The versions stay where they are.
     pub fn swap(&mut self, other: &mut Self) -> Result<()> {
         self.raw.form.expect_same(&other.raw.form)?;
-        std::mem::swap(&mut self.raw.memory, &mut other.raw.memory);
+        self.raw.update(|ours| {
+            other.raw.update(|theirs| std::mem::swap(&mut ours.memory, &mut theirs.memory))
+        });
         Ok(())
     }
 

@@ -15,6 +15,7 @@ use crate::interop::{Format, Imported};
 use crate::state::State;
 
 /// An open checkpoint: a [`State`] whose blobs are read on demand, and where it came from.
+#[derive(Clone)]
 pub struct Checkpoint {
     imported: Imported,
     format: Format,

@@ -13,6 +13,7 @@ use crate::state::{State, Value};
 /// What [`Checkpoint::verify`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[must_use = "damage is reported in this, and is no error until `into_result`"]
 pub struct Verification {
     /// The number of blobs read, counting tied ones once.
     pub blobs: usize,
@@ -22,6 +23,13 @@ pub struct Verification {
     pub has_checksums: bool,
     /// One error for each damaged blob, and one for damage between them. Empty if all is well.
     pub damage: Vec<Error>,
+}
+
+impl Verification {
+    /// Fails with the first damage, if there is any: `file.verify()?.into_result()?`.
+    pub fn into_result(self) -> Result<()> {
+        self.damage.into_iter().next().map_or(Ok(()), Err)
+    }
 }
 
 /// Reads all the blobs, and returns an error for each damaged one, by its position.

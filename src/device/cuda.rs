@@ -14,7 +14,7 @@ use crate::base::sync::lock;
 
 const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
 /// In the order of `Kernel`.
-const KERNELS: [&CStr; 6] = [c"fill", c"add", c"sum", c"uniform", c"normal", c"mask"];
+const KERNELS: [&CStr; 6] = [c"fill", c"combine", c"sum", c"uniform", c"normal", c"mask"];
 const THREADS_IN_BLOCK: u32 = 256;
 const OLDEST_DRIVER: i32 = 12_000;
 

@@ -11,7 +11,7 @@ const MOST_THREADS: u64 = 1 << 18;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Kernel {
     Fill,
-    Add,
+    Combine,
     Sum,
     Uniform,
     Normal,
@@ -84,10 +84,21 @@ impl Stream {
         unsafe { self.launch(Kernel::Fill, arguments) }
     }
 
-    /// Adds as many floats at `input` as `out` has.
-    pub(crate) unsafe fn add(&self, out: Elements, input: u64) -> Result<()> {
+    /// Adds `factor` times as many floats at `input` as `out` has or, with no input, multiplies by it.
+    pub(crate) unsafe fn combine(
+        &self,
+        out: Elements,
+        factor: f64,
+        input: Option<u64>,
+    ) -> Result<()> {
+        let arguments = Arguments {
+            input: input.unwrap_or(0),
+            scale: factor as f32,
+            bits: [factor.to_bits(), 0],
+            ..out.as_out()
+        };
         // SAFETY: the caller's promise.
-        unsafe { self.launch(Kernel::Add, Arguments { input, ..out.as_out() }) }
+        unsafe { self.launch(Kernel::Combine, arguments) }
     }
 
     pub(crate) unsafe fn random(

@@ -8,10 +8,10 @@ mod driver;
 mod kernel;
 #[cfg(feature = "cuda-unpinned")]
 mod library;
-#[cfg(test)]
-mod simulated;
+#[cfg(any(test, feature = "testing"))]
+pub(crate) mod simulated;
 mod stream;
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub(crate) mod testing;
 mod transfer;
 

@@ -10,13 +10,13 @@ use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::philox::{self, Address, Distribution};
 use crate::types::dtype::DType;
-use crate::types::numbers::add_bytes;
+use crate::types::numbers::combine;
 
 #[derive(Default)]
-struct Memory(BTreeMap<u64, Vec<u8>>);
+pub(crate) struct Memory(BTreeMap<u64, Vec<u8>>);
 
 impl Memory {
-    fn at(&mut self, address: u64, bytes: usize) -> &mut [u8] {
+    pub fn at(&mut self, address: u64, bytes: usize) -> &mut [u8] {
         let (start, block) =
             self.0.range_mut(..=address).next_back().expect("an allocated address");
         &mut block[(address - start) as usize..][..bytes]
@@ -38,9 +38,14 @@ fn run(memory: &mut Memory, kernel: Kernel, arguments: Arguments) {
                 .chunks_mut(width)
                 .for_each(|element| element.copy_from_slice(&bytemuck::bytes_of(&bits)[..width]));
         }
-        Kernel::Add => {
-            let input = memory.at(input, bytes).to_vec();
-            return add_bytes(dtype, memory.at(out, bytes), &input);
+        Kernel::Combine => {
+            let input = (input != 0).then(|| memory.at(input, bytes).to_vec());
+            return combine(
+                dtype,
+                memory.at(out, bytes),
+                f64::from_bits(bits[0]),
+                input.as_deref(),
+            );
         }
         Kernel::Sum => {
             let mut numbers = Vec::new();
@@ -103,10 +108,10 @@ impl Machine {
 }
 
 #[derive(Default)]
-pub(super) struct Simulated(Mutex<Machine>);
+pub(crate) struct Simulated(Mutex<Machine>);
 
 impl Simulated {
-    fn enqueue(
+    pub fn enqueue(
         &self,
         stream: Handle,
         work: impl FnOnce(&mut Memory) + Send + 'static,

@@ -1,26 +1,31 @@
-//! The GPU that unit tests use: it counts allocations and copies, and fails on request.
+//! The GPU that tests use: it counts allocations and copies, and fails on request.
 //!
-//! Under it is the simulated device or, with `PARABLOB_TEST_GPU=cuda`, whatever driver is loaded.
+//! Under it is the simulated device or, in our own tests with `PARABLOB_TEST_GPU=cuda`, whatever driver is loaded.
 
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
-use super::simulated::Simulated;
 use super::{Arguments, Context, Device, GPUS, Gpu, Handle, Kernel, Stream};
 use crate::base::error::{Result, ensure};
 use crate::base::sync::lock;
+#[cfg(test)]
 use crate::memory::{GpuView, GpuViewMut};
+#[cfg(test)]
 use crate::types::element::{Element, bytes_of};
 
 /// Test GPUs take the ordinals from here up, one for each test.
 const FIRST_ORDINAL: u32 = 1000;
 
+#[cfg(test)]
 pub(crate) fn uses_driver() -> bool {
     std::env::var_os("PARABLOB_TEST_GPU").is_some_and(|choice| choice == "cuda")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Fault {
+/// What a simulated GPU can be made to fail at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The next allocation is refused.
     Allocation,
     /// The next copy is refused.
     Copy,
@@ -44,19 +49,25 @@ pub(crate) struct TestGpu {
 }
 
 impl TestGpu {
+    #[cfg(test)]
     pub fn new() -> &'static Self {
-        let mut gpus = lock(&GPUS);
-        let ordinal = FIRST_ORDINAL + gpus.len() as u32;
-        let inner = match uses_driver() {
+        Self::over(|ordinal| match uses_driver() {
             // Tests that follow each other take different cards, if there are several.
             true => super::open(ordinal % super::gpus().unwrap().len().max(1) as u32).unwrap(),
-            false => Box::leak(Box::<Simulated>::default()),
-        };
+            false => Box::leak(Box::<super::simulated::Simulated>::default()),
+        })
+    }
+
+    pub fn over(device: impl FnOnce(u32) -> &'static dyn Device) -> &'static Self {
+        let mut gpus = lock(&GPUS);
+        let ordinal = FIRST_ORDINAL + gpus.len() as u32;
+        let inner = device(ordinal);
         let gpu = Box::leak(Box::new(Self { ordinal, inner, tally: Mutex::default() }));
         gpus.insert(ordinal, Gpu::start(gpu).unwrap());
         gpu
     }
 
+    #[cfg(test)]
     pub fn downloaded_bytes(&self) -> usize {
         lock(&self.tally).downloaded_bytes
     }
@@ -78,6 +89,7 @@ impl TestGpu {
         Stream::shared(self.ordinal).unwrap()
     }
 
+    #[cfg(test)]
     pub fn new_stream(&self) -> Stream {
         Stream::new(self.ordinal).unwrap()
     }
@@ -87,6 +99,7 @@ impl TestGpu {
         lock(&self.tally).copies
     }
 
+    #[cfg(test)]
     pub fn staging_on_loan(&self) -> usize {
         self.stream().gpu().staging_on_loan.load(std::sync::atomic::Ordering::Relaxed)
     }
@@ -101,6 +114,7 @@ impl TestGpu {
     }
 
     /// Stands in for a user's kernel that writes: it is queued, and not waited for.
+    #[cfg(test)]
     pub fn write_later<T: Element>(&self, view: &mut GpuViewMut<'_, T>, values: &[T]) {
         assert_eq!(view.len(), values.len());
         let bytes: &[u8] = bytes_of(values).to_vec().leak();
@@ -117,6 +131,7 @@ impl TestGpu {
     }
 
     /// Stands in for a user's kernel that reads. The result waits for it, and gives what it saw.
+    #[cfg(test)]
     pub fn read_later<T: Element>(
         &self,
         view: &GpuView<'_, T>,
@@ -139,6 +154,7 @@ impl TestGpu {
         }
     }
 
+    #[cfg(test)]
     pub fn read<T: Element>(&self, view: &GpuView<'_, T>) -> Vec<T> {
         self.read_later(view)()
     }

@@ -30,6 +30,6 @@ impl Operator for Add {
         // In place, the output is the first input, and the copy does nothing.
         let mut sum = call.outputs[0].0.alias();
         sum.copy_on(call.input(0)?, call.stream.as_ref())?;
-        sum.add_on(call.input(1)?, call.stream.as_ref())
+        sum.combine_on(1.0, Some(call.input(1)?), call.stream.as_ref())
     }
 }

@@ -1,7 +1,7 @@
 //! What an operator is given.
 
 use super::OutputRequest;
-use crate::base::error::{Result, err};
+use crate::base::error::{Result, ensure, err};
 use crate::blob::{AnyBlob, Blob, expect_dtype};
 use crate::device::{Context, Stream};
 use crate::memory::{CpuView, CpuViewMut, GpuView, GpuViewMut, Intent};
@@ -9,6 +9,10 @@ use crate::resource::Resource;
 use crate::types::element::{Contents, Element};
 
 /// One node's inputs, outputs, context and resources.
+///
+/// An index that the node lacks is [`InvalidInput`](crate::ErrorKind::InvalidInput), and another
+/// element type is [`Mismatch`](crate::ErrorKind::Mismatch). Views can fail
+/// [as any do](crate::ErrorKind#views).
 #[derive(Debug)]
 #[doc(alias = "OpContext")]
 pub struct Call {
@@ -16,6 +20,9 @@ pub struct Call {
     pub(super) outputs: Vec<(AnyBlob, OutputRequest)>,
     pub(super) resources: Vec<Resource>,
     pub(super) stream: Option<Stream>,
+    /// The positions of the inputs that the operator writes.
+    pub(super) written: Vec<usize>,
+    pub(super) is_train: bool,
 }
 
 fn nth<'a, T>(items: &'a [T], index: usize, what: &str) -> Result<&'a T> {
@@ -28,6 +35,11 @@ impl Call {
     /// Where the node runs.
     pub fn context(&self) -> Context {
         self.stream.as_ref().map_or(Context::Cpu, Stream::context)
+    }
+
+    /// Whether the run is for training: see [`Executor::set_train`](super::Executor::set_train).
+    pub fn is_train(&self) -> bool {
+        self.is_train
     }
 
     /// The stream of a node on a GPU.
@@ -43,6 +55,16 @@ impl Call {
     /// An input, for its shape or a view in a private layout. It must not be written.
     pub fn input(&self, index: usize) -> Result<&AnyBlob> {
         nth(&self.inputs, index, "input")
+    }
+
+    /// An alias of an input that the operator [writes](super::Operator::writes_input).
+    pub fn mutable_input<T: Contents>(&self, index: usize) -> Result<Blob<T>> {
+        ensure!(
+            self.written.contains(&index),
+            InvalidInput,
+            "the operator does not say that it writes input {index}"
+        );
+        self.input(index)?.alias_as()
     }
 
     /// An alias of an output, to hand to whatever fills blobs. [`Untyped`](crate::Untyped) suits

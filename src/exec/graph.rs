@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use super::{Operator, Spec};
 use crate::base::error::{Error, Result, ensure, err};
-use crate::blob::{AnyBlob, Blob};
+use crate::blob::{AnyBlob, Blob, Link};
 use crate::device::Context;
 use crate::types::element::Contents;
 
@@ -15,9 +16,14 @@ use crate::types::element::Contents;
 /// Nothing is checked until the graph is given to an [`Executor`](super::Executor).
 #[derive(Default)]
 pub struct Graph {
-    variables: Vec<(String, AnyBlob)>,
+    variables: Vec<(String, Variable)>,
     nodes: Vec<Node<String>>,
     outputs: Vec<String>,
+}
+
+pub(super) struct Variable {
+    pub link: Arc<Link>,
+    pub is_mutable: bool,
 }
 
 /// `E` is how it names an *entry*: a variable, or an output of a node.
@@ -34,9 +40,18 @@ impl Graph {
         Self::default()
     }
 
-    /// Names a blob of yours. The graph shares its data, and never writes it.
+    /// Names a blob of yours. The graph [follows](Blob#blobs-stay-attached) it, and never writes it.
     pub fn variable<T: Contents>(&mut self, name: &str, blob: &Blob<T>) -> &mut Self {
-        self.variables.push((name.into(), blob.untyped_alias()));
+        self.variables.push((name.into(), Variable { link: blob.raw.link(), is_mutable: false }));
+        self
+    }
+
+    /// As [`variable`](Self::variable), for a blob that operators [may write](Operator::writes_input),
+    /// such as a running mean or a weight that the graph updates. A node that writes it runs after
+    /// the nodes that were added before it and use it, and before those that were added after.
+    #[doc(alias = "aux_states")]
+    pub fn mutable_variable<T: Contents>(&mut self, name: &str, blob: &mut Blob<T>) -> &mut Self {
+        self.variables.push((name.into(), Variable { link: blob.raw.link(), is_mutable: true }));
         self
     }
 
@@ -90,46 +105,82 @@ impl Graph {
             names.iter().map(find).collect()
         };
         let numbered = self.nodes.into_iter().map(|Node { operator, context, inputs, outputs }| {
-            Ok(Some(Node {
-                operator,
-                context,
-                inputs: number(&inputs)?,
-                outputs: number(&outputs)?,
-            }))
+            Ok(Node { operator, context, inputs: number(&inputs)?, outputs: number(&outputs)? })
         });
-        let nodes = in_order(numbered.collect::<Result<_>>()?, &producers, &names)?;
+        let nodes: Vec<_> = numbered.collect::<Result<_>>()?;
+        let variables: Vec<_> = self.variables.into_iter().map(|(_, variable)| variable).collect();
+        let waits = waits_of(&nodes, &variables, &producers, &names)?;
+        let nodes = in_order(nodes, &waits, &names)?;
         let outputs = number(&self.outputs)?;
-        let variables = self.variables.into_iter().map(|(_, blob)| blob).collect();
         Ok(Indexed { names, entries, variables, nodes, outputs })
     }
 }
 
-/// A depth-first sort with a stack of its own, since an unrolled network is very deep.
-fn in_order(
-    mut nodes: Vec<Option<Node>>,
+/// For each node, the nodes that it waits for, each with the entry that is the reason.
+fn waits_of(
+    nodes: &[Node],
+    variables: &[Variable],
     producers: &[Option<usize>],
     names: &[String],
+) -> Result<Vec<Vec<(usize, usize)>>> {
+    // For each variable: its last writer, and the nodes that have read it since.
+    let mut uses = vec![(None, Vec::new()); variables.len()];
+    let mut waits = vec![Vec::new(); nodes.len()];
+    for (at, node) in nodes.iter().enumerate() {
+        for (input, &entry) in node.inputs.iter().enumerate() {
+            let writes = node.operator.writes_input(input);
+            if writes && !variables.get(entry).is_some_and(|variable| variable.is_mutable) {
+                let error = err!(
+                    InvalidInput,
+                    "{} writes it, and it is no mutable variable",
+                    node.operator.name()
+                );
+                return Err(error.in_blob(&names[entry]));
+            }
+            let mut earlier = Vec::from_iter(producers[entry]);
+            if let Some((writer, readers)) = uses.get_mut(entry) {
+                earlier.extend(*writer);
+                if writes {
+                    earlier.append(readers);
+                    *writer = Some(at);
+                } else {
+                    readers.push(at);
+                }
+                earlier.retain(|&other| other != at);
+            }
+            waits[at].extend(earlier.into_iter().map(|other| (other, entry)));
+        }
+    }
+    Ok(waits)
+}
+
+/// A depth-first sort with a stack of its own, since an unrolled network is very deep.
+fn in_order(
+    nodes: Vec<Node>,
+    waits: &[Vec<(usize, usize)>],
+    names: &[String],
 ) -> Result<Vec<Node>> {
+    let mut nodes: Vec<_> = nodes.into_iter().map(Some).collect();
     let mut sorted = Vec::with_capacity(nodes.len());
     let mut started = vec![false; nodes.len()];
     let mut stack: Vec<_> = (0..nodes.len()).rev().map(|at| (at, 0)).collect();
-    while let Some((at, next_input)) = stack.pop() {
-        let Some(node) = &nodes[at] else { continue };
+    while let Some((at, next)) = stack.pop() {
+        if nodes[at].is_none() {
+            continue;
+        }
         started[at] = true;
-        let Some(&input) = node.inputs.get(next_input) else {
+        let Some(&(other, entry)) = waits[at].get(next) else {
             sorted.extend(nodes[at].take());
             continue;
         };
-        stack.push((at, next_input + 1));
-        if let Some(producer) = producers[input].filter(|&producer| nodes[producer].is_some()) {
-            if started[producer] {
-                return Err(err!(
-                    InvalidInput,
-                    "the graph has a cycle: this value depends on itself"
-                )
-                .in_blob(&names[input]));
+        stack.push((at, next + 1));
+        if nodes[other].is_some() {
+            if started[other] {
+                let error =
+                    err!(InvalidInput, "the graph has a cycle: this value depends on itself");
+                return Err(error.in_blob(&names[entry]));
             }
-            stack.push((producer, 0));
+            stack.push((other, 0));
         }
     }
     Ok(sorted)
@@ -148,7 +199,7 @@ impl fmt::Debug for Graph {
 pub(super) struct Indexed {
     pub names: Vec<String>,
     pub entries: HashMap<String, usize>,
-    pub variables: Vec<AnyBlob>,
+    pub variables: Vec<Variable>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<usize>,
 }
@@ -169,10 +220,27 @@ impl Indexed {
         references
     }
 
+    /// For each node, whether one of these entries depends on it.
+    pub fn needed_for(&self, entries: &[usize]) -> Vec<bool> {
+        let mut is_wanted = vec![false; self.names.len()];
+        entries.iter().for_each(|&entry| is_wanted[entry] = true);
+        let mut needed = vec![false; self.nodes.len()];
+        for (at, node) in self.nodes.iter().enumerate().rev() {
+            needed[at] = node.outputs.iter().any(|&entry| is_wanted[entry]);
+            node.inputs.iter().for_each(|&entry| is_wanted[entry] |= needed[at]);
+        }
+        needed
+    }
+
+    pub fn output(&self, name: &str) -> Result<usize> {
+        let entry = self.entries.get(name).copied().filter(|entry| self.outputs.contains(entry));
+        entry.ok_or_else(|| err!(Missing, "the graph has no such output").in_blob(name))
+    }
+
     /// Asks each operator in turn what its outputs will be.
-    pub fn infer(&self) -> Result<Vec<Spec>> {
+    pub fn infer(&self, variables: &[AnyBlob]) -> Result<Vec<Spec>> {
         let mut specs: Vec<_> =
-            self.variables.iter().map(|blob| Some(Spec(blob.raw.form.clone()))).collect();
+            variables.iter().map(|blob| Some(Spec(blob.raw.form.clone()))).collect();
         specs.resize(self.names.len(), None);
         for (at, node) in self.nodes.iter().enumerate() {
             let inputs: Vec<_> =

@@ -39,6 +39,7 @@ mod add_to;
 mod call;
 mod executor;
 mod graph;
+mod kept;
 mod memory;
 mod operator;
 

@@ -111,6 +111,14 @@ pub trait Operator: Any + Send {
         None
     }
 
+    /// Whether it changes this input, which must then be a
+    /// [mutable variable](super::Graph::mutable_variable). [`Call::mutable_input`] gives it.
+    #[doc(alias = "FMutateInputs")]
+    fn writes_input(&self, input: usize) -> bool {
+        let _ = input;
+        false
+    }
+
     /// Whether it can obey [`OutputRequest::AddTo`] for this output.
     fn can_add_to(&self, output: usize) -> bool {
         let _ = output;

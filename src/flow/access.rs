@@ -30,12 +30,18 @@ enum Access {
 impl Access {
     fn open(blob: &LazyBlob) -> Result<Self> {
         match &blob.backing {
-            Backing::Memory(memory) => match memory.head() {
-                Head::Uninitialized => Ok(Self::Zeros),
-                Head::AtGpu => memory.read_device(blob.size(), None).map(Self::Device),
-                _ if memory.host_is_foreign() => memory.read_host(blob.size()).map(Self::Foreign),
-                _ => memory.read_host(blob.size()).map(Self::Host),
-            },
+            Backing::Memory(_) | Backing::Followed(_) => {
+                let memory = blob.memory()?;
+                match memory.head() {
+                    Head::Uninitialized => memory.expect_current().map(|()| Self::Zeros),
+                    Head::AtGpu => memory.read_device(blob.size(), None).map(Self::Device),
+                    _ if memory.host_is_foreign() => {
+                        memory.read_host(blob.size()).map(Self::Foreign)
+                    }
+                    _ => memory.read_host(blob.size()).map(Self::Host),
+                }
+            }
+            Backing::Computed(reader) => Ok(Self::Stored(reader.clone())),
             Backing::Stored(source, slot) => source.clone().reader(*slot).map(Self::Stored),
             Backing::Derived(derived) => {
                 Ok(Self::Stored((derived.wrap)(match Self::open(&derived.input)? {

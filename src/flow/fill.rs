@@ -1,12 +1,13 @@
 //! Reading blobs into new memory, or into blobs that exist.
 
 use super::overlap::into_rounds;
-use super::{BlobReader, Named, Scratch, batches};
-use crate::base::error::Result;
+use super::{BlobReader, LazyBlob, Named, Scratch, batches};
+use crate::base::error::{Result, err};
 use crate::base::parallel;
-use crate::blob::RawBlob;
+use crate::blob::{Blob, RawBlob, expect_dtype};
 use crate::device::STAGING_BYTES;
 use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, SyncedMemory};
+use crate::types::element::Element;
 
 enum Destination<'a> {
     Host(&'a mut [u8]),
@@ -69,7 +70,7 @@ fn load_threads(readers: &[BlobReader<'_>], bytes: usize) -> usize {
 /// Memory with each blob's values: an alias, the file's own pages, or new memory.
 pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
     // Opening a blob checks its size against the file, so that comes before any allocation.
-    let readers = open_all(blobs.iter().filter(|(_, blob)| blob.memory().is_none()))?;
+    let readers = open_all(blobs.iter().filter(|(_, blob)| !blob.is_in_memory()))?;
     let mapped: Vec<_> = readers.iter().map(BlobReader::mapped).collect();
     let mut arena = Arena::new(
         readers
@@ -100,11 +101,36 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
     });
     fill(threads, readers.iter().zip(destinations))?;
     let mut buffers = buffers.into_iter();
-    let memory_of = |(_, blob): &Named<'_>| match blob.memory() {
-        Some(memory) => memory.alias(),
-        None => SyncedMemory::from_host(buffers.next().expect("one for each reader")),
+    let memory_of = |(name, blob): &Named<'_>| match blob.is_in_memory() {
+        true => {
+            blob.memory().map_err(|error| if name.is_empty() { error } else { error.in_blob(name) })
+        }
+        false => Ok(SyncedMemory::from_host(buffers.next().expect("one for each reader"))),
     };
-    Ok(blobs.iter().map(memory_of).collect())
+    blobs.iter().map(memory_of).collect()
+}
+
+/// Reads all of a blob into bytes of its size.
+pub(super) fn read_into(blob: &LazyBlob, to: &mut [u8]) -> Result<()> {
+    let readers = [BlobReader::open("", blob)?];
+    fill(load_threads(&readers, to.len()), readers.iter().zip([Destination::Host(to)]))
+}
+
+impl LazyBlob {
+    /// Reads the values straight into a vector, in row-major order.
+    pub(crate) fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        expect_dtype(T::DTYPE, self.dtype()).map_err(|error| self.locate(error))?;
+        // Opening a blob checks its size against the file, so that comes before any allocation.
+        drop(BlobReader::open("", self)?);
+        let mut values = Vec::new();
+        values
+            .try_reserve_exact(self.count())
+            .map_err(|_| err!(OutOfMemory, "cannot allocate {} bytes", self.size()))?;
+        values.resize(self.count(), T::default());
+        let blob = Blob::from(values);
+        read_into(self, &mut blob.untyped_alias().write_only_cpu_data()?)?;
+        blob.into_vec()
+    }
 }
 
 enum View {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::source::{LoneSource, ReadSettings};
 use super::{Origin, Reader, Source, read_all};
-use crate::base::error::{Error, Result};
-use crate::blob::{AnyBlob, Blob};
+use crate::base::error::{Error, Result, ensure};
+use crate::blob::{AnyBlob, Blob, Link};
 use crate::memory::SyncedMemory;
 use crate::types::dtype::DType;
 use crate::types::element::Contents;
@@ -23,6 +23,10 @@ pub struct LazyBlob {
 
 pub(super) enum Backing {
     Memory(SyncedMemory),
+    /// A user's blob, whose memory and version may change.
+    Followed(Arc<Link>),
+    /// A user's function, whose values may change.
+    Computed(Arc<dyn Reader>),
     Stored(Arc<dyn Source>, usize),
     Derived(Arc<Derived>),
 }
@@ -40,6 +44,8 @@ impl Clone for Backing {
         match self {
             Self::Memory(memory) => Self::Memory(memory.alias()),
             Self::Stored(source, slot) => Self::Stored(source.clone(), *slot),
+            Self::Followed(link) => Self::Followed(link.clone()),
+            Self::Computed(reader) => Self::Computed(reader.clone()),
             Self::Derived(derived) => Self::Derived(derived.clone()),
         }
     }
@@ -53,6 +59,10 @@ impl LazyBlob {
         slot: usize,
     ) -> Self {
         Self { form, version, backing: Backing::Stored(source, slot) }
+    }
+
+    pub(super) fn new(form: Form, backing: Backing) -> Self {
+        Self { form, version: None, backing }
     }
 
     /// A blob of a foreign file.
@@ -88,7 +98,10 @@ impl LazyBlob {
 
     /// The blob's [version](Blob::version).
     pub fn version(&self) -> Option<i64> {
-        self.version
+        match &self.underlying().backing {
+            Backing::Followed(link) => link.now().version,
+            _ => self.version,
+        }
     }
 
     /// Whether the two are the same storage, and so are saved once and loaded as aliases.
@@ -103,9 +116,10 @@ impl LazyBlob {
     }
 
     /// Reads and verifies the values. A blob that is in memory gives an alias.
+    /// It fails as [reading](crate::ErrorKind#reading) does.
     pub fn read(&self) -> Result<AnyBlob> {
         let memory = read_all(&[(String::new(), self)])?.pop().expect("one for each blob");
-        Ok(AnyBlob::from_parts(self.form.clone(), self.version, memory))
+        Ok(AnyBlob::from_parts(self.form.clone(), self.version(), memory))
     }
 
     /// A blob whose values `wrap` makes from this one's. Errors have this one's file and name.
@@ -115,6 +129,14 @@ impl LazyBlob {
         wrap: impl Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync + 'static,
     ) -> Self {
         let derived = Derived { input: self.clone(), wrap: Arc::new(wrap) };
+        Self { form, version: self.version, backing: Backing::Derived(Arc::new(derived)) }
+    }
+
+    /// What `derived` makes of its own input, made of this blob. The two stay tied for as long as
+    /// their inputs are.
+    pub(crate) fn derive_like(&self, derived: &Self, form: Form) -> Self {
+        let Backing::Derived(model) = &derived.backing else { unreachable!("it is derived") };
+        let derived = Derived { input: self.clone(), wrap: model.wrap.clone() };
         Self { form, version: self.version, backing: Backing::Derived(Arc::new(derived)) }
     }
 
@@ -139,25 +161,63 @@ impl LazyBlob {
         let (owner, slot) = match &self.backing {
             Backing::Memory(memory) => (memory.identity(), 0),
             Backing::Stored(source, slot) => (Arc::as_ptr(source).addr(), *slot),
-            Backing::Derived(derived) => (Arc::as_ptr(derived).addr(), 0),
+            Backing::Followed(link) => (link.now().memory.identity(), 0),
+            Backing::Computed(reader) => (Arc::as_ptr(reader).addr(), 0),
+            Backing::Derived(derived) => {
+                (Arc::as_ptr(&derived.wrap).addr(), derived.input.storage_id() as usize)
+            }
         };
         [owner, slot, self.form.bytes, self.form.dtype as usize]
     }
 
     /// This blob's shape and version over other values.
     pub(super) fn with_backing(&self, backing: Backing) -> Self {
-        Self { form: self.form.clone(), version: self.version, backing }
+        Self { form: self.form.clone(), version: self.version(), backing }
     }
 
     pub(crate) fn in_memory(&self, memory: SyncedMemory) -> Self {
         self.with_backing(Backing::Memory(memory))
     }
 
-    /// The memory, if the values lie in one as they are.
-    pub(super) fn memory(&self) -> Option<&SyncedMemory> {
+    /// The same storage under another shape of its count.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        let backing = match self.is_in_memory() {
+            true => Backing::Memory(self.memory()?),
+            false => self.backing.clone(),
+        };
+        Ok(Self { version: self.version(), ..Self::new(Form::new(self.dtype(), shape)?, backing) })
+    }
+
+    /// Whether the values lie as they are in a `SyncedMemory`.
+    pub(super) fn is_in_memory(&self) -> bool {
+        matches!(self.backing, Backing::Memory(_) | Backing::Followed(_))
+    }
+
+    /// That memory, as of now.
+    pub(super) fn memory(&self) -> Result<SyncedMemory> {
         match &self.backing {
-            Backing::Memory(memory) => Some(memory),
-            _ => None,
+            Backing::Memory(memory) => Ok(memory.alias()),
+            Backing::Followed(link) => {
+                let now = link.now();
+                ensure!(
+                    now.form == self.form,
+                    Mismatch,
+                    "the blob was {} when it was put in the state, and is {} now; put it in again",
+                    self.form,
+                    now.form
+                );
+                Ok(now.memory.alias())
+            }
+            _ => unreachable!("it is in memory"),
+        }
+    }
+
+    /// The blob's memory as it is now, whatever becomes of the blob.
+    pub(crate) fn pinned<T: Contents>(blob: &Blob<T>) -> Self {
+        Self {
+            form: blob.raw.form.clone(),
+            version: blob.version(),
+            backing: Backing::Memory(blob.raw.memory.alias()),
         }
     }
 
@@ -189,12 +249,9 @@ impl LazyBlob {
 }
 
 impl<T: Contents> From<&Blob<T>> for LazyBlob {
+    /// It [follows](Blob#blobs-stay-attached) the blob.
     fn from(blob: &Blob<T>) -> Self {
-        Self {
-            form: blob.raw.form.clone(),
-            version: blob.version(),
-            backing: Backing::Memory(blob.raw.memory.alias()),
-        }
+        Self::new(blob.raw.form.clone(), Backing::Followed(blob.raw.link()))
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod access;
 mod chunk_cache;
+mod computed;
 mod fill;
 mod findings;
 mod gather;
@@ -19,6 +20,7 @@ use std::collections::HashMap;
 
 pub(crate) use access::BlobReader;
 pub(crate) use chunk_cache::{ChunkCache, ChunkKey, Wait};
+pub use computed::{Lender, lend};
 pub(crate) use fill::{fill_targets, read_all};
 pub(crate) use findings::Findings;
 pub(crate) use gather::Wanted;

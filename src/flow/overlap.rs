@@ -52,7 +52,7 @@ fn without_ties(pairs: Vec<Pair<'_>>) -> Result<Vec<Pair<'_>>> {
     let mut first_of_memory = HashMap::with_capacity(pairs.len());
     for (source, target) in pairs {
         let memory = target.memory.identity();
-        if source.1.memory().is_some_and(|own| own.identity() == memory) {
+        if source.1.is_in_memory() && source.1.memory().is_ok_and(|own| own.identity() == memory) {
             continue;
         }
         let at = *first_of_memory.entry(memory).or_insert(kept.len());

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use super::fill::read_into;
 use super::lazy::{Backing, Derived};
 use super::{LazyBlob, Named};
 use crate::base::error::Result;
@@ -11,11 +12,13 @@ use crate::memory::{BufferPool, SyncedMemory};
 /// The size of each memory that a snapshot of these blobs would hold.
 pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
     let mut seen = HashSet::new();
-    let memories = blobs.iter().filter_map(|(_, blob)| match &blob.underlying().backing {
-        Backing::Memory(memory) => Some(memory),
-        _ => None,
-    });
-    memories.filter(|memory| seen.insert(memory.identity())).map(SyncedMemory::size).collect()
+    let size = |blob: &LazyBlob| match blob.backing {
+        Backing::Stored(..) => None,
+        Backing::Computed(_) => Some(blob.size()),
+        _ => Some(blob.memory().ok()?.size()),
+    };
+    let underlying = blobs.iter().map(|(_, blob)| blob.underlying());
+    underlying.filter(|blob| seen.insert(blob.identity()[0])).filter_map(size).collect()
 }
 
 /// A snapshot of each blob. Ties stay, and memory that several blobs lead to is taken once.
@@ -29,25 +32,43 @@ pub(crate) fn snapshot_all(blobs: &[Named<'_>], pool: &Arc<BufferPool>) -> Resul
 
 struct Snapshots<'a> {
     pool: &'a Arc<BufferPool>,
-    by_owner: HashMap<usize, Backing>,
+    by_owner: HashMap<usize, SyncedMemory>,
 }
 
 impl Snapshots<'_> {
     fn of(&mut self, blob: &LazyBlob) -> Result<LazyBlob> {
-        let [owner, ..] = blob.identity();
-        if let Some(backing) = self.by_owner.get(&owner) {
-            return Ok(blob.with_backing(backing.clone()));
-        }
         // No wildcard: a new kind of backing must say here how it holds still.
-        let backing = match &blob.backing {
+        let memory = match &blob.backing {
             Backing::Stored(..) => return Ok(blob.clone()),
-            Backing::Memory(memory) => Backing::Memory(memory.snapshot(Some(self.pool))?),
             Backing::Derived(derived) => {
-                let input = self.of(&derived.input)?;
-                Backing::Derived(Arc::new(Derived { input, wrap: derived.wrap.clone() }))
+                let derived =
+                    Derived { input: self.of(&derived.input)?, wrap: derived.wrap.clone() };
+                return Ok(blob.with_backing(Backing::Derived(Arc::new(derived))));
             }
+            Backing::Memory(_) | Backing::Followed(_) => {
+                let memory = blob.memory()?;
+                self.once(memory.identity(), |pool| memory.snapshot(Some(pool)))?
+            }
+            Backing::Computed(_) => self.once(blob.identity()[0], |pool| {
+                let mut buffer = pool.take(blob.size())?;
+                buffer.set_home(pool);
+                read_into(blob, buffer.bytes_mut())?;
+                Ok(SyncedMemory::from_host(buffer))
+            })?,
         };
-        self.by_owner.insert(owner, backing.clone());
-        Ok(blob.with_backing(backing))
+        Ok(blob.in_memory(memory))
+    }
+
+    fn once(
+        &mut self,
+        owner: usize,
+        take: impl FnOnce(&Arc<BufferPool>) -> Result<SyncedMemory>,
+    ) -> Result<SyncedMemory> {
+        if let Some(known) = self.by_owner.get(&owner) {
+            return Ok(known.alias());
+        }
+        let memory = take(self.pool)?;
+        self.by_owner.insert(owner, memory.alias());
+        Ok(memory)
     }
 }

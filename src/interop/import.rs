@@ -29,7 +29,7 @@ impl Opening<'_> {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Imported {
     pub state: State,
     /// Things that the user should know, which did not stop the reading.

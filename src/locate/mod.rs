@@ -1,11 +1,13 @@
 //! The front door: a name becomes a source or a sink.
 
+mod background;
 mod export;
 mod open;
 mod save;
 mod shards;
 mod writer;
 
+pub use background::PendingFile;
 pub use open::{OpenOptions, load, open, open_mapped};
 pub use save::{ExportReport, SaveOptions, save};
 pub use writer::{FileSink, Writer};

@@ -113,6 +113,7 @@ impl SaveOptions {
         format: Format,
     ) -> Result<ExportReport> {
         let path = path.as_ref();
+        super::background::wait_for_earlier(path);
         let mut upload = backend::create(path, self.settings.durable)?;
         let report = self
             .export_to(state, &mut upload, format)

@@ -65,6 +65,7 @@ impl Writer {
     /// the old one, at [`finish`](Writer::finish).
     pub fn create(path: impl AsRef<Path>, options: &SaveOptions) -> Result<Self> {
         let path = path.as_ref();
+        super::background::wait_for_earlier(path);
         let writer =
             Writer::new(FileSink(backend::create(path, options.settings.durable)?), options)
                 .map_err(|error| error.in_file(path))?;

@@ -7,7 +7,7 @@ use super::sides::Sides;
 use super::{
     BufferPool, CpuView, CpuViewMut, GpuView, GpuViewMut, Head, HostBuffer, Intent, Layout, Writes,
 };
-use crate::base::error::{Result, ensure};
+use crate::base::error::{Result, ensure, err};
 use crate::base::sync::lock;
 use crate::device::{DeviceBuffer, Stream};
 use crate::types::element::Element;
@@ -36,6 +36,8 @@ pub(super) struct Cell {
     pub(super) sides: Sides,
     readers: usize,
     writing: bool,
+    /// Why its values must not be used, if they must not.
+    stale: Option<&'static str>,
 }
 
 pub(super) enum Side {
@@ -79,6 +81,7 @@ impl SyncedMemory {
                 sides: Sides::new(size),
                 readers: 0,
                 writing: false,
+                stale: None,
             })),
         }
     }
@@ -210,12 +213,26 @@ impl SyncedMemory {
         sides.device_is_foreign() || is_there && !sides.host_is_foreign()
     }
 
+    /// Makes every use of the values an error with this text, until it is cleared.
+    pub(crate) fn set_stale(&self, reason: Option<&'static str>) {
+        lock(&self.cell).stale = reason;
+    }
+
+    pub(crate) fn expect_current(&self) -> Result<()> {
+        self.admit(Intent::Read).map(drop)
+    }
+
+    pub(crate) fn has_aliases(&self) -> bool {
+        Arc::strong_count(&self.cell) > 1
+    }
+
     pub(crate) fn layout(&self) -> Option<Arc<dyn Layout>> {
         lock(&self.cell).sides.layout()
     }
 
     pub(super) fn admit(&self, intent: Intent) -> Result<MutexGuard<'_, Cell>> {
         let cell = lock(&self.cell);
+        cell.stale.map_or(Ok(()), |reason| Err(err!(Mismatch, "{reason}")))?;
         ensure!(!cell.writing, Busy, "a mutable view of the same memory is in use");
         ensure!(
             intent == Intent::Read || cell.readers == 0,

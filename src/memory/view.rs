@@ -193,3 +193,22 @@ impl<T> fmt::Debug for GpuView<'_, T> {
         write!(f, "GpuView({} bytes at {:#x}, {:?})", self.bytes, self.address, self.stream())
     }
 }
+
+macro_rules! iterate {
+    ($($view:ident [$($mutable:tt)?] $iterator:ident $method:ident;)+) => {$(
+        impl<'v, T> IntoIterator for &'v $($mutable)? $view<'_, T> {
+            type Item = &'v $($mutable)? T;
+            type IntoIter = std::slice::$iterator<'v, T>;
+
+            fn into_iter(self) -> Self::IntoIter {
+                self.$method()
+            }
+        }
+    )+};
+}
+
+iterate! {
+    CpuView [] Iter iter;
+    CpuViewMut [] Iter iter;
+    CpuViewMut [mut] IterMut iter_mut;
+}

@@ -2,21 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::{FromValue, State};
+use super::{FromValue, State, Target};
 use crate::base::error::{ErrorKind, Result, err};
-use crate::blob::{Blob, RawBlob};
+
 use crate::flow::{LazyBlob, distinct, fill_targets, read_all};
-use crate::types::element::Contents;
-
-/// A blob of any type that a load may fill. `&mut Blob<T>` converts into one.
-#[derive(Debug)]
-pub struct Target<'a>(&'a mut RawBlob);
-
-impl<'a, T: Contents> From<&'a mut Blob<T>> for Target<'a> {
-    fn from(blob: &'a mut Blob<T>) -> Self {
-        Self(&mut blob.raw)
-    }
-}
 
 /// The names that [`State::load_matching`] could not pair up.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,6 +32,7 @@ impl State {
     /// Tied blobs come back as aliases.
     ///
     /// Small blobs share allocations of up to 32 MiB, each of which is freed with its last blob.
+    /// It fails as [reading](ErrorKind#reading) does.
     pub fn load(&self) -> Result<State> {
         let blobs = self.blobs();
         let references: Vec<_> = blobs.iter().map(|(_, blob)| *blob).collect();
@@ -56,13 +46,16 @@ impl State {
         ))
     }
 
-    /// Fills blobs that you already have, by flat name, and sets their versions.
+    /// Fills blobs or slices that you already have, by flat name, and sets their versions.
     ///
     /// Every target must be in the state with its type and shape, and every blob of the state
     /// must have a target; that is checked before anything is written. A target that lives on
     /// a GPU is filled there. Running out of memory changes no target. If a read or a copy fails,
     /// the targets hold a mixture of values that they had before, new ones and zeros, but from a
     /// `.pblob` file never a damaged one.
+    ///
+    /// It fails with [`Mismatch`](ErrorKind::Mismatch) for names, types or shapes that disagree, and
+    /// otherwise as [reading](ErrorKind#reading) or [a view](ErrorKind#views) does.
     ///
     /// ```
     /// # use parablob::{Blob, State, Target};
@@ -106,13 +99,10 @@ impl State {
     fn load_targets(&self, targets: Vec<(String, Target<'_>)>, strict: bool) -> Result<LoadReport> {
         let mut report = LoadReport::default();
         let mut pairs = Vec::with_capacity(targets.len());
-        for (name, Target(target)) in targets {
+        for (name, target) in targets {
             match self.value(&name).and_then(LazyBlob::from_value) {
                 Ok(blob) => {
-                    target
-                        .form
-                        .expect_same(&blob.form)
-                        .map_err(|error| blob.locate(error).in_blob(&name))?;
+                    target.expect(&blob.form).map_err(|error| blob.locate(error).in_blob(&name))?;
                     pairs.push((name, blob, target));
                 }
                 Err(error) if error.kind() == ErrorKind::Missing => report.missing.push(name),
@@ -143,9 +133,10 @@ impl State {
                 None => error,
             });
         }
-        let sources = pairs.iter().map(|(name, blob, target)| ((name.clone(), blob), &**target));
+        let sources =
+            pairs.iter().map(|(name, blob, target)| ((name.clone(), blob), target.blob()));
         fill_targets(sources.collect())?;
-        pairs.into_iter().for_each(|(_, blob, target)| target.version = blob.version);
+        pairs.into_iter().for_each(|(_, blob, mut target)| target.set_version(blob.version()));
         Ok(report)
     }
 }

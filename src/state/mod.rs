@@ -1,12 +1,17 @@
 //! The tree of values that a checkpoint holds.
 
+mod convert;
+mod edit;
 mod extract;
 mod int;
 
 mod load;
 mod names;
 mod select;
+#[cfg(feature = "serde")]
+pub(crate) mod serde;
 mod shard;
+mod target;
 
 mod value;
 
@@ -15,9 +20,10 @@ use std::collections::BTreeMap;
 pub use extract::FromValue;
 pub use int::Int;
 
-pub use load::{LoadReport, Target};
+pub use load::LoadReport;
 
 pub(crate) use shard::Share;
+pub use target::Target;
 pub use value::{Key, Map, Value};
 
 use crate::base::error::{Result, err};
@@ -26,7 +32,7 @@ use crate::flow::{LazyBlob, Named};
 /// Named blobs and plain values, nested to any shape, with string metadata.
 ///
 /// A state holds blobs by reference, as a PyTorch `state_dict` does: inserting one copies
-/// nothing, and a save writes the values that it has by then. In a state that comes from a file,
+/// nothing, and a save writes the blob [as it is by then](crate::Blob#blobs-stay-attached). In a state that comes from a file,
 /// blobs are read when they are asked for.
 ///
 /// A value's *flat name* is its path in the tree, joined by dots.
@@ -45,6 +51,7 @@ use crate::flow::{LazyBlob, Named};
 /// # Ok::<(), parablob::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct State {
     root: Value,
     metadata: BTreeMap<String, String>,
@@ -87,7 +94,10 @@ impl State {
         &mut self.metadata
     }
 
-    /// Adds an entry to the root, which must be a map that lacks the key.
+    /// Adds an entry to the root, which must be a map that lacks the key: else it is
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) or [`AlreadyExists`](crate::ErrorKind::AlreadyExists).
+    ///
+    /// A `Vec` becomes a list, with a node for each item. Put numbers in a blob: `Blob::from(vec)`.
     pub fn insert(&mut self, key: impl Into<Key>, value: impl Into<Value>) -> Result<()> {
         match &mut self.root {
             Value::Map(map) => map.insert(key, value),
@@ -95,7 +105,8 @@ impl State {
         }
     }
 
-    /// The value with this flat name.
+    /// The value with this flat name. None is [`Missing`](crate::ErrorKind::Missing), and several
+    /// are [`InvalidInput`](crate::ErrorKind::InvalidInput): `get_at` reaches each of those.
     pub fn value(&self, name: &str) -> Result<&Value> {
         names::find(&self.root, name)
     }
@@ -103,9 +114,45 @@ impl State {
     /// The value with this flat name, as a blob, a number, a string or another [`FromValue`].
     ///
     /// A blob in a file is read and verified now, into memory of its own. A blob that is in
-    /// memory comes back as an alias. No type is cast.
+    /// memory comes back as an alias. No type is cast: another is
+    /// [`Mismatch`](crate::ErrorKind::Mismatch). Otherwise it fails as [`value`](Self::value) or
+    /// [reading](crate::ErrorKind#reading) does, except that what was inserted under this very key
+    /// comes before nested values of the same flat name.
     pub fn get<T: FromValue>(&self, name: &str) -> Result<T> {
-        T::from_value(self.value(name)?).map_err(|error| error.in_blob(name))
+        let literal = match self.root.untagged() {
+            Value::Map(map) if name.contains('.') => map.get_str(name),
+            _ => None,
+        };
+        extract::under(name, literal.map_or_else(|| self.value(name), Ok)?)
+    }
+
+    /// As [`get`](Self::get), by the key or the position at each level, so that dots in keys mean
+    /// nothing.
+    ///
+    /// ```
+    /// # use parablob::State;
+    /// let state = State::from_iter([("a", State::from_iter([("w", 1)]).into()), ("a.w", parablob::Value::from(2))]);
+    /// assert_eq!((state.get_at::<u8>(["a", "w"])?, state.get_at::<u8>(["a.w"])?), (1, 2));
+    /// # Ok::<(), parablob::Error>(())
+    /// ```
+    pub fn get_at<T: FromValue>(
+        &self,
+        path: impl IntoIterator<Item = impl Into<Key>>,
+    ) -> Result<T> {
+        let keys: Vec<Key> = path.into_iter().map(Into::into).collect();
+        let name = keys.iter().map(Key::to_string).collect::<Vec<_>>().join(".");
+        let found =
+            keys.into_iter().try_fold(&self.root, |parent, key| match (parent.untagged(), key) {
+                (Value::Map(map), key) => map.get(key),
+                (Value::List(items) | Value::PerRank(items), Key::Int(at)) => {
+                    items.get(at.to::<usize>()?)
+                }
+                _ => None,
+            });
+        extract::under(
+            &name,
+            found.ok_or_else(|| err!(Missing, "there is no such name").in_blob(&name))?,
+        )
     }
 
     /// Every blob with its flat name, in the tree's order. Nothing is read.

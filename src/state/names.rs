@@ -69,7 +69,7 @@ pub(super) fn find<'a>(root: &'a Value, name: &str) -> Result<&'a Value> {
         [] => Err(err!(Missing, "there is no such name").in_blob(name)),
         _ => Err(err!(
             InvalidInput,
-            "{} values have this flat name; walk the tree to reach one",
+            "{} values have this flat name; reach one by its keys, with `get_at`",
             found.len()
         )
         .in_blob(name)),

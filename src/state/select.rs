@@ -16,7 +16,8 @@ impl State {
         State { root, metadata: self.metadata.clone() }
     }
 
-    /// A flat map of the same blobs and plain values under new names, which must all differ.
+    /// A *flat* map of the same blobs and plain values under new names; [`rename_keys`](Self::rename_keys)
+    /// keeps the tree. Two names that become the same are [`AlreadyExists`](crate::ErrorKind::AlreadyExists).
     pub fn rename(&self, mut new_name: impl FnMut(&str) -> String) -> Result<State> {
         let mut map = Map::new();
         let mut outcome = Ok(());

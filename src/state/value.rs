@@ -8,9 +8,8 @@ use indexmap::{Equivalent, IndexMap};
 
 use super::Int;
 use crate::base::error::{Result, err};
-use crate::blob::Blob;
+
 use crate::flow::LazyBlob;
-use crate::types::element::Contents;
 
 /// A node of a [`State`](crate::State).
 ///
@@ -209,7 +208,7 @@ impl TryFrom<Value> for Key {
 /// Values by [`Key`], in the order of insertion.
 #[derive(Clone, Default)]
 pub struct Map {
-    entries: IndexMap<Key, Value>,
+    pub(super) entries: IndexMap<Key, Value>,
     /// Whether some key can be found from its flat name only by printing them all.
     pub(super) has_unusual_keys: bool,
 }
@@ -224,7 +223,8 @@ impl Map {
         Self { entries: IndexMap::with_capacity(capacity), has_unusual_keys: false }
     }
 
-    /// Adds an entry. A key that is already there is an error, since one value would be lost.
+    /// Adds an entry. A key that is already there is [`AlreadyExists`](crate::ErrorKind::AlreadyExists),
+    /// since one value would be lost.
     pub fn insert(&mut self, key: impl Into<Key>, value: impl Into<Value>) -> Result<()> {
         match self.entries.entry(key.into()) {
             Entry::Occupied(entry) => {
@@ -236,6 +236,13 @@ impl Map {
                 Ok(())
             }
         }
+    }
+
+    /// Adds an entry, or takes the place of one and returns its value.
+    pub fn replace(&mut self, key: impl Into<Key>, value: impl Into<Value>) -> Option<Value> {
+        let key = key.into();
+        self.has_unusual_keys |= !is_usual(&key);
+        self.entries.insert(key, value.into())
     }
 
     /// The value under a key.
@@ -298,54 +305,5 @@ impl PartialEq for Map {
 impl fmt::Debug for Map {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.entries.fmt(f)
-    }
-}
-
-macro_rules! conversions {
-    ($target:ident: $($variant:ident from $($type:ty),+;)+) => {$($(
-        impl From<$type> for $target {
-            fn from(value: $type) -> Self {
-                Self::$variant(value.into())
-            }
-        }
-    )+)+};
-}
-
-conversions! { Key:
-    Int from Int, i32, i64, u32, u64, usize;
-    Str from String, &String, &str;
-}
-
-conversions! { Value:
-    Bool from bool;
-    Int from Int, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize;
-    Float from f32, f64;
-    Str from String, &String, &str;
-    Bytes from &[u8];
-    Map from Map;
-    Blob from LazyBlob;
-}
-
-impl<T: Contents> From<&Blob<T>> for Value {
-    fn from(blob: &Blob<T>) -> Self {
-        Self::Blob(blob.into())
-    }
-}
-
-impl<T: Contents> From<Blob<T>> for Value {
-    fn from(blob: Blob<T>) -> Self {
-        Self::from(&blob)
-    }
-}
-
-impl<T: Into<Value>> From<Vec<T>> for Value {
-    fn from(items: Vec<T>) -> Self {
-        Self::List(items.into_iter().map(T::into).collect())
-    }
-}
-
-impl<T: Into<Value>> From<Option<T>> for Value {
-    fn from(value: Option<T>) -> Self {
-        value.map_or(Self::Null, T::into)
     }
 }

@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 use std::fmt;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::{Arc, Condvar, Mutex};
+use std::task::{Context, Poll, Waker};
 
 use super::engine::Engine;
 use super::{NewStep, Saved};
 use crate::base::error::{Error, IoContext, Result, err, print_unheard};
+use crate::base::outcome::Outcome;
 use crate::base::parallel;
 use crate::base::sync::{OnDrop, lock, wait_while};
 use crate::flow;
@@ -63,19 +66,15 @@ struct Job {
     step: NewStep,
     state: State,
     bytes: usize,
-    slot: Arc<Mutex<Slot>>,
-}
-
-enum Slot {
-    Running,
-    Abandoned,
-    Done(Box<Result<Saved>>),
+    slot: Arc<Outcome<Result<Saved>>>,
 }
 
 /// A background save. If it is dropped unread, the store's next call returns its failure.
+///
+/// It can be awaited on any runtime, and is then the same as [`wait`](Self::wait).
 pub struct PendingSave {
     background: Arc<Background>,
-    slot: Arc<Mutex<Slot>>,
+    slot: Arc<Outcome<Result<Saved>>>,
 }
 
 impl Background {
@@ -102,7 +101,7 @@ impl Background {
         self.pool.plan_for(sizes.into_iter());
         let state = state.with_blobs(flow::snapshot_all(&blobs, &self.pool)?);
 
-        let slot = Arc::new(Mutex::new(Slot::Running));
+        let slot = Arc::new(Outcome::new());
         let mut queue = lock(&self.queue);
         if !queue.has_worker {
             let background = self.clone();
@@ -142,12 +141,16 @@ impl Background {
                 });
             drop(state);
             queue = lock(&self.queue);
-            match (&mut *lock(&slot), outcome) {
-                (Slot::Abandoned, outcome) => queue.inherit(outcome),
-                (slot, outcome) => *slot = Slot::Done(outcome.into()),
-            }
+            let waker = slot.give(outcome).unwrap_or_else(|unwanted| {
+                queue.inherit(unwanted);
+                None
+            });
             queue.finished += 1;
             self.release(&mut queue, bytes);
+            // A waker may run the task at once, and the task may use the store.
+            drop(queue);
+            waker.into_iter().for_each(Waker::wake);
+            queue = lock(&self.queue);
         }
         queue.has_worker = false;
     }
@@ -197,26 +200,27 @@ impl Drop for Background {
 impl PendingSave {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        matches!(*lock(&self.slot), Slot::Done(_))
+        self.slot.is_ready()
     }
 
     /// Waits until the step is committed and durable, or the save has failed.
     pub fn wait(self) -> Result<Saved> {
-        let Background { queue, changed, .. } = &*self.background;
-        drop(wait_while(changed, lock(queue), |_| !self.is_finished()));
-        match std::mem::replace(&mut *lock(&self.slot), Slot::Abandoned) {
-            Slot::Done(outcome) => *outcome,
-            _ => unreachable!("it has finished"),
-        }
+        self.slot.wait()
+    }
+}
+
+impl Future for PendingSave {
+    type Output = Result<Saved>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.slot.poll(context.waker())
     }
 }
 
 impl Drop for PendingSave {
     fn drop(&mut self) {
         let mut queue = lock(&self.background.queue);
-        if let Slot::Done(outcome) = std::mem::replace(&mut *lock(&self.slot), Slot::Abandoned) {
-            queue.inherit(*outcome);
-        }
+        self.slot.close().into_iter().for_each(|outcome| queue.inherit(outcome));
     }
 }
 

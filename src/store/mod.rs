@@ -44,8 +44,8 @@ use engine::Engine;
 
 /// A folder of training steps that survives any crash, and stores what did not change once.
 ///
-/// Any number of threads and processes may save, read and prune at once. Dropping the store
-/// waits for its background saves.
+/// Any number of threads and processes may save, read and prune at once. Clones share
+/// their background saves, and dropping the last waits for those.
 ///
 /// ```
 /// use parablob::{Blob, NewStep, State, Store};
@@ -66,9 +66,23 @@ use engine::Engine;
 /// assert_eq!((resumed.step.step, weight.sum()?), (100, 0.0));
 /// # Ok::<(), parablob::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Store {
     engine: Arc<Engine>,
-    background: Arc<Background>,
+    background: Arc<Handles>,
+}
+
+/// The background saves, as the store's clones share them. The saving thread and the pending saves
+/// hold the inner reference, so this is dropped with the last clone.
+#[derive(Default)]
+struct Handles(Arc<Background>);
+
+impl std::ops::Deref for Handles {
+    type Target = Arc<Background>;
+
+    fn deref(&self) -> &Arc<Background> {
+        &self.0
+    }
 }
 
 impl Store {
@@ -137,10 +151,10 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for Handles {
     fn drop(&mut self) {
-        self.background.wait();
-        self.background.print_failures();
+        self.wait();
+        self.print_failures();
     }
 }
 

@@ -11,6 +11,7 @@ use crate::checkpoint::Checkpoint;
 /// What [`Store::verify`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[must_use = "damage is reported in this, and is no error until `into_result`"]
 pub struct StoreVerification {
     /// Every step, with an error for each of its damaged blobs. A chunk that several steps share
     /// is reported under each.
@@ -22,6 +23,12 @@ pub struct StoreVerification {
 }
 
 impl StoreVerification {
+    /// Fails with the first damage, if there is any: `store.verify()?.into_result()?`.
+    pub fn into_result(self) -> Result<()> {
+        let of_steps = self.steps.into_iter().flat_map(|(_, damage)| damage);
+        self.roots.into_iter().chain(of_steps).next().map_or(Ok(()), Err)
+    }
+
     /// Whether nothing is damaged.
     pub fn is_whole(&self) -> bool {
         self.roots.is_empty() && self.steps.iter().all(|(_, damage)| damage.is_empty())

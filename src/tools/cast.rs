@@ -69,9 +69,7 @@ impl State {
                     })
                 })
             });
-            let mut cast = storage.clone();
-            (cast.form, cast.version) = (form, blob.version);
-            Ok(cast)
+            Ok(blob.derive_like(storage, form))
         };
         let blobs = self.blobs().into_iter().map(cast).collect::<Result<Vec<_>>>()?;
         Ok((self.with_blobs(blobs), overflows))

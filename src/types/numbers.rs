@@ -86,21 +86,29 @@ pub(crate) fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
-pub(crate) fn add_bytes(dtype: DType, to: &mut [u8], from: &[u8]) {
-    macro_rules! add {
-        ($type:ty) => {
-            for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
-                *to = (<$type>::from_le_bytes(*to) + <$type>::from_le_bytes(*from)).to_le_bytes();
+/// Adds `factor` times `from` or, without it, multiplies by `factor`, as the kernel `combine` does.
+/// Types narrower than `f64` work in `f32`, and are rounded once at the end.
+pub(crate) fn combine(dtype: DType, to: &mut [u8], factor: f64, from: Option<&[u8]>) {
+    macro_rules! combine {
+        ($type:ty, $wide:ty, $narrow:expr) => {{
+            let factor = factor as $wide;
+            let widen = |bytes| <$wide>::from(<$type>::from_le_bytes(bytes));
+            let to = to.as_chunks_mut().0.iter_mut();
+            match from {
+                Some(from) => to.zip(from.as_chunks().0).for_each(|(to, from)| {
+                    *to = $narrow(widen(*to) + factor * widen(*from)).to_le_bytes()
+                }),
+                None => to.for_each(|to| *to = $narrow(widen(*to) * factor).to_le_bytes()),
             }
-        };
+        }};
     }
     vectorised(
         #[inline(always)]
         || match dtype {
-            DType::F16 => add!(f16),
-            DType::BF16 => add!(bf16),
-            DType::F32 => add!(f32),
-            _ => add!(f64),
+            DType::F16 => combine!(f16, f32, f16::from_f32),
+            DType::BF16 => combine!(bf16, f32, bf16::from_f32),
+            DType::F32 => combine!(f32, f32, f32::from),
+            _ => combine!(f64, f64, f64::from),
         },
     );
 }

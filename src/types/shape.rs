@@ -40,6 +40,16 @@ impl Form {
         self.dims.iter().product()
     }
 
+    pub fn expect_count(&self, found: usize) -> Result<()> {
+        ensure!(
+            self.count() == found,
+            Mismatch,
+            "{self} needs {} values, found {found}",
+            self.count()
+        );
+        Ok(())
+    }
+
     pub fn expect_same(&self, found: &Self) -> Result<()> {
         ensure!(self == found, Mismatch, "expected {self}, found {found}");
         Ok(())

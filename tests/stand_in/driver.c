@@ -229,7 +229,7 @@ int cuModuleLoadData(const char **module, const char *ptx) { ENTER(); MAY_FAIL(U
 
 int cuModuleGetFunction(void **function, const char *ptx, const char *name) {
     const struct { const char *name; void *function; } known[] = {
-        {"fill", kernel_fill}, {"add", kernel_add}, {"sum", kernel_sum}, {"uniform", kernel_uniform},
+        {"fill", kernel_fill}, {"combine", kernel_combine}, {"sum", kernel_sum}, {"uniform", kernel_uniform},
         {"normal", kernel_normal}, {"mask", kernel_mask}, {"scale", scale},
     };
     char entry[64];

@@ -1,13 +1,17 @@
 //! Tests of the public interface. They are one program, because linking is most of a test's cost.
 
+mod attached;
 mod blobs;
+mod borrowed;
 mod builders;
 mod cli;
 mod convert;
 #[cfg(target_os = "linux")]
 mod costs;
 mod damage;
+mod edits;
 mod executor;
+mod executor_modes;
 mod files;
 mod fixtures;
 mod foreign;
@@ -21,9 +25,12 @@ mod safetensors;
 mod samples;
 mod saving;
 mod seeds;
+#[cfg(feature = "serde")]
+mod serde_types;
 mod states;
 mod store;
 mod store_copies;
 mod store_damage;
 mod store_parts;
 mod support;
+mod traps;

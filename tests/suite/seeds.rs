@@ -37,12 +37,8 @@ fn each_seed_is_a_valid_input() {
         files.push((format, bytes));
     }
     for (format, bytes) in files {
-        parablob::OpenOptions::new()
-            .format(format)
-            .open_bytes(bytes.clone())
-            .unwrap()
-            .load()
-            .unwrap();
+        let file = parablob::OpenOptions::new().format(format).open_bytes(bytes.clone()).unwrap();
+        drop(file.load().unwrap());
         write("file", &bytes);
         write(
             match format {

@@ -28,9 +28,11 @@ fn values_come_by_flat_name_and_are_never_cast() {
 
 #[test]
 fn repeated_keys_and_ambiguous_names_are_errors() {
-    let mut state = state_of([("a.b", Value::from(1)), ("a", state_of([("b", 2)]).into())]);
-    assert_fails(state.insert("a", 3), ErrorKind::AlreadyExists, &["\"a\""]);
-    assert_fails(state.get::<i32>("a.b"), ErrorKind::InvalidInput, &["2 values"]);
+    let inner = state_of([("a.b", Value::from(1)), ("a", state_of([("b", 2)]).into())]);
+    let mut state = state_of([("in", inner)]);
+    assert_fails(state.insert("in", 3), ErrorKind::AlreadyExists, &["\"in\""]);
+    assert_fails(state.get::<i32>("in.a.b"), ErrorKind::InvalidInput, &["2 values", "get_at"]);
+    assert_eq!(state.get_at::<i32>(["in", "a", "b"]).unwrap(), 2);
 }
 
 #[test]

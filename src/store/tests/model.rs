@@ -91,7 +91,7 @@ impl World {
         let store = open(&self.disk, &options(self.keep_last), folder)?;
         // No save reads every old step. What a trainer has found, it must not count on.
         if self.has_flipped_bits {
-            store.verify()?;
+            drop(store.verify()?);
         }
         Ok(store)
     }
@@ -129,12 +129,22 @@ impl World {
                 before.keys().find(|name| !name.starts_with('.') && !after.contains_key(*name));
             self.require(deleted.is_none(), format_args!("{deleted:?} was deleted in doubt"));
         }
-        let run = view.map_or(0, |view| view.root.store_id);
+        let root = view.ok().map(|view| view.root);
+        let run = root.as_ref().map_or(0, |root| root.store_id);
         let left = self.whole(&after);
         for saved in self.whole(&before).into_iter().filter(|saved| !saved.is_given_up) {
             // A damaged byte that no step uses spoils a step only for this model.
             let better = self.acknowledged.iter().filter(|other| {
-                other.run == run && other.step > saved.step && self.verifies(folder, &after, other)
+                // A rewind may finish a deletion that failed while the steps above were still wanted.
+                let was_better = || {
+                    other.is_given_up
+                        && root.as_ref().is_some_and(|root| {
+                            root.step(saved.step).is_none() && root.step(other.step).is_some()
+                        })
+                };
+                other.run == run
+                    && other.step > saved.step
+                    && (self.verifies(folder, &after, other) || was_better())
             });
             let is_destroyed = !left.iter().any(|other| other.file == saved.file);
             let is_recent = || {
