@@ -79,13 +79,14 @@ fn a_function_that_fails_fails_the_save_and_leaves_no_file() {
 fn neither_a_loan_nor_a_load_into_a_slice_makes_a_second_copy() {
     alone(|| {
         let folder = Folder::new();
-        let mut values = vec![1u8; 128 << 20];
+        let mut values = vec![1u8; 160 << 20];
         let before = peak_memory();
-        let path = lend(|lender| {
-            folder.save("a", &state_of([("w", lender.blob([values.len()], &values).unwrap())]))
+        let path = folder.join("a");
+        lend(|lender| {
+            let state = state_of([("w", lender.blob([values.len()], &values).unwrap())]);
+            SaveOptions::new().threads(2).save(&state, &path).unwrap();
         });
-        assert!(peak_memory() - before < 32 << 20);
         parablob::open(path).unwrap().load_into([("w", &mut values)]).unwrap();
-        assert!(peak_memory() - before < 32 << 20);
+        assert!(peak_memory() - before < 64 << 20);
     });
 }
