@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use parablob::{Checkpoint, LazyBlob, Limits, OpenOptions, Progress, SaveOptions, State, Value};
+use parablob::{
+    Checkpoint, Format, LazyBlob, Limits, OpenOptions, Progress, SaveOptions, State, Value,
+};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -13,23 +15,36 @@ use crate::from_python::{ChosenLimits, Encoder, to_state};
 use crate::to_python::to_object;
 use crate::waiting::interruptible;
 
-#[pyfunction]
-#[pyo3(signature = (object, hook, path, *, metadata, compress, durable, limits))]
-pub fn save(
-    object: &Bound<'_, PyAny>,
-    hook: &Bound<'_, PyAny>,
-    path: PathBuf,
+#[derive(FromPyObject)]
+pub struct SaveSettings {
+    format: Option<String>,
     metadata: BTreeMap<String, String>,
     compress: bool,
     durable: bool,
     limits: ChosenLimits,
-) -> PyResult<()> {
+}
+
+/// Returns the warnings.
+#[pyfunction]
+pub fn save(
+    object: &Bound<'_, PyAny>,
+    hook: &Bound<'_, PyAny>,
+    path: PathBuf,
+    settings: SaveSettings,
+) -> PyResult<Vec<String>> {
+    let SaveSettings { format, metadata, compress, durable, limits } = settings;
+    let format = format.as_deref().map(str::parse::<Format>).transpose().raise()?;
     let mut state = to_state(object, hook, limits.0)?;
     *state.metadata_mut() = metadata;
     let progress = Progress::new();
     let options =
         SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
-    interruptible(object.py(), &progress, || options.save(&state, path))
+    interruptible(object.py(), &progress, || {
+        let Some(format) = format else { return options.save_with_warnings(&state, path) };
+        let left_out = options.export(&state, path, format)?.left_out;
+        let warning = || format!("{format} cannot hold these, so they are left out: {left_out:?}");
+        Ok(Vec::from_iter((!left_out.is_empty()).then(warning)))
+    })
 }
 
 /// A box, as a start and an end on each of the first axes.

@@ -63,6 +63,21 @@ impl Boxes {
     }
 }
 
+/// Row-major values, and the strides that their owner has for them.
+#[pyclass(frozen, module = "parablob._native")]
+pub struct Strided {
+    values: Py<PyCapsule>,
+    strides: Vec<usize>,
+}
+
+#[pymethods]
+impl Strided {
+    #[new]
+    fn new(values: Py<PyCapsule>, strides: Vec<usize>) -> Self {
+        Self { values, strides }
+    }
+}
+
 /// A failure, and the path to it from the inside out.
 struct Failure {
     cause: Result<Error, PyErr>,
@@ -246,6 +261,12 @@ impl<'a, 'py> Encoder<'a, 'py> {
                 (OWN, value) => Value::of_this_rank(value),
                 (tag, value) => Value::tagged(tag, value),
             }
+        } else if let Ok(strided) = object.cast_exact::<Strided>() {
+            let Strided { values, strides } = strided.get();
+            let mut blob = LazyBlob::from(&self.blob(values.bind(object.py()), false)?);
+            // A view with gaps or repeats comes back row-major.
+            drop(blob.set_strides(strides));
+            blob.into()
         } else if let Ok(boxes) = object.cast_exact::<Boxes>() {
             let mut blobs = Vec::<(_, LazyBlob)>::new();
             for (origin, tensor) in &boxes.get().boxes {

@@ -17,7 +17,7 @@ mod _native {
     #[pymodule_export]
     use crate::file::{File, save};
     #[pymodule_export]
-    use crate::from_python::{Boxes, Tagged, flat_part};
+    use crate::from_python::{Boxes, Strided, Tagged, flat_part};
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]

@@ -313,8 +313,8 @@ impl Store {
         self.with(py, |store| store.pin(step, pinned))
     }
 
-    fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<()> {
-        self.reading(py, &Progress::new(), |store| store.export(step, path))
+    fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<Vec<String>> {
+        self.reading(py, &Progress::new(), |store| store.export_with_warnings(step, path))
     }
 }
 

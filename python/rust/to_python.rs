@@ -39,7 +39,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
 
     fn convert(&mut self, value: &'a Value) -> PyResult<Bound<'py, PyAny>> {
         let py = self.hook.py();
-        let buffer = |blob: &LazyBlob| blob.read().map(Buffer).raise();
+        let buffer = |blob: &LazyBlob| Buffer::read(blob).raise();
         match value {
             Value::Blob(blob) => self.hook.call1((py.None(), buffer(blob)?)),
             Value::List(items) => PyList::new(py, self.items(items)?)?.into_bound_py_any(py),

@@ -11,6 +11,7 @@ import threading
 import time
 
 KEY, SECRET, BUCKET = "parablob", "a-secret-for-tests", "tests"
+ERRORS = {"timed out": (400, "RequestTimeout"), "no upload": (404, "NoSuchUpload")}
 
 
 class Proxy(http.server.ThreadingHTTPServer):
@@ -26,6 +27,9 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.fault = lambda method, path: None
         self.ignores_conditions = False
         self.requests, self.faults, self.bytes_read = [], [], 0
+        self.part_sizes = []
+        self.rot = {}
+        """For an object's path, bytes of it that are read as zeros."""
 
     def now_and_then(self, chance):
         kinds = ["busy", "cut request", "lost reply", "cut reply"]
@@ -47,9 +51,17 @@ class Relay(http.server.BaseHTTPRequestHandler):
         proxy.requests.append((self.command, self.path))
         proxy.faults.append(fault)
         self.close_connection = fault in ("cut request", "lost reply", "cut reply")
+        if fault == "slow":
+            time.sleep(2)
         body = self.rfile.read(length // 2 if fault == "cut request" else length)
         if fault == "cut request":
             return
+        if "partNumber" in self.path:
+            proxy.part_sizes.append(length)
+        if fault in ERRORS:
+            status, code = ERRORS[fault]
+            text = f"<Error><Code>{code}</Code></Error>".encode()
+            return self.answer(status, [("Content-Length", str(len(text)))], text)
         if fault in ("busy", "refused"):
             return self.answer(503 if fault == "busy" else 400, [("Content-Length", "0")], b"")
         if proxy.ignores_conditions and "If-None-Match" in self.headers:
@@ -58,6 +70,8 @@ class Relay(http.server.BaseHTTPRequestHandler):
             server.request(self.command, self.path, body, dict(self.headers))
             reply = server.getresponse()
             data = reply.read()
+        if rotten := proxy.rot.get(self.path):
+            data = data.replace(rotten, bytes(len(rotten)))
         if fault != "lost reply":
             proxy.bytes_read += len(data)
             headers = [

@@ -16,7 +16,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from parablob.dcp import PerRank
 from support import EXAMPLES, assert_same, cli, everything
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 
@@ -197,6 +199,7 @@ def save_until_killed(path, first, victim, fraction):
     save_steps(path, range(first + 2, first + 100))
 
 
+@pytest.mark.slow
 def test_killing_any_rank_leaves_each_step_absent_or_whole(tmp_path):
     generator = random.Random(0)
     for trial in range(24):
@@ -227,12 +230,17 @@ def test_one_process_needs_no_process_group(tmp_path):
     )
 
 
-def test_a_template_that_lacks_some_of_a_part_is_warned_of(tmp_path, recwarn):
+def test_a_template_that_lacks_some_of_a_part_is_refused_or_warned_of(tmp_path, recwarn):
     parablob.dcp.save({"q": [small(), small()], "own": PerRank(1), "other": 1}, tmp_path, 1)
     parablob.dcp.load({"q": [small(), small()]}, tmp_path)
     assert not [each for each in recwarn if "not loaded" in str(each.message)]
+    short = {"q": [torch.zeros(10, 6)]}
+    with pytest.raises(parablob.MismatchError, match=r"\['q.1'\]; pass strict=False"):
+        parablob.dcp.load(short, tmp_path)
+    assert not short["q"][0].any()
     with pytest.warns(UserWarning, match=r"not loaded: \['q.1'\]"):
-        parablob.dcp.load({"q": [small()]}, tmp_path)
+        parablob.dcp.load(short, tmp_path, strict=False)
+    assert_same([small()], short["q"])
     with pytest.raises(parablob.MismatchError, match="PerRank"):
         parablob.dcp.load({"own": 0}, tmp_path)
     with pytest.raises(parablob.InvalidError, match="apart"):
@@ -244,6 +252,15 @@ def load_into_a_fresh_optimizer(path):
     parablob.dcp.save({"w": spread(small(), Shard(0)), "state": {0: small()}}, path, 1)
     with pytest.raises(parablob.MismatchError, match="get_state_dict"):
         parablob.dcp.load({"w": spread(small(), Shard(0)), "state": {}}, path)
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,)))
+    stepped, fresh = torch.optim.AdamW(model.parameters()), torch.optim.AdamW(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    stepped.step()
+    parablob.dcp.save({"model": model, "optimizer": stepped}, path, 2)
+    for template in ({"optimizer": fresh}, {"model": model, "optimizer": fresh.state_dict()}):
+        with pytest.raises(parablob.MismatchError, match="get_state_dict"):
+            parablob.dcp.load(template, path)
+    assert not fresh.state
 
 
 def test_a_sharded_model_needs_its_optimizers_state_made_first(tmp_path):
@@ -261,3 +278,203 @@ def test_a_background_save_is_waited_for_and_its_failure_raised_once(tmp_path):
     script = f"import parablob; parablob.dcp.async_save({{}}, '{tmp_path}', 2)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "there already" in done.stderr
+
+
+def declared(values, starts, length):
+    """Rows of `small`, after a row of padding, as torch's CheckpointableTensor has them."""
+    values.global_shape = (10, 6)
+    values.global_offsets = tuple((start, 0) for start in starts)
+    values.local_offsets = tuple((1 + at * length, 0) for at in range(len(starts)))
+    values.local_sizes = ((length, 6),) * len(starts)
+    return values
+
+
+def save_and_load_declared_shards(path):
+    rank = dist.get_rank()
+    own = declared(torch.cat([torch.ones(1, 6), small()[rank::2]]), range(rank, 10, 2), 1)
+    parablob.dcp.save({"w": own}, path, 1)
+    parablob.dcp.async_save({"w": own}, path, 2).result()
+    half = declared(torch.zeros(6, 6), [5 * rank], 5)
+    assert parablob.dcp.load({"w": half}, path) == 2
+    assert torch.equal(half[1:], small()[5 * rank :][:5]) and not half[0].any()
+    with pytest.raises(parablob.InvalidError, match="not inside"):
+        parablob.dcp.save({"w": declared(torch.zeros(3, 6), [5 * rank], 5)}, path, 3)
+
+
+def test_plain_tensors_that_declare_their_boxes_are_shards(tmp_path):
+    succeed(2, save_and_load_declared_shards, tmp_path)
+    for step in (1, 2):
+        assert_same(small(), parablob.load(f"{tmp_path}@{step}")["w"])
+
+
+def save_turned(path):
+    parablob.dcp.save({"large": large().T, "small": small().T}, path, 1)
+    parablob.dcp.async_save({"large": large(), "small": small()}, path, 2)
+    parablob.dcp.async_save({"large": large().T, "small": small().T}, path, 3).result()
+
+
+def test_replicated_tensors_keep_their_strides(tmp_path):
+    succeed(2, save_turned, tmp_path)
+    for step in (1, 3):
+        state = {"large": None, "small": None}
+        parablob.dcp.load(state, tmp_path, step)
+        assert_same({"large": large().T, "small": small().T}, state)
+        assert (state["large"].stride(), state["small"].stride()) == ((1, 300), (1, 6))
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_parameter_that_never_had_a_gradient_gets_no_state(tmp_path, steps):
+    def start(*names):
+        model = torch.nn.ParameterDict({name: torch.ones(2) for name in names})
+        return model, torch.optim.Adam(model.parameters())
+
+    model, optimizer = start("busy", "idle")
+    model.busy.sum().backward()
+    for _ in range(steps):
+        optimizer.step()
+    parablob.dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, tmp_path, 1)
+    model, fresh = start("busy", "idle")
+    weights, moments = get_state_dict(model, fresh)
+    parablob.dcp.load({"optimizer": moments}, tmp_path)
+    lax = StateDictOptions(strict=False)
+    set_state_dict(model, fresh, model_state_dict=weights, optim_state_dict=moments, options=lax)
+    assert_same(optimizer.state_dict()["state"], fresh.state_dict()["state"])
+    with pytest.raises(parablob.MissingError, match="new"):
+        parablob.dcp.load({"optimizer": get_state_dict(*start("busy", "new"))[1]}, tmp_path)
+
+
+class Uncopyable:
+    def __deepcopy__(self, memo):
+        raise MemoryError("no room to stage")
+
+
+def fail_in_each_way(path):
+    rank = dist.get_rank()
+    state = {"w": spread(small(), Shard(0))}
+    parablob.dcp.save(state, path, 1)
+    with pytest.raises(FileExistsError):
+        parablob.dcp.save(state, path, 1)
+    with pytest.raises(parablob.UnsupportedError, match=r"^rank 1: [^:]*x"):
+        parablob.dcp.save(state | {"x": object() if rank else 0}, path, 2)
+    with pytest.raises(ValueError, match="float"):
+        parablob.dcp.save(state, path, 2, metrics={"loss": "high" if rank else 1})
+    with pytest.raises(MemoryError, match="stage"):
+        parablob.dcp.async_save(state | {"x": Uncopyable() if rank else 0}, path, 2).result()
+    parablob.dcp.async_save(state, path, 3).result()
+    # There is no NCCL here, so a gloo group is made to describe itself as one.
+    dist.get_backend_config = lambda group: "cuda:nccl"
+    with pytest.raises(parablob.InvalidError, match="gloo"):
+        parablob.dcp.async_save(state, path, 4, process_group=dist.group.WORLD)
+
+
+def test_a_failure_on_one_rank_reaches_all_and_leaves_no_parts(tmp_path):
+    succeed(2, fail_in_each_way, tmp_path)
+    assert parablob.Store(tmp_path).steps() == [1, 3]
+    assert len(list(tmp_path.glob("part-*"))) == 4
+
+
+def outlive_a_peer(path):
+    parablob.dcp.async_save({"w": large()}, path / "run", 1).result()
+    dist.barrier()
+    if dist.get_rank() == 2:
+        os._exit(3)
+    for step in (2, 3):
+        with pytest.raises(parablob.Error, match=r"rank is lost|lost a rank"):
+            parablob.dcp.async_save({"w": large()}, path / "run", step).result(20)
+    # Neither ends before both have heard, since its end would tell the other.
+    (path / f"heard-{dist.get_rank()}").touch()
+    deadline = time.monotonic() + 30
+    while len(list(path.glob("heard-*"))) < 2 and time.monotonic() < deadline:
+        time.sleep(0.01)
+    os._exit(0)
+
+
+def test_a_background_save_fails_on_every_rank_that_outlives_a_peer(tmp_path):
+    assert ranks.run(3, outlive_a_peer, tmp_path) == [0, 0, 3]
+
+
+def end_the_group_too_early(path):
+    from parablob.dcp._background import BACKGROUND
+
+    has_ended = threading.Event()
+    BACKGROUND.thread.submit(has_ended.wait)
+    pending = parablob.dcp.async_save({"rank": PerRank(dist.get_rank())}, path, 1)
+    dist.barrier()
+    dist.destroy_process_group()
+    has_ended.set()
+    with pytest.raises(parablob.Error, match="group has ended"):
+        pending.result()
+    os._exit(0)
+
+
+def test_a_save_that_outlives_its_group_is_not_one_ranks_alone(tmp_path):
+    succeed(2, end_the_group_too_early, tmp_path)
+    assert parablob.Store(tmp_path).steps() == []
+
+
+def test_a_load_looks_again_when_its_step_is_pruned_under_it(tmp_path):
+    trainer = parablob.Store(tmp_path, keep_last=1)
+    trainer.save(1, {"model": {"w": small()}})
+
+    class Overtaken:
+        def state_dict(self):
+            if trainer.steps() == [1]:
+                trainer.save(2, {"model": {"w": small() + 1}})
+            return {"w": torch.zeros(10, 6)}
+
+        def load_state_dict(self, state):
+            self.loaded = state["w"]
+
+    model = Overtaken()
+    assert parablob.dcp.load({"model": model}, tmp_path) == 2
+    assert_same(small() + 1, model.loaded)
+
+
+def test_a_folder_that_is_no_store_is_left_as_it_is(tmp_path):
+    assert parablob.dcp.load({}, tmp_path) is None
+    (tmp_path / "train.log").touch()
+    with pytest.warns(UserWarning, match="no store"):
+        assert parablob.dcp.load({}, tmp_path) is None
+    dcp.save({"w": small()}, checkpoint_id=tmp_path / "step-5")
+    for folder in (tmp_path, tmp_path / "step-5"):
+        with pytest.raises(parablob.FormatError, match="not a store"):
+            parablob.dcp.load({"w": small()}, folder)
+    assert not list(tmp_path.rglob("*.pbroot"))
+
+
+def load_from_unshared_folders(path):
+    with pytest.raises(parablob.InvalidError, match="same folder"):
+        parablob.dcp.load({"w": small()}, path / str(dist.get_rank()))
+
+
+def test_a_rank_that_cannot_see_the_store_condemns_no_step(tmp_path):
+    parablob.dcp.save({"w": small()}, tmp_path / "0", 1)
+    succeed(2, load_from_unshared_folders, tmp_path)
+    with pytest.raises(FileExistsError):
+        parablob.dcp.save({"w": small()}, tmp_path / "0", 1)
+
+
+def keep_each_ranks_statistics(path):
+    def state_of(module):
+        return {
+            "parameters": dict(module.named_parameters()),
+            "buffers": PerRank(dict(module.named_buffers())),
+        }
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
+    model(torch.randn(4, 2) + dist.get_rank()).sum().backward()
+    with pytest.raises(parablob.MismatchError, match="running_mean"):
+        parablob.dcp.save({"model": model.module}, path, 1)
+    parablob.dcp.save(state_of(model.module), path, 1)
+    fresh = torch.nn.BatchNorm1d(2)
+    state = state_of(fresh)
+    parablob.dcp.load(state, path)
+    fresh.load_state_dict(state["buffers"].value, strict=False)
+    assert_same(model.module.state_dict(), fresh.state_dict())
+    for buffer in model.buffers():
+        dist.broadcast(buffer, 0)
+    parablob.dcp.save({"model": model.module}, path, 2)
+
+
+def test_batch_norm_under_ddp_is_saved_per_rank_or_after_a_broadcast(tmp_path):
+    succeed(2, keep_each_ranks_statistics, tmp_path)

@@ -6,6 +6,7 @@ import pickle
 import random
 import signal
 import threading
+import warnings
 
 import numpy as np
 import parablob
@@ -319,3 +320,143 @@ def test_a_name_is_registered_for_one_class_and_unknown_ones_fit_in_sets(path):
         parablob.register(other, "tuple_like", vars, lambda _: other())
     parablob.save({parablob.Tagged("unknown", [1])}, path)
     assert parablob.load(path) == {parablob.Tagged("unknown", [1])}
+
+
+def in_many_layouts():
+    images = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    return [
+        images,
+        torch.nn.Parameter(images),
+        torch.randn(4, 3, 1, 1).to(memory_format=torch.channels_last),
+        torch.randn(2, 3, 4).bfloat16().permute(1, 2, 0),
+        torch.randn(1, 5).T,
+    ]
+
+
+@pytest.mark.parametrize("save", [parablob.save, torch.save])
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"device": "meta"}])
+def test_dense_strides_come_back_and_keep_their_ties(path, save, options):
+    saved = in_many_layouts()
+    save([*saved, saved[0][:, :, ::2]], path)
+    *loaded, with_gaps = parablob.load(path, **options)
+    assert [each.stride() for each in loaded] == [each.stride() for each in saved]
+    assert with_gaps.is_contiguous() and loaded[0].data_ptr() == loaded[1].data_ptr()
+    if "device" not in options:
+        assert_same(saved, loaded)
+
+
+def test_arrays_keep_their_order_in_memory(path, tmp_path):
+    cube = np.arange(24.0).reshape(2, 3, 4)
+    saved = [np.asfortranarray(cube), cube.transpose(1, 2, 0)]
+    parablob.save([*saved, cube[::-1]], path)
+    np.save(tmp_path / "a.npy", saved[0])
+    *loaded, reversed_rows = parablob.load(path)
+    for expected, found in zip(
+        [*saved, saved[0]], [*loaded, parablob.load(tmp_path / "a.npy")], strict=True
+    ):
+        assert found.strides == expected.strides and (found == expected).all()
+    assert (reversed_rows == cube[::-1]).all()
+    assert parablob.load(path, framework="torch")[0].stride() == (1, 2, 6)
+
+
+def test_a_fused_optimizer_of_a_channels_last_model_goes_on_exactly(path):
+    model = torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    twin = torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    first, second = (torch.optim.AdamW(each.parameters(), fused=True) for each in (model, twin))
+    images = torch.randn(1, 2, 4, 4)
+
+    def step(module, optimizer):
+        module(images).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(model, first)
+    parablob.save({"model": model.state_dict(), "optimizer": first.state_dict()}, path)
+    parablob.load_into(path, {"model": twin}, strict=False)
+    second.load_state_dict(parablob.load(path)["optimizer"])
+    step(model, first)
+    step(twin, second)
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+def test_tensors_with_no_address_are_tied_only_to_themselves(tmp_path):
+    script = """import sys, torch, torch._lazy.ts_backend, parablob
+torch._lazy.ts_backend.init()
+def lazy(*values): return [torch.full((2,), float(value)).to("lazy") for value in values]
+def firsts(tensors): return [each.cpu()[0].item() for each in tensors]
+a, b = lazy(1, 2)
+parablob.save([a, b, a], sys.argv[1] + "/a")
+loaded = parablob.load(sys.argv[1] + "/a")
+targets = lazy(0, 0, 0)
+parablob.load_into(sys.argv[1] + "/a", targets)
+parablob.dcp.async_save({"w": [a, b]}, sys.argv[1] + "/run", 1).result()
+staged = parablob.load(sys.argv[1] + "/run@1")["w"]
+print(firsts(loaded), loaded[0] is loaded[2], firsts(targets), firsts(staged))"""
+    assert python("-c", script, tmp_path) == "[1.0, 2.0, 1.0] True [1.0, 2.0, 1.0] [1.0, 2.0]\n"
+
+
+class MockDevices:
+    """Stands for torch.cuda or torch.xpu, whose start runs the queued calls and then the seeds."""
+
+    def __init__(self, is_started):
+        self.is_started = is_started
+        self.states = [torch.tensor([1], dtype=torch.uint8), torch.tensor([2], dtype=torch.uint8)]
+        self.is_initialized = lambda: self.is_started
+        self.is_available = lambda: True
+        self.device_count = lambda: 2
+        self.get_rng_state_all = lambda: self.states
+
+    def init(self):
+        if not self.is_started:
+            self.is_started = True
+            self.states = ["seeded", "seeded"]
+
+    def set_rng_state(self, state, device):
+        self.states[device] = state
+
+
+@pytest.mark.parametrize("name", ["cuda", "xpu"])
+def test_a_restored_state_outlasts_a_queued_seed_on_mock_devices(path, monkeypatch, name):
+    """No accelerator is used: the mocks follow the lazy start in torch's source."""
+    saved = MockDevices(is_started=True)
+    fresh = MockDevices(is_started=False)
+    on_mps = [torch.tensor([3], dtype=torch.uint8)]
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda: on_mps[0])
+    monkeypatch.setattr(torch.mps, "set_rng_state", on_mps.append)
+    monkeypatch.setattr(torch, name, saved)
+    parablob.save(parablob.capture_rng(), path)
+    monkeypatch.setattr(torch, name, fresh)
+    parablob.restore_rng(parablob.load(path))
+    fresh.init()
+    assert_same([saved.states, on_mps[:1] * 2], [fresh.states, on_mps])
+
+
+def test_another_formats_extension_gets_that_format_if_nothing_is_lost(tmp_path):
+    path = tmp_path / "model.safetensors"
+    weights = torch.nn.BatchNorm1d(2).state_dict()
+    arrays = {"b": np.ones(2), "a": np.arange(3)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        parablob.save(weights, path)
+        assert_same(sorted(weights.items()), sorted(safetensors.torch.load_file(path).items()))
+        parablob.save(arrays, path, metadata={"note": "x"})
+        assert_same(arrays, parablob.load(path))
+        assert parablob.open(path).metadata == {"format": "pt", "note": "x"}
+        parablob.save(arrays, tmp_path / "a.npz")
+        assert_same(arrays, dict(np.load(tmp_path / "a.npz")))
+        parablob.save(weights, tmp_path / "a.ckpt", format="pblob")
+    mixed = {"a": np.ones(1), "b": torch.ones(1)}
+    for lossy in (mixed, {"w": torch.ones(2, 3).T}, {"w": torch.nn.Parameter(torch.ones(1))}):
+        with pytest.warns(UserWarning, match="not as safetensors"):
+            parablob.save(lossy, path)
+        assert_same(lossy, parablob.load(path))
+    store = parablob.Store(tmp_path / "run")
+    store.save(1, {"w": torch.ones(1), "epoch": 1})
+    for write in (
+        lambda: store.export(1, path),
+        lambda: parablob.save(store.load(), path, format="safetensors"),
+    ):
+        with pytest.warns(UserWarning, match="left out.*epoch"):
+            write()
+        assert list(safetensors.torch.load_file(path)) == ["w"]

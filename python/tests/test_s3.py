@@ -1,8 +1,11 @@
 import multiprocessing
 import os
+import socket
 import subprocess
+import time
 import uuid
 
+import numpy as np
 import parablob
 import pytest
 import ranks
@@ -143,3 +146,123 @@ def test_bad_settings_give_clear_errors_and_print_no_secret(proxy, url, monkeypa
     proxy.ignores_conditions = True
     assert "conditional puts" in cli("store", "add", url, f"{url}@1", "--step", 2, status=2)
     assert parablob.Store(url).steps() == [1]
+
+
+def test_parts_are_equal_and_outlast_timeouts(proxy, url, monkeypatch):
+    monkeypatch.setenv("AWS_READ_TIMEOUT", "1s")
+
+    def trouble(method, path):
+        if "partNumber=1" in path and "timed out" not in proxy.faults:
+            return "timed out"
+        return "slow" if "partNumber=2" in path else None
+
+    proxy.fault = trouble
+    values = torch.arange(7 << 20, dtype=torch.int32)
+    parablob.save(values, url)
+    assert proxy.faults.count("slow") == proxy.faults.count("timed out") == 1
+    assert sorted(proxy.part_sizes)[1:] == [8 << 20] * 4
+    assert torch.equal(parablob.load(url), values)
+
+
+def test_an_older_object_with_the_same_end_does_not_pass_for_a_lost_upload(proxy, url):
+    values = torch.zeros(3 << 20)
+    parablob.save({"w": values}, f"{url}.safetensors")
+    values[0] = 1
+    proxy.fault = lambda method, path: (
+        "no upload" if method == "POST" and "uploadId" in path else None
+    )
+    with pytest.raises(parablob.StorageError):
+        parablob.save({"w": values}, f"{url}.safetensors")
+
+
+@pytest.mark.parametrize("seconds", [5, pytest.param(62, marks=pytest.mark.slow)])
+def test_a_save_outlasts_an_outage(proxy, url, seconds):
+    store = parablob.Store(url)
+    end = time.monotonic() + seconds
+    kinds = ["busy", "cut request"]
+    proxy.fault = lambda *_: proxy.random.choice(kinds) if time.monotonic() < end else None
+    store.save(1, "late")
+    assert time.monotonic() > end and store.load() == "late"
+
+
+def test_the_number_of_attempts_can_be_set(proxy, url, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+    proxy.fault = lambda *_: "busy"
+    with pytest.raises(parablob.StorageError, match="503"):
+        parablob.save(1, url)
+    assert len(proxy.requests) == 3
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_an_endpoint_that_never_answered_fails_in_seconds(url, monkeypatch, listens):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listens:
+            silent.listen()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        start = time.monotonic()
+        with pytest.raises(parablob.StorageError):
+            parablob.Store(url)
+    assert time.monotonic() - start < 15
+
+
+@pytest.mark.parametrize("is_disabled", ["true", "false"])
+@pytest.mark.parametrize("given", ["CONTAINER_CREDENTIALS_FULL_URI", "WEB_IDENTITY_TOKEN_FILE"])
+def test_half_of_a_source_of_credentials_asks_nobody(proxy, url, monkeypatch, given, is_disabled):
+    # The metadata endpoint is the proxy, so a request to it would be seen.
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", is_disabled)
+    monkeypatch.setenv(f"AWS_{given}", os.environ["AWS_METADATA_ENDPOINT"])
+    with pytest.raises(parablob.StorageError, match=f"incomplete: AWS_{given}"):
+        parablob.load(url)
+    assert not proxy.requests
+
+
+def test_a_resume_of_small_reused_tensors_reads_little_more_than_them(proxy, url):
+    store = parablob.Store(url)
+    state = [np.random.rand(256) for _ in range(600)]
+    for step in range(3):
+        state[step::3] = [np.random.rand(256) for _ in range(200)]
+        store.save(step, state)
+    proxy.reset()
+    assert_same(state, parablob.Store(url).resume().state)
+    assert proxy.bytes_read < 1.6 * 600 * 2048 and len(proxy.requests) < 100
+
+
+def test_a_save_does_not_lean_on_a_chunk_that_a_resume_found_damaged(proxy, url):
+    state = {"frozen": np.full(100_000, 1234.5)}
+    parablob.Store(url).save(1, "first")
+    parablob.Store(url).save(2, state)
+    *_, written = (path for method, path in proxy.requests if method == "PUT" and "step-" in path)
+    proxy.rot[written] = np.float64(1234.5).tobytes()
+    with pytest.warns(UserWarning, match="step 2 was skipped"):
+        assert parablob.Store(url).resume().step == 1
+    parablob.Store(url).save(3, state)
+    assert_same(state, parablob.Store(url).load(3))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_children_forked_during_a_save_can_use_s3(proxy, url):
+    store = parablob.Store(url)
+    store.save(1, 7)
+    proxy.fault = lambda method, path: "slow" if "partNumber" in path else None
+    pending = store.save_async(2, np.random.rand(3 << 20))
+    children = [
+        multiprocessing.get_context("fork").Process(target=lambda: os._exit(store.load(1)))
+        for _ in range(8)
+    ]
+    for child in children:
+        child.start()
+    assert not pending.done()
+    for child in children:
+        child.join(30)
+        child.kill()
+    assert [child.exitcode for child in children] == [7] * 8 and pending.result().step == 2
+
+
+def test_a_prefix_with_torchs_own_checkpoint_is_not_an_empty_store(url):
+    assert parablob.dcp.load({}, url) is None
+    parablob.save(1, f"{url}/.metadata")
+    with pytest.raises(parablob.FormatError, match="not a store"):
+        parablob.dcp.load({}, url)

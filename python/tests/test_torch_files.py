@@ -91,3 +91,15 @@ def test_archives_that_differ_in_an_unread_entry_or_a_name_are_told_apart(tmp_pa
     before, _, after = (tmp_path / "a.npz").read_bytes().rpartition(b"weight")
     (tmp_path / "a.npz").write_bytes(before + b"height" + after)
     assert "another name" in cli("verify", "a.npz", status=1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_part_of_torchs_distributed_checkpoint_does_not_pass_for_a_whole_file():
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"a": torch.ones(3), "b": torch.ones(50), "n": 1}, checkpoint_id="several")
+    with pytest.raises(parablob.UnsupportedError, match="dcp_to_torch"):
+        parablob.load("several/__0_0.distcp")
+    dcp.save({"a": torch.ones(3)}, checkpoint_id="one")
+    with pytest.warns(UserWarning, match="one part"):
+        parablob.load("one/__0_0.distcp")

@@ -109,6 +109,9 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A file being written. Dropping it before its commit removes it.
 pub(crate) trait Upload: Write + Send {
+    /// Before the first write: gives a way to learn about how large the file will be at most.
+    fn expect(&mut self, _bytes: &dyn Fn() -> usize) {}
+
     /// For a replacement: does the slow part of the commit, and frees the buffers and the
     /// descriptor. Nothing more may be written.
     fn finish(&mut self) -> Result<()> {

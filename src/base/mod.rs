@@ -4,6 +4,7 @@ pub(crate) mod copy;
 pub(crate) mod error;
 pub(crate) mod hash;
 pub(crate) mod limits;
+pub(crate) mod listing;
 pub(crate) mod outcome;
 pub(crate) mod parallel;
 pub(crate) mod progress;

@@ -10,7 +10,7 @@ use crate::blob::{AnyBlob, Blob, Link};
 use crate::memory::SyncedMemory;
 use crate::types::dtype::DType;
 use crate::types::element::Contents;
-use crate::types::shape::Form;
+use crate::types::shape::{Dims, Form};
 
 /// A reference to a blob's values, in memory or in a file. Its type and shape are at hand;
 /// its values are read on request. Clones refer to the same values.
@@ -18,6 +18,7 @@ use crate::types::shape::Form;
 pub struct LazyBlob {
     pub(crate) form: Form,
     pub(crate) version: Option<i64>,
+    pub(crate) strides: Option<Arc<Dims>>,
     pub(super) backing: Backing,
 }
 
@@ -58,11 +59,11 @@ impl LazyBlob {
         source: Arc<dyn Source>,
         slot: usize,
     ) -> Self {
-        Self { form, version, backing: Backing::Stored(source, slot) }
+        Self { form, version, strides: None, backing: Backing::Stored(source, slot) }
     }
 
     pub(super) fn new(form: Form, backing: Backing) -> Self {
-        Self { form, version: None, backing }
+        Self { form, version: None, strides: None, backing }
     }
 
     /// A blob of a foreign file.
@@ -129,7 +130,12 @@ impl LazyBlob {
         wrap: impl Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync + 'static,
     ) -> Self {
         let derived = Derived { input: self.clone(), wrap: Arc::new(wrap) };
-        Self { form, version: self.version, backing: Backing::Derived(Arc::new(derived)) }
+        Self {
+            form,
+            version: self.version,
+            strides: None,
+            backing: Backing::Derived(Arc::new(derived)),
+        }
     }
 
     /// What `derived` makes of its own input, made of this blob. The two stay tied for as long as
@@ -137,7 +143,7 @@ impl LazyBlob {
     pub(crate) fn derive_like(&self, derived: &Self, form: Form) -> Self {
         let Backing::Derived(model) = &derived.backing else { unreachable!("it is derived") };
         let derived = Derived { input: self.clone(), wrap: model.wrap.clone() };
-        Self { form, version: self.version, backing: Backing::Derived(Arc::new(derived)) }
+        Self { form, ..self.with_backing(Backing::Derived(Arc::new(derived))) }
     }
 
     /// The blob that this one is derived from in the end, or else itself.
@@ -170,9 +176,14 @@ impl LazyBlob {
         [owner, slot, self.form.bytes, self.form.dtype as usize]
     }
 
-    /// This blob's shape and version over other values.
+    /// This blob's shape, version and strides over other values.
     pub(super) fn with_backing(&self, backing: Backing) -> Self {
-        Self { form: self.form.clone(), version: self.version(), backing }
+        Self {
+            form: self.form.clone(),
+            version: self.version(),
+            strides: self.strides.clone(),
+            backing,
+        }
     }
 
     pub(crate) fn in_memory(&self, memory: SyncedMemory) -> Self {
@@ -217,6 +228,7 @@ impl LazyBlob {
         Self {
             form: blob.raw.form.clone(),
             version: blob.version(),
+            strides: None,
             backing: Backing::Memory(blob.raw.memory.alias()),
         }
     }

@@ -15,6 +15,7 @@ mod slice;
 mod snapshot;
 mod source;
 mod stream;
+mod strides;
 
 use std::collections::HashMap;
 

@@ -218,11 +218,15 @@ impl Merger {
     ) -> Result<LazyBlob> {
         let filled = boxes.iter().filter(|(_, blob)| blob.size() > 0);
         let identity: Vec<_> = filled.map(|(region, blob)| (slot(blob), region.clone())).collect();
+        // A writer that has all of the blob in one box knows how it lay in memory.
+        let whole = boxes.iter().find(|(_, blob)| blob.form == form);
+        let strides = whole.and_then(|(_, blob)| blob.strides.clone());
         let blob = match known {
-            Some(blob) => {
+            Some(mut blob) => {
                 blob.form
                     .expect_same(&form)
                     .map_err(|error| error.context(format!("rank {}", part.rank)))?;
+                blob.strides = blob.strides.or(strides);
                 blob
             }
             None => {
@@ -231,12 +235,13 @@ impl Merger {
                     !identity.is_empty() && (*first == form || boxes[0].0.extent.is_empty())
                 });
                 let storage = tied.unwrap_or(self.storages.len());
-                let blob = LazyBlob::stored(
+                let mut blob = LazyBlob::stored(
                     form.clone(),
                     boxes[0].1.version,
                     self.source.clone(),
                     storage,
                 );
+                blob.strides = strides;
                 if tied.is_some() {
                     return Ok(blob);
                 }

@@ -19,7 +19,7 @@ pub(crate) use file::PblobFile;
 pub(crate) use footer::{check_footer, check_index, is_pblob};
 pub(crate) use history::{History, Sharing};
 pub(crate) use merge::Merger;
-pub(crate) use tree::check_limits;
+pub(crate) use tree::{check_limits, size_hint};
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -9,7 +9,7 @@ use crate::base::error::{Result, ensure, err};
 use crate::base::limits::Limits;
 use crate::base::wire::pb::node::Kind;
 use crate::base::wire::{self, pb};
-use crate::flow::LazyBlob;
+use crate::flow::{LazyBlob, total_bytes};
 use crate::state::{Int, Key, Map, State, Value};
 use crate::types::shape::Form;
 
@@ -81,6 +81,11 @@ pub(crate) fn check_limits(state: &State, limits: &Limits) -> Result<()> {
     Budget::new(limits).count_tree(state.root(), Position::default())
 }
 
+/// About the most that a state's values take in a file. One past the limits is not walked.
+pub(crate) fn size_hint(state: &State, limits: &Limits) -> usize {
+    check_limits(state, limits).map_or(0, |()| total_bytes(&state.blobs()))
+}
+
 /// Appends nodes. `storage_of` gives each blob's storage in turn, with that storage's shape.
 pub(super) struct TreeWriter<'a, F> {
     pub out: &'a mut Vec<u8>,
@@ -129,6 +134,7 @@ impl<'s, F: FnMut() -> (usize, &'s [usize])> TreeWriter<'_, F> {
                     dims: blob.shape().iter().map(|&dim| dim as u64).collect(),
                 });
                 node.version = blob.version();
+                node.strides = bytemuck::cast_slice(blob.strides().unwrap_or_default()).to_vec();
                 Kind::Blob(storage as u64)
             }
         });
@@ -231,7 +237,13 @@ impl<F: Fn(usize) -> Result<LazyBlob>> TreeReader<'_, F> {
             Kind::Map(count) => Value::Map(self.map(count, position)?),
             Kind::Tag(tag) => Value::tagged(tag, self.items(1, position)?.remove(0)),
             Kind::Blob(storage) => {
-                Value::Blob(self.blob(storage as usize, node.shape, node.version)?)
+                let mut blob = self.blob(storage as usize, node.shape, node.version)?;
+                if !node.strides.is_empty() {
+                    self.budget.limits.check_rank(node.strides.len())?;
+                    blob.set_strides(bytemuck::cast_slice(&node.strides))
+                        .map_err(|cause| err!(Damaged, "{cause}"))?;
+                }
+                Value::Blob(blob)
             }
         })
     }

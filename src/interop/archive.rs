@@ -12,6 +12,7 @@ use zip::{CompressionMethod, ZipArchive, result::ZipError};
 use super::cursor::Cursor;
 use super::import::Importer;
 use super::readers::Data;
+use super::surroundings;
 use crate::backend::Input;
 use crate::base::error::{Error, Result, ensure, err};
 use crate::base::sync::lock;
@@ -45,8 +46,13 @@ fn zip_error(error: ZipError) -> Error {
     }
 }
 
+fn open(input: &Input) -> Result<ZipArchive<Cursor<'_>>> {
+    surroundings::expect_one_archive(input)?;
+    ZipArchive::new(Cursor::new(input)).map_err(zip_error)
+}
+
 pub(super) fn names(input: &Input) -> Result<Vec<String>> {
-    let archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
+    let archive = open(input)?;
     archive.file_names().map(|name| Ok(name.map_err(zip_error)?.into_owned())).collect()
 }
 
@@ -55,15 +61,18 @@ pub(super) fn entries(
     verify: bool,
 ) -> Result<IndexMap<String, Entry>> {
     let input = importer.input;
-    let mut archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
+    let mut archive = open(input)?;
     importer.limits.check_entries(archive.len())?;
     let mut entries = IndexMap::new();
     let mut total = 0usize;
     let mut headers = Cursor::new(input);
+    let directory = archive.central_directory_start() as usize;
+    let mut first = directory;
     for index in 0..archive.len() {
         let file = archive.by_index_raw(index).map_err(zip_error)?;
         let name = file.name().map_err(zip_error)?.into_owned();
         let method = file.compression();
+        first = first.min(file.header_start() as usize);
         let entry = Entry {
             input: input.clone(),
             offset: file.data_start().unwrap_or(u64::MAX) as usize,
@@ -102,6 +111,7 @@ pub(super) fn entries(
             entries.insert(name, entry);
         }
     }
+    surroundings::warn_of_the_rest(importer, first, directory)?;
     // Entries that overlap make an archive larger than its file.
     importer.expand(total.saturating_sub(input.len()))?;
     Ok(entries)

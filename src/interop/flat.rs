@@ -61,6 +61,11 @@ impl<'a> Flat<'a> {
                 .filter(|(_, blob)| blob.version().is_some() && !format.handler().holds_versions)
                 .map(|(name, _)| format!("the version of {name}")),
         );
+        let mut reordered = self.blobs.iter().filter(|(_, blob)| blob.is_reordered());
+        left_out.extend(reordered.next().map(|(name, _)| match reordered.count() {
+            0 => format!("the strides of {name}"),
+            others => format!("the strides of {name} and of {others} more"),
+        }));
         if !format.handler().holds_metadata {
             left_out.extend(self.state.metadata().keys().map(|key| format!("the metadata {key}")));
         }

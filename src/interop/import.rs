@@ -119,3 +119,9 @@ impl<'a> Importer<'a> {
         Ok(self.finish(root))
     }
 }
+
+/// The blob with the strides that its file gives it. A view with gaps or repeats gets none.
+pub(super) fn laid_out(mut blob: LazyBlob, strides: &[usize]) -> LazyBlob {
+    drop(blob.set_strides(strides));
+    blob
+}

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use super::handler::{self, Handler};
+use super::handler::{self, Handler, Writing};
 use super::protobuf::{caffe, onnx, singa};
 use super::{mxnet, numpy, pytorch, safetensors};
 use crate::base::error::{Error, Result, err};
@@ -79,6 +79,15 @@ impl Format {
     /// Whether the format holds numbers, strings and other plain values, and not only blobs.
     pub fn holds_plain_values(self) -> bool {
         self.handler().holds_plain_values
+    }
+
+    /// Whether this other format can be written from a state alone, with no template.
+    pub(crate) fn can_be_written(self) -> bool {
+        matches!(self.handler().write, Writing::Plain(_))
+    }
+
+    pub(crate) fn compresses(self) -> bool {
+        self.handler().compresses
     }
 }
 

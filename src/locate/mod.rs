@@ -2,6 +2,7 @@
 
 mod background;
 mod export;
+mod extension;
 mod open;
 mod save;
 mod shards;

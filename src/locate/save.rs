@@ -3,16 +3,22 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use super::extension::{misnamed, other_format, print_warnings};
+use super::shards;
 use crate::backend;
-use crate::base::error::{IoContext, Result, ensure};
+use crate::base::error::{ErrorKind, IoContext, Result, ensure};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
 use crate::flow::ReadSettings;
-use crate::format::{Encoder, WriteSettings};
+use crate::format::{Encoder, WriteSettings, size_hint};
 use crate::interop::{self, Flat, Format, Opening};
 use crate::state::State;
 
-/// Saves a state as a `.pblob` file, whatever the extension of `path`.
+/// Saves a state as a `.pblob` file.
+///
+/// Under another format's extension, such as `.safetensors`, it writes that format if the state
+/// would come back from it as it is. If not, it writes ours, and says so on standard error.
+/// [`SaveOptions::export`] writes the format that you name.
 ///
 /// The save is atomic and durable. Whenever the process or the machine stops, `path` holds all
 /// of the old file or all of the new, and once this returns it holds the new one. An error leaves
@@ -46,7 +52,8 @@ pub struct SaveOptions {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ExportReport {
-    /// What the format could not hold: the flat names of plain values, then versions and metadata.
+    /// What the format could not hold: the flat names of plain values, then versions, strides and
+    /// metadata.
     pub left_out: Vec<String>,
     /// The blobs of the [template](SaveOptions::template) for which the state had no new values.
     pub kept_from_template: Vec<String>,
@@ -99,13 +106,38 @@ impl SaveOptions {
 
     /// As [`save`], with these options.
     pub fn save(&self, state: &State, path: impl AsRef<Path>) -> Result<()> {
-        self.export(state, path, Format::Pblob).map(drop)
+        self.save_with_warnings(state, path).map(print_warnings)
+    }
+
+    /// As [`save`](Self::save), but returns the warnings instead of printing them.
+    ///
+    /// # Errors
+    /// Those of [writing](crate::ErrorKind#writing), and of [reading](crate::ErrorKind#reading)
+    /// the blobs.
+    pub fn save_with_warnings(&self, state: &State, path: impl AsRef<Path>) -> Result<Vec<String>> {
+        let path = path.as_ref();
+        let Some(format) = other_format(path) else {
+            return self.export(state, path, Format::Pblob).map(|_| Vec::new());
+        };
+        // A writer refuses types, names and sizes before its first byte.
+        let written = interop::without_loss(state, format, &self.settings)
+            .and_then(|state| self.export(&state, path, format));
+        match written {
+            Err(cause) if matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Limit) => {
+                self.export(state, path, Format::Pblob)?;
+                Ok(vec![misnamed(path, format, cause)])
+            }
+            other => other.map(|_| Vec::new()),
+        }
     }
 
     /// Saves in any format that can be written, as atomically as [`save`].
     ///
     /// A flat format gets each blob under its flat name, tied ones under each of theirs. Other
     /// values are left out and reported. A blob that it cannot hold is an error, never a cast.
+    ///
+    /// After writing `NAME.safetensors`, it removes the index and the shards of an earlier
+    /// [sharded export](Self::export_shards) under that name.
     pub fn export(
         &self,
         state: &State,
@@ -115,10 +147,16 @@ impl SaveOptions {
         let path = path.as_ref();
         super::background::wait_for_earlier(path);
         let mut upload = backend::create(path, self.settings.durable)?;
-        let report = self
-            .export_to(state, &mut upload, format)
-            .and_then(|report| upload.commit().map(|()| report));
-        report.map_err(|error| error.in_file(path))
+        upload.expect(&|| size_hint(state, &self.settings.limits));
+        let mut write = || -> Result<_> {
+            let report = self.export_to(state, &mut upload, format)?;
+            upload.commit()?;
+            if format == Format::Safetensors {
+                shards::remove_those_of(path)?;
+            }
+            Ok(report)
+        };
+        write().map_err(|error| error.in_file(path))
     }
 
     /// As [`export`](Self::export), front to back into any sink, such as a pipe.

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::SaveOptions;
+use super::extension::{misnamed, other_format, print_warnings};
 use crate::backend::{self, Upload};
 use crate::base::error::{Error, Result, err};
 use crate::format::Encoder;
@@ -69,6 +70,9 @@ impl Writer {
         let writer =
             Writer::new(FileSink(backend::create(path, options.settings.durable)?), options)
                 .map_err(|error| error.in_file(path))?;
+        let warning =
+            other_format(path).map(|format| misnamed(path, format, "a Writer writes no other"));
+        print_warnings(warning.into_iter().collect());
         Ok(Writer { commit: |mut sink| sink.0.commit(), path: Some(path.to_owned()), ..writer })
     }
 }

@@ -98,7 +98,10 @@ impl PartialEq for Value {
             (Self::List(a), Self::List(b)) | (Self::PerRank(a), Self::PerRank(b)) => a == b,
             (Self::Map(a), Self::Map(b)) => a == b,
             (Self::Blob(a), Self::Blob(b)) => {
-                a.is_tied_to(b) && a.shape() == b.shape() && a.version() == b.version()
+                a.is_tied_to(b)
+                    && a.shape() == b.shape()
+                    && a.version() == b.version()
+                    && a.strides() == b.strides()
             }
             (Self::Tagged(tag_a, a), Self::Tagged(tag_b, b)) => tag_a == tag_b && a == b,
             _ => false,

@@ -77,7 +77,9 @@ impl Engine {
         history: Option<History>,
     ) -> Result<Written<Box<dyn Upload>>> {
         let write = || {
-            let encoder = Encoder::new(self.log.directory.create(name)?, settings)?;
+            let mut sink = self.log.directory.create(name)?;
+            sink.expect(&|| crate::format::size_hint(state, &settings.limits));
+            let encoder = Encoder::new(sink, settings)?;
             let mut written = encoder.labelled(label).write_state(state, history.as_ref())?;
             written.sink.commit().map(|()| written)
         };

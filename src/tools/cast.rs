@@ -1,39 +1,27 @@
 //! Casting floats as they are read.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::losses::{Caveat, Counts, Overflows};
 use crate::base::error::{Result, ensure};
 use crate::base::simd::vectorised;
-use crate::base::sync::lock;
-use crate::flow::{LazyBlob, Reader, Scratch};
+use crate::flow::{LazyBlob, Named, Reader, Scratch};
 use crate::state::State;
 use crate::types::dtype::DType;
 use crate::types::numbers::{BLOCK_BYTES, power_of_two, widen};
 use crate::types::shape::Form;
 
-/// The values that were too large for a [`State::cast`], counted as its blobs are read.
-#[derive(Clone, Debug, Default)]
-pub struct Overflows(Arc<Mutex<BTreeMap<String, BTreeMap<usize, u64>>>>);
-
-impl Overflows {
-    /// For each blob that has had any, by its flat name, how many.
-    pub fn counts(&self) -> BTreeMap<String, u64> {
-        lock(&self.0)
-            .iter()
-            .map(|(name, by_offset)| (name.clone(), by_offset.values().sum()))
-            .collect()
-    }
-}
-
 impl State {
     /// The same tree, in which each float blob is cast as it is read. Other blobs stay as they are.
     ///
     /// Rounding is to the nearest, with ties to even, in one step. A value that is too large
-    /// becomes infinite or, in a type with no infinity, its largest value.
+    /// becomes infinite or, in a type with no infinity, its largest value. A scalar named `step`
+    /// is not narrowed, since it is an optimizer's count. [`Overflows::warnings`] tells what else
+    /// was lost.
     ///
     /// ```
     /// # use parablob::{Blob, DType, State, f16};
@@ -51,13 +39,19 @@ impl State {
         );
         let overflows = Overflows::default();
         let mut storages = HashMap::<_, LazyBlob>::new();
+        let blobs = self.blobs();
+        let scales = Scales::among(&blobs);
         let cast = |(name, blob): (String, &LazyBlob)| {
-            if !blob.dtype().is_float() || blob.dtype() == dtype {
+            let narrows = dtype.bits() <= blob.dtype().bits();
+            let is_count = blob.count() == 1 && split(&name).1 == "step";
+            if !blob.dtype().is_float() || blob.dtype() == dtype || is_count && narrows {
                 return Ok(blob.clone());
             }
             let form = Form::new(dtype, blob.shape())?;
             let storage = storages.entry(blob.identity()).or_insert_with(|| {
                 let from = blob.dtype();
+                let is_scalar = blob.count() == 1;
+                let caveat = scales.caveat(&name, from, narrows);
                 let overflows = overflows.clone();
                 blob.derive(form.clone(), move |source| {
                     Arc::new(Cast {
@@ -65,14 +59,52 @@ impl State {
                         source,
                         from,
                         dtype,
+                        is_scalar,
+                        caveat,
                         overflows: overflows.clone(),
                     })
                 })
             });
             Ok(blob.derive_like(storage, form))
         };
-        let blobs = self.blobs().into_iter().map(cast).collect::<Result<Vec<_>>>()?;
+        let blobs = blobs.into_iter().map(cast).collect::<Result<Vec<_>>>()?;
         Ok((self.with_blobs(blobs), overflows))
+    }
+}
+
+/// A flat name's parent and its last part.
+fn split(name: &str) -> (&str, &str) {
+    name.rsplit_once('.').unwrap_or(("", name))
+}
+
+/// The parents that have both a quantized blob and a scale. Only names tell a scale, as in
+/// `weight_scale`, `weight_scale_inv` and `scale_weight`.
+struct Scales(HashSet<String>);
+
+impl Scales {
+    fn among(blobs: &[Named<'_>]) -> Self {
+        let (scales, others): (Vec<_>, Vec<_>) =
+            blobs.iter().partition(|(name, _)| Self::is_scale(name));
+        let scaled: HashSet<_> = scales.iter().map(|(name, _)| split(name).0).collect();
+        let quantized = others.iter().filter(|(_, blob)| {
+            blob.dtype().bits() <= 8 && blob.dtype() != DType::Bool || blob.dtype() == DType::I32
+        });
+        let parents = quantized.map(|(name, _)| split(name).0);
+        Self(parents.filter(|parent| scaled.contains(parent)).map(str::to_owned).collect())
+    }
+
+    fn is_scale(name: &str) -> bool {
+        split(name).1.contains("scale")
+    }
+
+    fn caveat(&self, name: &str, from: DType, narrows: bool) -> Option<Caveat> {
+        if !self.0.contains(split(name).0) {
+            None
+        } else if Self::is_scale(name) {
+            narrows.then_some(Caveat::ScaleNarrowed)
+        } else {
+            (from.bits() <= 8).then_some(Caveat::ScaleNotApplied)
+        }
     }
 }
 
@@ -81,6 +113,8 @@ struct Cast {
     source: Arc<dyn Reader>,
     from: DType,
     dtype: DType,
+    is_scalar: bool,
+    caveat: Option<Caveat>,
     overflows: Overflows,
 }
 
@@ -90,20 +124,27 @@ impl Reader for Cast {
         let source = &self.source;
         let [start, len] =
             [offset, to.len()].map(|bytes| from.bytes_for(self.dtype.count_in(bytes)));
-        let overflows = scratch.with_buffer(len?, |values, scratch| {
+        let mut caveat = self.caveat;
+        let counts = scratch.with_buffer(len?, |values, scratch| {
             source.read_at(start?, values, scratch)?;
             let blocks = values
                 .chunks(BLOCK_BYTES)
                 .zip(to.chunks_mut(from.count_in(BLOCK_BYTES) * self.dtype.word_bytes()));
             let mut numbers = Vec::new();
-            Ok(blocks
+            let counts: Counts = blocks
                 .map(|(values, to)| cast_block(from, values, self.dtype, to, &mut numbers))
-                .sum::<u64>())
+                .sum();
+            if self.is_scalar && counts.overflows == 0 {
+                let mut after = Vec::new();
+                widen(from, values, &mut numbers);
+                widen(self.dtype, to, &mut after);
+                if numbers != after && numbers.iter().all(|number| number.fract() == 0.0) {
+                    caveat = caveat.or(Some(Caveat::RoundedWholeNumber));
+                }
+            }
+            Ok(counts)
         })?;
-        if overflows > 0 {
-            // By offset, so that reading twice does not count twice.
-            lock(&self.overflows.0).entry(self.name.clone()).or_default().insert(offset, overflows);
-        }
+        self.overflows.note(&self.name, offset, counts, caveat);
         Ok(())
     }
 
@@ -112,14 +153,13 @@ impl Reader for Cast {
     }
 }
 
-/// Returns the number of overflows.
 fn cast_block(
     from: DType,
     values: &[u8],
     dtype: DType,
     to: &mut [u8],
     numbers: &mut Vec<f64>,
-) -> u64 {
+) -> Counts {
     if from == DType::F32 && dtype.bits() == 16 {
         return vectorised(
             #[inline(always)]
@@ -129,19 +169,23 @@ fn cast_block(
     widen(from, values, numbers);
     let target = Target::of(dtype);
     let width = dtype.word_bytes();
-    let mut overflows = 0;
+    let mut counts = Counts::default();
     for (element, &number) in to.chunks_mut(width).zip(&*numbers) {
         let (bits, overflowed) =
             target.as_ref().map_or((number.to_bits(), false), |target| target.round(number));
         element.copy_from_slice(&bits.to_le_bytes()[..width]);
-        overflows += u64::from(overflowed);
+        // Where the negative zero's pattern is NaN, only a NaN gives it.
+        let is_zero = bits & !(1 << (dtype.bits() - 1)) == 0 && !number.is_nan();
+        counts.overflows += u64::from(overflowed);
+        counts.nonzero += u64::from(number != 0.0);
+        counts.vanished += u64::from(number != 0.0 && is_zero);
     }
-    overflows
+    counts
 }
 
 /// The casts that nearly everybody wants, in vector instructions.
 #[inline(always)]
-fn halve(values: &[[u8; 4]], dtype: DType, to: &mut [[u8; 2]]) -> u64 {
+fn halve(values: &[[u8; 4]], dtype: DType, to: &mut [[u8; 2]]) -> Counts {
     let infinity = if dtype == DType::F16 { 0x7c00 } else { 0x7f80 };
     if dtype == DType::F16 {
         let mut wide = [0.0; BLOCK_BYTES / 4];
@@ -157,10 +201,18 @@ fn halve(values: &[[u8; 4]], dtype: DType, to: &mut [[u8; 2]]) -> u64 {
                 .to_le_bytes();
         }
     }
-    let overflowed = |(value, to): (&[u8; 4], &[u8; 2])| {
-        f32::from_le_bytes(*value).is_finite() & (u16::from_le_bytes(*to) & 0x7fff == infinity)
-    };
-    values.iter().zip(&*to).map(|pair| u32::from(overflowed(pair))).sum::<u32>().into()
+    let mut overflows = 0u32;
+    let mut nonzero = 0u32;
+    let mut vanished = 0u32;
+    for (value, to) in values.iter().zip(&*to) {
+        let value = f32::from_le_bytes(*value);
+        let magnitude = u16::from_le_bytes(*to) & 0x7fff;
+        // No sum can pass a block's length, and a checked one would not be vectorised.
+        overflows = overflows.wrapping_add(u32::from(value.is_finite() & (magnitude == infinity)));
+        nonzero = nonzero.wrapping_add(u32::from(value != 0.0));
+        vanished = vanished.wrapping_add(u32::from((value != 0.0) & (magnitude == 0)));
+    }
+    Counts { overflows: overflows.into(), nonzero: nonzero.into(), vanished: vanished.into() }
 }
 
 /// A signed float type, by its bit patterns.

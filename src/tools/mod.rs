@@ -2,8 +2,9 @@
 
 mod cast;
 mod diff;
+mod losses;
 mod stats;
 
-pub use cast::Overflows;
 pub use diff::{Change, Difference, diff};
+pub use losses::Overflows;
 pub use stats::Stats;

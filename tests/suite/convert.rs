@@ -1,6 +1,8 @@
 //! Casting, selecting, renaming, sharding and salvaging.
 
-use parablob::{AnyBlob, Blob, DType, SaveOptions, State, Value, bf16, f16};
+use parablob::{
+    AnyBlob, Blob, DType, ErrorKind, Format, LazyBlob, SaveOptions, State, Store, Value, bf16, f16,
+};
 
 use crate::support::*;
 
@@ -163,4 +165,74 @@ fn salvage_writes_what_is_whole_and_lists_the_rest() {
         &["\"bad\"", "\"tied\""],
     );
     assert_same(&state_of(good), &parablob::open(folder.join("b.pblob")).unwrap());
+}
+
+#[test]
+fn a_cast_names_what_it_wipes_out_or_rounds_and_keeps_the_step() {
+    let scalar = |value: f32| Value::from(Blob::from_vec([], vec![value]).unwrap());
+    let mut mostly_fine = vec![1f32; 200];
+    mostly_fine[0] = 1e-44;
+    let state = state_of([
+        ("tiny", Value::from(Blob::from(vec![0.0f32, -1e-44, 1.0]))),
+        ("fine", Blob::from(mostly_fine).into()),
+        ("zeros", Blob::from(vec![0.0f32, -0.0, f32::NAN]).into()),
+        ("adam.step", scalar(2049.0)),
+        ("seen", scalar(257.0)),
+        ("rate", scalar(0.3)),
+    ]);
+    for dtype in [DType::BF16, DType::F8E5M2, DType::F8E5M2Fnuz] {
+        let (cast, losses) = state.cast(dtype).unwrap();
+        cast.load().and_then(|_| cast.load()).unwrap();
+        assert_eq!(cast.get::<Blob<f32>>("adam.step").unwrap().to_vec().unwrap(), [2049.0]);
+        let warnings = losses.warnings();
+        assert!(losses.counts().is_empty() && warnings.len() == 2, "{warnings:?}");
+        assert!(warnings[0].ends_with("zero: tiny (1 of 2)") && warnings[1].ends_with(": seen"));
+    }
+}
+
+#[test]
+fn a_cast_says_what_became_of_the_scales_of_quantized_weights() {
+    let folder = Folder::new();
+    let eighths = || AnyBlob::from_bytes(DType::F8E4M3, [2], &[0x38, 0x40]).unwrap();
+    let factor = || Value::from(Blob::from(vec![0.3f32]));
+    let state = state_of([
+        ("a.weight", Value::from(eighths())),
+        ("a.weight_scale_inv", factor()),
+        ("b.weight", eighths().into()),
+        ("c.logit_scale", factor()),
+    ]);
+    folder.save("a.pblob", &state);
+    let said = folder.run("convert a.pblob b.pblob --dtype bf16", 0).1;
+    assert_mentions(&said, &["not applied: a.weight\n", "blobs: a.weight_scale_inv\n"]);
+    let said = folder.run("convert a.pblob b.pblob --dtype f32 --include *.weight", 0).1;
+    assert!(said.contains("not applied: a.weight\n") && !said.contains("narrowed"), "{said}");
+}
+
+#[test]
+fn strides_travel_with_a_blob_and_leave_its_values_row_major() {
+    let folder = Folder::new();
+    let plain = LazyBlob::from(&Blob::from_vec([2, 1, 3], weights(1, 6)).unwrap());
+    let mut turned = plain.clone();
+    for wrong in [&[1, 2][..], &[1, 1, 1], &[4, 1, 1], &[0, 1, 1], &[3, usize::MAX, 1]] {
+        assert_fails(turned.set_strides(wrong), ErrorKind::InvalidInput, &["not dense"]);
+    }
+    turned.set_strides(&[3, 3, 1]).unwrap();
+    assert_eq!(turned.strides(), None);
+    turned.set_strides(&[1, 6, 2]).unwrap();
+    assert_ne!(Value::from(turned.clone()), Value::from(plain.clone()));
+    let state = state_of([("turned", turned.clone()), ("plain", plain.clone())]);
+    let store = Store::open(folder.join("run")).unwrap();
+    store.save_async(1, &state).unwrap().wait().unwrap();
+    let receipts = [0, 1].map(|rank| store.save_part(2, rank, 2, &state).unwrap());
+    store.commit_parts(2, &receipts).unwrap();
+    for step in [1, 2] {
+        let saved = store.open_step(step).unwrap();
+        assert_eq!(bytes_of(&saved.get("turned").unwrap()), bytes_of(&plain));
+        let cast = saved.cast(DType::F16).unwrap().0.load().unwrap();
+        let strides: Vec<_> = cast.blobs().iter().map(|(_, blob)| blob.strides()).collect();
+        assert_eq!(strides, [Some(&[1, 6, 2][..]), None]);
+    }
+    assert_eq!(turned.slice(&[0..1, 0..1]).unwrap().strides(), None);
+    let report = SaveOptions::new().export_to(&state, Vec::new(), Format::Npz).unwrap();
+    assert_eq!(report.left_out, ["the strides of turned"]);
 }

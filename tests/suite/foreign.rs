@@ -376,3 +376,62 @@ fn onnx_external_data_stays_in_its_folder_and_is_checked() {
         );
     }
 }
+
+#[test]
+fn what_lies_around_a_saved_object_is_refused_or_named() {
+    let saved = |name| torch_zip(&[(name, &tensor(0, &[6], &[1]))], &SIX);
+    for second in ["a", "a longer name"] {
+        let joined = [saved("a"), saved(second)].concat();
+        assert_fails(opened(&joined), ErrorKind::Unsupported, &["several zip archives"]);
+    }
+    let legacy = torch_legacy(&[("a", &tensor(0, &[6], &[1]))], &SIX);
+    let arrays = zipped(false, &[("a.npy", &npy("'|u1'", "False", "(1,)", &[1]))]);
+    for file in [saved("a"), legacy, arrays] {
+        assert!(opened(&file).unwrap().warnings().is_empty());
+        let longer = opened(&[&file[..], b"extra"].concat()).unwrap();
+        assert_mentions(&longer.warnings()[0], &["5 bytes follow"]);
+    }
+    let later = OpenOptions::new().format(Format::Npz).open_bytes(
+        [&b"extra"[..], &zipped(false, &[("a.npy", &npy("'|u1'", "False", "(1,)", &[1]))])]
+            .concat(),
+    );
+    assert_mentions(&later.unwrap().warnings()[0], &["5 bytes precede"]);
+}
+
+fn onnx_tensor(name: &str) -> Vec<u8> {
+    [int(1, 3), int(2, 1), nested(8, &[name.as_bytes()]), nested(9, &[&floats(&SIX[..3])])].concat()
+}
+
+#[test]
+fn onnx_functions_training_graphs_and_lone_tensors_are_read() {
+    let node = |field, operator: &str, attribute: &[&[u8]]| {
+        nested(
+            field,
+            &[&nested(2, &[b"k"]), &nested(4, &[operator.as_bytes()]), &nested(5, attribute)],
+        )
+    };
+    let value = [nested(1, &[b"value"]), nested(5, &[&onnx_tensor("")])].concat();
+    let reference = [nested(1, &[b"value_float"]), nested(21, &[b"alpha"])].concat();
+    let function =
+        [nested(1, &[b"F"]), node(7, "Constant", &[&value]), node(7, "Constant", &[&reference])];
+    let model = [
+        onnx(&[&nested(5, &[&onnx_tensor("w")]), &node(1, "F", &[&value])]),
+        nested(20, &[&nested(2, &[&nested(5, &[&onnx_tensor("w")])])]),
+        nested(25, &[&function.concat()]),
+    ];
+    let file = opened(&model.concat()).unwrap();
+    let names: Vec<_> = file.blobs().into_iter().map(|(name, _)| name).collect();
+    assert_eq!(names, ["w", "training_info.0.algorithm.w", "functions.F.k"]);
+    assert_eq!(file.warnings(), ["tensors in the attribute \"value\" of F are not read"]);
+    assert_eq!(values::<f32>(&onnx_tensor("x"), "x").unwrap(), SIX[..3]);
+    assert_eq!(values::<f32>(&onnx_tensor(""), "blob").unwrap(), SIX[..3]);
+}
+
+#[test]
+fn an_onnx_model_with_no_producer_names_the_data_that_it_lacks() {
+    let location = nested(13, &[&nested(1, &[b"location"]), &nested(2, &[b"weights.bin"])]);
+    let graph = nested(7, &[&nested(5, &[&int(1, 3), &int(2, 1), &location, &int(14, 1)])]);
+    let folder = Folder::new();
+    let path = folder.write("model.pb", [int(1, 9), graph, nested(8, &[&int(2, 18)])].concat());
+    assert_fails(parablob::open(path), ErrorKind::NotFound, &["weights.bin"]);
+}

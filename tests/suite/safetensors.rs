@@ -94,7 +94,9 @@ fn shards_are_found_through_their_index_and_only_beside_it() {
         );
         parablob::open(folder.write("model.safetensors.index.json", json))
     };
-    assert_same(&state_of([("a", &a), ("b", &b)]), &index("2.safetensors").unwrap());
+    let mut whole = state_of([("a", &a), ("b", &b)]);
+    whole.metadata_mut().insert("format".into(), "pt".into());
+    assert_same(&whole, &index("2.safetensors").unwrap());
     assert_eq!(parablob::open(folder.path()).unwrap().blobs().len(), 2);
     assert_fails(index("3.safetensors"), ErrorKind::NotFound, &["3.safetensors", "\"b\""]);
     assert_fails(index("1.safetensors"), ErrorKind::Damaged, &["does not hold"]);
@@ -103,4 +105,79 @@ fn shards_are_found_through_their_index_and_only_beside_it() {
     }
     folder.write("lfs.safetensors", "version https://git-lfs.github.com/spec/v1\n");
     assert_fails(index("lfs.safetensors"), ErrorKind::Foreign, &["lfs.safetensors", "Git LFS"]);
+}
+
+#[test]
+fn an_export_leaves_nothing_of_an_older_one_under_its_name() {
+    let folder = Folder::new();
+    let state = state_of(["a", "b", "c"].map(|name| (name, Blob::from(vec![1u8; 10]))));
+    let others = ["model-1-of-2.safetensors", "model2-00001-of-00001.safetensors"];
+    others.iter().for_each(|name| drop(folder.write(name, "not ours")));
+    let ours =
+        || Vec::from_iter(folder.names().into_iter().filter(|name| !others.contains(&&**name)));
+    let path = folder.join("model.safetensors");
+    SaveOptions::new().export_shards(&state, &path, 10).unwrap();
+    SaveOptions::new().export_shards(&state, &path, 20).unwrap();
+    let shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    assert_eq!(ours(), [shards[0], shards[1], "model.safetensors.index.json"]);
+    assert_eq!(parablob::open(folder.join(shards[1])).unwrap().metadata()["format"], "pt");
+    parablob::save(&state, &path).unwrap();
+    assert_eq!((ours(), folder.names().len()), (vec!["model.safetensors".to_owned()], 3));
+    SaveOptions::new()
+        .export_shards(&state, folder.join("model.safetensors.index.json"), 99)
+        .unwrap();
+    assert!(!path.exists());
+}
+
+#[test]
+fn save_follows_the_extension_only_where_nothing_is_lost() {
+    let folder = Folder::new();
+    let blob = || Value::from(Blob::from(vec![1f32]));
+    let tied = blob();
+    let one = || state_of([("w", blob())]);
+    let cases = [
+        ("a.safetensors", one(), Format::Safetensors, ""),
+        ("a.params", one(), Format::Mxnet, ""),
+        ("a.bin", one(), Format::Pblob, ""),
+        ("a.pt", one(), Format::Pblob, "does not write"),
+        ("a.npz", one(), Format::Pblob, "NumPy arrays"),
+        ("a.safetensors", state_of([("a", tied.clone()), ("b", tied)]), Format::Pblob, "ties"),
+        ("a.safetensors", state_of([("epoch", 3)]), Format::Pblob, "epoch"),
+        ("a.safetensors", state_of([(1, blob())]), Format::Pblob, "keys are strings"),
+        ("a.safetensors", state_of([("inner", one())]), Format::Pblob, "nesting"),
+        (
+            "a.safetensors",
+            state_of([("z", patterned(DType::C128, &[1], 1))]),
+            Format::Pblob,
+            "c128",
+        ),
+    ];
+    for (name, mut state, format, reason) in cases {
+        let warnings = SaveOptions::new().save_with_warnings(&state, folder.join(name)).unwrap();
+        assert_eq!(warnings.len(), usize::from(!reason.is_empty()), "{warnings:?}");
+        assert_mentions(&warnings.concat(), &[reason]);
+        let file = parablob::open(folder.join(name)).unwrap();
+        assert_eq!(file.format(), format);
+        if format == Format::Safetensors {
+            state.metadata_mut().insert("format".into(), "pt".into());
+        }
+        assert_same(&state, &file);
+    }
+}
+
+#[test]
+fn a_step_is_exported_in_the_format_of_the_extension() {
+    let folder = Folder::new();
+    let store = parablob::StoreOptions::new().compress(true).open(folder.join("run")).unwrap();
+    let mut state = state_of([("w", Value::from(Blob::from(vec![1f32]))), ("epoch", 3.into())]);
+    state.metadata_mut().insert("format".into(), "mlx".into());
+    store.save(1, &state).unwrap();
+    for (name, format, words) in [
+        ("a.safetensors", Format::Safetensors, "left out: epoch"),
+        ("a.onnx", Format::Pblob, "not as onnx"),
+    ] {
+        assert_mentions(&store.export_with_warnings(1, folder.join(name)).unwrap()[0], &[words]);
+        let file = parablob::open(folder.join(name)).unwrap();
+        assert_eq!((file.format(), file.metadata()), (format, state.metadata()));
+    }
 }

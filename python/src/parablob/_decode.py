@@ -26,6 +26,25 @@ def _array(buffer: Buffer) -> Any:
     return np.from_dlpack(buffer)
 
 
+class _ArrayMaker:
+    """Gives arrays the order in memory that they were saved with. Tied ones are copied once."""
+
+    def __init__(self) -> None:
+        self._copies: dict[object, tuple[Any, Any]] = {}
+
+    def __call__(self, buffer: Buffer) -> Any:
+        array = _array(buffer)
+        strides = buffer.strides
+        if strides is None:
+            return array
+        key = (array.ctypes.data, array.dtype, array.shape, tuple(strides))
+        if key not in self._copies:
+            outermost_first = np.argsort(strides)[::-1]
+            laid_out = np.ascontiguousarray(array.transpose(outermost_first))
+            self._copies[key] = (array, laid_out.transpose(np.argsort(outermost_first)))
+        return self._copies[key][1]
+
+
 class Decoder:
     """With no framework, arrays stay arrays, and other tensors are torch's if it is there."""
 
@@ -35,6 +54,7 @@ class Decoder:
         if framework == "numpy" and device is not None and str(device) != "cpu":
             raise InvalidError(f"NumPy has no device {device!r}")
         self._framework, self._device = framework, device
+        self._array = _ArrayMaker()
 
     @functools.cached_property
     def _uses_torch(self) -> bool:
@@ -45,7 +65,7 @@ class Decoder:
     @functools.cached_property
     def _tensor(self) -> Callable[[Buffer], Any]:
         if not self._uses_torch:
-            return _array
+            return self._array
         from ._torch import tensor_maker
 
         return tensor_maker(self._device)
@@ -60,7 +80,7 @@ class Decoder:
             if tag == "numpy.generic":
                 return _array(value)[()]
             if tag == "numpy.ndarray":
-                return self._tensor(value) if self._framework == "torch" else _array(value)
+                return self._tensor(value) if self._framework == "torch" else self._array(value)
             value = self._tensor(value)
         if tag in REGISTERED:
             return DECODERS[tag](value)

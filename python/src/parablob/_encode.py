@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._native import Tagged
+from ._native import Strided, Tagged
 from ._types import ENCODERS, Encoders
 
 
@@ -52,8 +52,12 @@ class Encoder:
     def _array(self, array: np.ndarray[Any, Any]) -> object:
         if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
             raise TypeError(f"an array of {array.dtype} cannot be saved")
-        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
-            view, native = array, array.dtype.newbyteorder("=")
-            key = (view.ctypes.data, view.shape, view.strides, view.dtype)
-            array = self._copy_once(key, view, lambda: view.astype(native, order="C"))
-        return array_capsule(array)
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+            return array_capsule(array)
+        native = array.dtype.newbyteorder("=")
+        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        values = array_capsule(self._copy_once(key, array, lambda: array.astype(native, order="C")))
+        size = array.itemsize
+        if array.flags.c_contiguous or any(stride < 0 or stride % size for stride in array.strides):
+            return values
+        return Strided(values, [stride // size for stride in array.strides])

@@ -10,7 +10,7 @@ from . import _native
 from ._decode import Decoder, Framework
 from ._encode import Encoder
 from ._errors import InvalidError
-from ._settings import Limits
+from ._settings import Limits, SaveSettings
 from ._targets import Targets
 
 PathLike = str | os.PathLike[str]
@@ -28,22 +28,25 @@ def save(
     *,
     metadata: Mapping[str, str] | None = None,
     durable: bool = True,
+    format: str | None = None,
     limits: Limits | None = None,
 ) -> None:
     """Saves any nest of tensors, arrays and plain values as a .pblob file.
 
     The file is replaced atomically and, unless `durable` is false, survives a power cut once this
     returns. An object that cannot be saved fails before the file is touched.
+
+    Under another format's extension it writes that format if nothing is lost by it, and otherwise
+    ours, with a warning. `format` names the one to write; what that cannot hold is warned of.
     """
-    _native.save(
-        obj,
-        Encoder(),
-        path,
+    settings = SaveSettings(
+        format=format,
         metadata=dict(metadata or {}),
         compress=compress,
         durable=durable,
         limits=dict(limits or {}),
     )
+    warn_of(_native.save(obj, Encoder(), path, settings))
 
 
 def load(

@@ -1,8 +1,8 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypedDict, final
 
-from ._settings import Label, Loss, Rules, StoreSettings
+from ._settings import Label, Loss, Rules, SaveSettings, StoreSettings
 
 __version__: str
 
@@ -21,16 +21,7 @@ class _Resumed(TypedDict):
     skipped: list[str]
     warnings: list[str]
 
-def save(
-    object: Any,
-    hook: _Encoder,
-    path: _Path,
-    *,
-    metadata: dict[str, str],
-    compress: bool,
-    durable: bool,
-    limits: dict[str, int],
-) -> None: ...
+def save(object: Any, hook: _Encoder, path: _Path, settings: SaveSettings) -> list[str]: ...
 def repair(
     path: _Path, *, root: int | None, dry_run: bool, limits: dict[str, int]
 ) -> dict[str, Any]: ...
@@ -52,9 +43,15 @@ class Boxes:
     def __new__(cls, shape: list[int], boxes: list[tuple[list[int], Any]]) -> Boxes: ...
 
 @final
+class Strided:
+    def __new__(cls, values: object, strides: Sequence[int]) -> Strided: ...
+
+@final
 class Buffer:
     @property
     def dtype(self) -> str: ...
+    @property
+    def strides(self) -> list[int] | None: ...
     def __dlpack__(self, *, max_version: tuple[int, int] | None = None, **others: Any) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
@@ -104,4 +101,4 @@ class Store:
     def rewind(self, step: int) -> list[int]: ...
     def remove(self, step: int) -> None: ...
     def pin(self, step: int, *, pinned: bool) -> None: ...
-    def export(self, step: int, path: _Path) -> None: ...
+    def export(self, step: int, path: _Path) -> list[str]: ...

@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+_LAZY_DEVICES = ("cuda", "xpu")
+"""The modules of torch that start on first use, and have a generator for each device."""
+
 
 def capture_rng() -> dict[str, Any]:
     """The states of Python's, NumPy's and, if it is in use, torch's global generators."""
@@ -16,8 +19,11 @@ def capture_rng() -> dict[str, Any]:
     }
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state_all()
+        for name in _LAZY_DEVICES:
+            if (devices := getattr(torch, name, None)) and devices.is_initialized():
+                state[name] = devices.get_rng_state_all()
+        if torch.backends.mps.is_available():
+            state["mps"] = torch.mps.get_rng_state()
     return state
 
 
@@ -35,6 +41,19 @@ def restore_rng(state: dict[str, Any]) -> None:
     if "torch" in state:
         import torch
 
-        torch.set_rng_state(torch.tensor(on_host(state["torch"]), device="cpu"))
-        for device, each in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(torch.tensor(on_host(each), device="cpu"), device)
+        def as_tensor(value: Any) -> torch.Tensor:
+            return torch.tensor(on_host(value), device="cpu")
+
+        torch.set_rng_state(as_tensor(state["torch"]))
+        for name in _LAZY_DEVICES:
+            if (
+                state.get(name)
+                and (devices := getattr(torch, name, None))
+                and devices.is_available()
+            ):
+                # Until it starts, torch queues these calls, and then runs the seeding ones last.
+                devices.init()
+                for device, each in enumerate(state[name][: devices.device_count()]):
+                    devices.set_rng_state(as_tensor(each), device)
+        if "mps" in state and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(as_tensor(state["mps"]))

@@ -39,6 +39,15 @@ class StoreSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SaveSettings:
+    format: str | None
+    metadata: dict[str, str]
+    compress: bool
+    durable: bool
+    limits: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Label:
     step: int
     metrics: dict[str, float]

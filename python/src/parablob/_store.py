@@ -227,8 +227,11 @@ class Store:
         self._settled().pin(step_number(step), pinned=pinned)
 
     def export(self, step: int, path: PathLike) -> None:
-        """Writes a step as a file that stands alone."""
-        self._settled().export(step_number(step), path)
+        """Writes a step as a file that stands alone, in the format that the extension names.
+
+        It warns of what that format cannot hold.
+        """
+        warn_of(self._settled().export(step_number(step), path))
 
     def __enter__(self) -> "Store":
         return self

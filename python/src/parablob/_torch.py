@@ -1,13 +1,13 @@
 """torch's types. This module is imported only when one of them is met."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ._errors import UnsupportedError
-from ._native import Buffer, Tagged
+from ._native import Buffer, Strided, Tagged
 from ._types import Encoders
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
@@ -30,10 +30,44 @@ def capsule(tensor: torch.Tensor) -> object:
     return to_dlpack(tensor.detach())
 
 
+class _Itself:
+    """A key that equals only another of the same object, which it keeps alive."""
+
+    def __init__(self, obj: object) -> None:
+        self._obj = obj
+
+    def __hash__(self) -> int:
+        return id(self._obj)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other._obj is self._obj
+
+
+def has_address(tensor: torch.Tensor) -> bool:
+    """The storages of lazy and XLA tensors all have the address 0."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+
+
 def view_key(tensor: torch.Tensor) -> object:
     """The same for tensors that are the same view of the same memory."""
+    if not has_address(tensor):
+        return _Itself(tensor)
     place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
     return place, tensor.is_conj(), tensor.is_neg()
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The tensor's strides if it has no gaps or repeats, and otherwise the row-major ones."""
+    filled = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length != 1 and stride != filled:
+            return torch.empty(tensor.shape, device="meta").stride()
+        filled *= length
+    return tensor.stride()
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous().cpu().contiguous()
 
 
 def encoders(copy_once: Callable[[object, Any, Callable[[], Any]], Any]) -> Encoders:
@@ -42,16 +76,19 @@ def encoders(copy_once: Callable[[object, Any, Callable[[], Any]], Any]) -> Enco
             raise TypeError("a sparse, quantized or nested tensor cannot be saved")
         _expect_memory(tensor)
         needs_grad = tensor.requires_grad
-        if needs_grad:
-            tensor = tensor.detach()
-        if not is_plain(tensor):
-            if tensor.is_meta:
-                raise TypeError("a tensor on the meta device has no values to save")
-            view = tensor
-            tensor = copy_once(
-                view_key(view), view, lambda: view.resolve_conj().resolve_neg().contiguous().cpu()
-            )
-        return Tagged("requires_grad", to_dlpack(tensor)) if needs_grad else to_dlpack(tensor)
+        detached = tensor.detach() if needs_grad else tensor
+        blob: object
+        if is_plain(tensor):
+            blob = to_dlpack(detached)
+            # A channels-last tensor with such an axis is contiguous too.
+            if 1 in tensor.shape:
+                blob = Strided(blob, tensor.stride())
+        elif tensor.is_meta:
+            raise TypeError("a tensor on the meta device has no values to save")
+        else:
+            plain = copy_once(view_key(tensor), tensor, lambda: _plain_copy(detached))
+            blob = Strided(to_dlpack(plain), tensor.stride())
+        return Tagged("requires_grad", blob) if needs_grad else blob
 
     return {
         torch.Tensor: values,
@@ -63,20 +100,33 @@ def encoders(copy_once: Callable[[object, Any, Callable[[], Any]], Any]) -> Enco
     }
 
 
+def _moves_values(row_major: torch.Tensor, strides: Sequence[int]) -> bool:
+    axes = zip(row_major.shape, row_major.stride(), strides, strict=True)
+    return any(length > 1 and usual != stride for length, usual, stride in axes)
+
+
 def tensor_maker(device: Any) -> Callable[[Buffer], torch.Tensor]:
-    if device is None or torch.device(device).type == "cpu":
-        return lambda buffer: from_dlpack(buffer.__dlpack__())
-    moved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+    """Tensors that are tied, even under different shapes, are moved or reordered once."""
+    stays = device is None or torch.device(device).type == "cpu"
+    copies: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def move(buffer: Buffer) -> torch.Tensor:
-        """Tensors that are tied under different shapes are moved once."""
+    def once(host: torch.Tensor, form: object, copy: Callable[[], torch.Tensor]) -> torch.Tensor:
+        key = (host.data_ptr(), host.dtype, form)
+        if key not in copies:
+            # The original is kept, so that no other gets its address.
+            copies[key] = (host, copy() if stays else copy().to(device))
+        return copies[key][1]
+
+    def make(buffer: Buffer) -> torch.Tensor:
         host = from_dlpack(buffer.__dlpack__())
-        key = (host.data_ptr(), host.dtype, host.numel())
-        if key not in moved:
-            moved[key] = (host, host.to(device))
-        return moved[key][1].view(host.shape)
+        strides = buffer.strides
+        if strides and _moves_values(host, strides):
+            form = (host.shape, tuple(strides))
+            return once(host, form, lambda: host.new_empty_strided(*form).copy_(host)).detach()
+        tensor = host if stays else once(host, host.numel(), lambda: host).view(host.shape)
+        return tensor.as_strided(host.shape, strides) if strides else tensor
 
-    return move
+    return make
 
 
 def decode(tag: str, value: Any) -> Any:
@@ -94,13 +144,15 @@ class Target:
 
     def __init__(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
         _expect_memory(tensor)
-        self._tensor = self._staged = tensor.detach()
+        # Not detached: the copy into a lazy tensor might then miss the original.
+        self._tensor = self._staged = tensor
         if not is_plain(tensor) or dtype not in (None, tensor.dtype):
             self._staged = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")
         self.capsule = capsule(self._staged)
 
     def finish(self) -> None:
         if self._staged is not self._tensor:
-            self._tensor.copy_(self._staged)
+            with torch.no_grad():
+                self._tensor.copy_(self._staged)
         elif not self._tensor.is_inference():
             torch.autograd.graph.increment_version(self._tensor)

@@ -31,7 +31,7 @@ class CheckpointIO(plugins.CheckpointIO):
     ) -> None:
         if "://" not in os.fspath(path):
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-        save(checkpoint, path, self._compress)
+        save(checkpoint, path, self._compress, format="pblob")
 
     def load_checkpoint(
         self,

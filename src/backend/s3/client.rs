@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
-use object_store::RetryConfig;
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::{ClientConfigKey, RetryConfig};
 use tokio::runtime::Runtime;
 
+use super::retry::Retries;
 use crate::base::error::{Error, ErrorKind, IoContext, Result, ensure, err};
 use crate::base::sync::PerProcess;
 
@@ -20,10 +21,18 @@ pub(super) struct Bucket {
 
 pub(super) struct Client {
     store: Arc<AmazonS3>,
+    /// With no read timeout, which would run while a request is still being sent.
+    /// It is made on first use, since a client takes a while to load its certificates.
+    for_uploads: OnceLock<Arc<AmazonS3>>,
+    upload_settings: AmazonS3Builder,
+    retries: Retries,
     /// Our own, so that blocking on it is harmless inside the caller's.
     runtime: &'static Runtime,
     pub has_conditional_puts: AtomicBool,
 }
+
+/// A request that sends more than this may take long on a slow link.
+const SMALL_BODY: usize = 64 << 10;
 
 /// A request that is under way.
 pub(super) struct Reply<T>(mpsc::Receiver<object_store::Result<T>>);
@@ -41,13 +50,25 @@ impl<T> Reply<T> {
 }
 
 impl Client {
-    pub fn start<T: Send + 'static, F>(&self, request: impl FnOnce(Arc<AmazonS3>) -> F) -> Reply<T>
+    fn for_uploads(&self) -> &Arc<AmazonS3> {
+        // The same settings have given `store`, so this fails only for a passing reason.
+        let build = || self.upload_settings.clone().build();
+        self.for_uploads.get_or_init(|| build().map_or_else(|_| self.store.clone(), Arc::new))
+    }
+
+    /// Starts a request that is safe to repeat, and that sends about this many bytes.
+    pub fn start<T: Send + 'static, F>(
+        &'static self,
+        sent: usize,
+        request: impl Fn(Arc<AmazonS3>) -> F + Send + 'static,
+    ) -> Reply<T>
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
         let (sender, receiver) = mpsc::channel();
-        let future = request(self.store.clone());
-        self.runtime.spawn(async move { drop(sender.send(future.await)) });
+        let store = if sent > SMALL_BODY { self.for_uploads() } else { &self.store };
+        self.runtime
+            .spawn(async move { drop(sender.send(self.retries.run(store, request).await)) });
         Reply(receiver)
     }
 }
@@ -83,74 +104,90 @@ impl Bucket {
         if let Some(client) = clients.get(self) {
             return Ok(client);
         }
+        let (store, upload_settings) = self.connect()?;
         let client = Client {
-            store: Arc::new(self.connect()?),
+            store: Arc::new(store),
+            for_uploads: OnceLock::new(),
+            upload_settings,
+            retries: Retries::new(
+                self.variable("MAX_ATTEMPTS").and_then(|count| count.parse().ok()),
+            ),
             runtime,
             has_conditional_puts: false.into(),
         };
         Ok(clients.entry(self.clone()).or_insert(Box::leak(client.into())))
     }
 
-    fn connect(&self) -> Result<AmazonS3> {
-        let variable = |name: &str| self.variables.get(name).map(String::as_str);
-        let sources = [
-            "ACCESS_KEY_ID",
-            "WEB_IDENTITY_TOKEN_FILE",
-            "CONTAINER_CREDENTIALS_RELATIVE_URI",
-            "CONTAINER_CREDENTIALS_FULL_URI",
-            "SKIP_SIGNATURE",
+    fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(&format!("AWS_{name}")).map(String::as_str)
+    }
+
+    /// object_store asks the instance whenever no other source is complete. A job that was given
+    /// half of one would then run under the machine's role.
+    fn check_credentials(&self) -> Result<()> {
+        const PAIRS: [[&str; 2]; 3] = [
+            ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"],
+            ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
+            ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
         ];
-        let has_credentials = sources.iter().any(|name| variable(&format!("AWS_{name}")).is_some());
-        let may_ask_instance = !variable("AWS_EC2_METADATA_DISABLED")
-            .is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let has = |name: &str| self.variable(name).is_some();
+        let is_on = |name| {
+            self.variable(name).is_some_and(|value| {
+                ["1", "true", "on", "yes", "y"].iter().any(|yes| value.eq_ignore_ascii_case(yes))
+            })
+        };
+        if is_on("SKIP_SIGNATURE")
+            || has("CONTAINER_CREDENTIALS_RELATIVE_URI")
+            || PAIRS.iter().any(|[first, second]| has(first) && has(second))
+        {
+            return Ok(());
+        }
+        for [given, missing] in PAIRS.into_iter().flat_map(|[a, b]| [[a, b], [b, a]]) {
+            // Other tools use a role with no token.
+            ensure!(
+                !has(given) || given == "ROLE_ARN",
+                Io,
+                "the credentials are incomplete: AWS_{given} is set, and AWS_{missing} is not"
+            );
+        }
         ensure!(
-            has_credentials || may_ask_instance,
+            !is_on("EC2_METADATA_DISABLED"),
             Io,
             "there are no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         );
+        Ok(())
+    }
+
+    /// The usual client, and the settings of that for uploads.
+    fn connect(&self) -> Result<(AmazonS3, AmazonS3Builder)> {
+        self.check_credentials()?;
         let is_plain = self
             .variables
             .iter()
             .any(|(key, value)| key.starts_with("AWS_ENDPOINT") && value.starts_with("http://"));
-        let attempts = variable("AWS_MAX_ATTEMPTS").and_then(|count| count.parse::<usize>().ok());
-        let retries = RetryConfig {
-            max_retries: attempts.unwrap_or(11).saturating_sub(1),
-            ..Default::default()
-        };
-        let mut builder = AmazonS3Builder::new().with_allow_http(is_plain).with_retry(retries);
         // The client's own 30 seconds are too few for a large part on a slow link.
-        let variables = [("AWS_TIMEOUT", "10m"), ("AWS_READ_TIMEOUT", "2m")]
+        let variables = [("AWS_TIMEOUT", "30m")]
             .into_iter()
-            .chain(self.variables.iter().map(|(key, value)| (&key[..], &value[..])));
+            .chain(self.variables.iter().map(|(key, value)| (&key[..], &value[..])))
+            .filter(|(key, _)| *key != "AWS_READ_TIMEOUT");
+        let mut builder = AmazonS3Builder::new()
+            .with_allow_http(is_plain)
+            .with_retry(RetryConfig { max_retries: 0, ..Default::default() });
         for (key, value) in variables {
             if let Ok(key) = key.to_ascii_lowercase().parse() {
                 builder = builder.with_config(key, value);
             }
         }
-        builder
-            .with_bucket_name(&self.name)
+        let builder = builder.with_bucket_name(&self.name);
+        let failed = |error| self.failure("configure S3", error);
+        let read_timeout = self.variable("READ_TIMEOUT").unwrap_or("2m");
+        let store = builder
+            .clone()
+            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::ReadTimeout), read_timeout)
             .build()
-            .map_err(|error| self.failure("configure S3", error))
-    }
-
-    /// Makes a request that is safe to repeat. The client retries by itself when the server
-    /// says so; this adds tries for connections that were cut, whose outcome it cannot know.
-    pub fn request<T: Send + 'static, F>(
-        &self,
-        action: &str,
-        request: impl Fn(Arc<AmazonS3>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = object_store::Result<T>> + Send + 'static,
-    {
-        let client = self.client()?;
-        let mut tries = 1;
-        loop {
-            match client.start(&request).wait() {
-                Err(error) if tries < 8 && was_cut(&error) => tries += 1,
-                outcome => return outcome.map_err(|error| self.failure(action, error)),
-            }
-        }
+            .map_err(failed)?;
+        let upload_settings = builder.with_credentials(store.credentials().clone());
+        Ok((store, upload_settings))
     }
 
     pub fn failure(&self, action: &str, error: object_store::Error) -> Error {
@@ -192,15 +229,4 @@ impl Bucket {
         };
         Error::new(kind, format!("cannot {action}: {cause}"))
     }
-}
-
-fn was_cut(error: &object_store::Error) -> bool {
-    use object_store::client::{HttpError, HttpErrorKind};
-    let mut causes =
-        std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
-    causes.any(|cause| {
-        cause.downcast_ref::<HttpError>().is_some_and(|cause| {
-            !matches!(cause.kind(), HttpErrorKind::Connect | HttpErrorKind::Timeout)
-        })
-    })
 }

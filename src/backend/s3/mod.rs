@@ -1,6 +1,7 @@
 //! A prefix of an S3 bucket, as a directory.
 
 mod client;
+mod retry;
 mod upload;
 
 use std::io;
@@ -18,7 +19,7 @@ use super::liveness::temporary_name;
 use super::{Directory, Input, ReadFile, Upload, WriterLock};
 use crate::base::error::{ErrorKind, Result, ensure, err};
 use crate::base::hash::random_id;
-use client::Bucket;
+use client::{Bucket, Reply};
 use upload::ObjectUpload;
 
 pub(super) struct Prefix {
@@ -82,17 +83,42 @@ impl Prefix {
 }
 
 impl Object {
+    /// Starts a request that is safe to repeat, and that sends about this many bytes.
+    fn start<T: Send + 'static, F>(
+        &self,
+        sent: usize,
+        request: impl Fn(Arc<AmazonS3>, Key) -> F + Send + 'static,
+    ) -> Result<Reply<T>>
+    where
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        let key = self.key.clone();
+        let client = self.bucket.client().map_err(|error| error.in_file(&self.url))?;
+        Ok(client.start(sent, move |s3| request(s3, key.clone())))
+    }
+
+    fn wait<T>(&self, action: &str, reply: Reply<T>) -> Result<T> {
+        reply.wait().map_err(|error| self.bucket.failure(action, error).in_file(&self.url))
+    }
+
     fn request<T: Send + 'static, F>(
         &self,
         action: &str,
-        request: impl Fn(Arc<AmazonS3>, Key) -> F,
+        request: impl Fn(Arc<AmazonS3>, Key) -> F + Send + 'static,
     ) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        self.bucket
-            .request(action, |s3| request(s3, self.key.clone()))
-            .map_err(|error| error.in_file(&self.url))
+        self.wait(action, self.start(0, request)?)
+    }
+
+    fn put(&self, contents: Bytes, mode: PutMode) -> Result<()> {
+        let reply = self.start(contents.len(), move |s3, key| {
+            let contents = contents.clone();
+            let mode = mode.clone();
+            async move { s3.put_opts(&key, contents.into(), mode.into()).await.map(drop) }
+        })?;
+        self.wait("write", reply)
     }
 
     fn head(&self) -> Result<ObjectMeta> {
@@ -109,11 +135,7 @@ impl Object {
     }
 
     fn create(&self, contents: &Bytes) -> Result<bool> {
-        let created = self.request("write", |s3, key| {
-            let contents = contents.clone();
-            async move { s3.put_opts(&key, contents.into(), PutMode::Create.into()).await }
-        });
-        match created {
+        match self.put(contents.clone(), PutMode::Create) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
             other => other.map(|_| true),
         }
@@ -132,9 +154,10 @@ impl ReadFile for OpenObject {
             return Ok(());
         }
         let range = offset as u64..(offset + to.len()) as u64;
-        let bytes = self.object.request("read", |s3, key| {
+        let e_tag = self.e_tag.clone();
+        let bytes = self.object.request("read", move |s3, key| {
             let options = GetOptions {
-                if_match: self.e_tag.clone(),
+                if_match: e_tag.clone(),
                 range: Some(range.clone().into()),
                 ..Default::default()
             };

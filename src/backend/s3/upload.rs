@@ -5,44 +5,54 @@ use std::io::{self, Write};
 
 use bytes::Bytes;
 use object_store::multipart::{MultipartStore, PartId};
-use object_store::{MultipartId, ObjectStoreExt};
+use object_store::{Attribute, Attributes, GetOptions, MultipartId, ObjectStore, PutMode};
 
 use super::Object;
 use super::client::Reply;
 use crate::backend::Upload;
 use crate::base::error::{Result, ensure};
+use crate::base::hash::random_id;
 
+const MIB: usize = 1 << 20;
 const MOST_PARTS: usize = 10_000;
-const IN_FLIGHT: usize = 8;
+const SMALLEST_PART: usize = 8 * MIB;
+/// R2's limit, which is a little under Amazon's.
+const LARGEST_PART: usize = 5115 * MIB;
+/// R2 takes only parts of one size. So many are, and the expected bytes fill four fifths of them.
+const EQUAL_PARTS: usize = 5000;
+const MOST_IN_FLIGHT: usize = 8;
+const BYTES_IN_FLIGHT: usize = 512 * MIB;
+/// The user metadata by which an upload knows its own object.
+const MARK: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("parablob-upload"));
 
-/// The size is not known in advance, so parts double after every thousand. S3's 10,000 parts of
-/// 5 MiB to 5 GiB then hold 8 TiB.
-fn part_bytes(part: usize) -> usize {
-    8 << 20 << (part / 1000)
+/// Far past what was expected, parts grow, so that the largest object still fits.
+fn part_bytes(expected: usize, part: usize) -> usize {
+    let equal = (expected / (EQUAL_PARTS / 5 * 4)).next_multiple_of(MIB);
+    let doublings = part.checked_sub(EQUAL_PARTS).map_or(0, |past| 1 + past / 500);
+    (equal.clamp(SMALLEST_PART, LARGEST_PART) << doublings).min(LARGEST_PART)
 }
 
 pub(super) struct ObjectUpload {
     object: Object,
+    expected: usize,
     buffer: Vec<u8>,
     /// Set from the first part until the upload is completed.
     id: Option<MultipartId>,
+    mark: String,
     done: Vec<PartId>,
     in_flight: VecDeque<Reply<PartId>>,
-    len: usize,
-    /// The last bytes sent, by which the object can be recognised.
-    tail: Vec<u8>,
 }
 
 impl ObjectUpload {
     pub fn new(object: Object) -> Self {
         Self {
             object,
+            expected: 0,
             buffer: Vec::new(),
             id: None,
+            mark: format!("{:016x}", random_id()),
             done: Vec::new(),
             in_flight: VecDeque::new(),
-            len: 0,
-            tail: Vec::new(),
         }
     }
 
@@ -50,83 +60,77 @@ impl ObjectUpload {
         self.done.len() + self.in_flight.len()
     }
 
+    fn part_bytes(&self) -> usize {
+        part_bytes(self.expected, self.parts())
+    }
+
     fn wait_until(&mut self, in_flight: usize) -> Result<()> {
         while self.in_flight.len() > in_flight {
             let reply = self.in_flight.pop_front().expect("there is one");
-            self.done
-                .push(reply.wait().map_err(|error| self.object.bucket.failure("write", error))?);
+            self.done.push(self.object.wait("write", reply)?);
         }
         Ok(())
     }
 
+    fn begin(&self) -> Result<MultipartId> {
+        let attributes = Attributes::from_iter([(MARK, self.mark.clone())]);
+        self.object.request("write", move |s3, key| {
+            let options = attributes.clone().into();
+            async move { s3.create_multipart_opts(&key, options).await }
+        })
+    }
+
     fn send_part(&mut self) -> Result<()> {
-        let Object { bucket, key, .. } = self.object.clone();
         let number = self.parts();
         ensure!(number < MOST_PARTS, Limit, "the object needs more than {MOST_PARTS} parts");
-        let id = match &self.id {
-            Some(id) => id.clone(),
-            None => {
-                self.id
-                    .insert(self.object.request("write", |s3, key| async move {
-                        s3.create_multipart(&key).await
-                    })?)
-                    .clone()
-            }
-        };
-        self.wait_until(IN_FLIGHT - 1)?;
+        let id = self.id.clone().map_or_else(|| self.begin(), Ok)?;
+        self.id = Some(id.clone());
+        self.wait_until((BYTES_IN_FLIGHT / self.part_bytes()).clamp(1, MOST_IN_FLIGHT) - 1)?;
         let part = Bytes::from(std::mem::take(&mut self.buffer));
-        (self.len, self.tail) =
-            (self.len + part.len(), part[part.len().saturating_sub(4096)..].to_vec());
-        self.in_flight.push_back(
-            bucket
-                .client()?
-                .start(|s3| async move { s3.put_part(&key, &id, number, part.into()).await }),
-        );
+        self.in_flight.push_back(self.object.start(part.len(), move |s3, key| {
+            let id = id.clone();
+            let part = part.clone();
+            async move { s3.put_part(&key, &id, number, part.into()).await }
+        })?);
         Ok(())
     }
 
     fn complete(&mut self) -> Result<()> {
         self.finish()?;
-        let Some(id) = &self.id else {
-            let contents = Bytes::from(std::mem::take(&mut self.buffer));
-            return self.object.request("write", |s3, key| {
-                let contents = contents.clone();
-                async move { s3.put(&key, contents.into()).await.map(drop) }
-            });
+        let Some(id) = self.id.clone() else {
+            return self.object.put(std::mem::take(&mut self.buffer).into(), PutMode::Overwrite);
         };
-        let completed = self.object.request("write", |s3, key| {
+        let parts = self.done.clone();
+        let completed = self.object.request("write", move |s3, key| {
             let id = id.clone();
-            let parts = self.done.clone();
+            let parts = parts.clone();
             async move { s3.complete_multipart(&key, &id, parts).await }
         });
         match completed {
             // If the first try's reply was lost, the second finds no such upload.
-            Err(error) if !(error.kind() == crate::ErrorKind::NotFound && self.has_arrived()) => {
-                return Err(error);
-            }
+            Err(error) if !self.has_arrived() => return Err(error),
             _ => self.id = None,
         }
         Ok(())
     }
 
+    /// An older object may have the same size and the same end, so only our mark is proof.
     fn has_arrived(&self) -> bool {
-        let tail = self
-            .object
-            .open()
-            .ok()
-            .filter(|input| input.len() == self.len)
-            .map(|input| input.read_vec(self.len - self.tail.len(), self.tail.len()));
-        tail.is_some_and(|tail| tail.is_ok_and(|tail| tail == self.tail))
+        let attributes = self.object.request("open", |s3, key| async move {
+            let options = GetOptions { head: true, ..Default::default() };
+            Ok(s3.get_opts(&key, options).await?.attributes)
+        });
+        attributes.is_ok_and(|found| found.get(&MARK).is_some_and(|mark| **mark == self.mark))
     }
 }
 
 impl Write for ObjectUpload {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.buffer.len() == part_bytes(self.parts()) {
+        if self.buffer.len() == self.part_bytes() {
             self.send_part().map_err(io::Error::other)?;
-            self.buffer.reserve(part_bytes(self.parts()));
+            self.buffer.reserve(self.part_bytes());
         }
-        self.buffer.write(&bytes[..bytes.len().min(part_bytes(self.parts()) - self.buffer.len())])
+        self.buffer.write(&bytes[..bytes.len().min(self.part_bytes() - self.buffer.len())])
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -135,6 +139,10 @@ impl Write for ObjectUpload {
 }
 
 impl Upload for ObjectUpload {
+    fn expect(&mut self, bytes: &dyn Fn() -> usize) {
+        self.expected = bytes();
+    }
+
     fn finish(&mut self) -> Result<()> {
         if self.id.is_some() && !self.buffer.is_empty() {
             self.send_part()?;
@@ -151,8 +159,8 @@ impl Drop for ObjectUpload {
     fn drop(&mut self) {
         // A part that arrives after the abort would be kept, and paid for.
         self.in_flight.drain(..).for_each(|reply| drop(reply.wait()));
-        if let Some(id) = &self.id {
-            drop(self.object.request("abort the upload", |s3, key| {
+        if let Some(id) = self.id.take() {
+            drop(self.object.request("abort the upload", move |s3, key| {
                 let id = id.clone();
                 async move { s3.abort_multipart(&key, &id).await }
             }));
@@ -162,9 +170,12 @@ impl Drop for ObjectUpload {
 
 #[cfg(test)]
 #[test]
-fn parts_stay_within_the_limits_of_s3_and_hold_its_largest_object() {
-    let sizes = || (0..MOST_PARTS).map(part_bytes);
-    assert!(
-        sizes().all(|size| (5 << 20..=5 << 30).contains(&size)) && sizes().sum::<usize>() > 5 << 40
-    );
+fn parts_are_equal_well_past_the_expected_size_and_hold_the_largest_object() {
+    for expected in [0, 1, 30 << 30, 100 << 30, 1 << 40, 5 << 40, usize::MAX] {
+        let sizes: Vec<_> = (0..MOST_PARTS).map(|part| part_bytes(expected, part)).collect();
+        assert!(sizes.iter().all(|size| (5 << 20..5 << 30).contains(size)));
+        assert!(sizes.iter().sum::<usize>() > 5 << 40);
+        let equal: usize = sizes.iter().take_while(|&&size| size == sizes[0]).sum();
+        assert!(equal >= expected.min(5 << 40) / 10 * 12, "{expected}");
+    }
 }

@@ -76,11 +76,12 @@ impl Convert {
                 )));
             }
         }
-        let state = self.patterns.apply(state)?;
+        // The cast comes first, since it tells counts and scales by the names that they came with.
         let (state, overflows) = match self.dtype {
             Some(dtype) => state.cast(dtype)?,
             None => (state, Default::default()),
         };
+        let state = self.patterns.apply(state)?;
         let progress = Progress::new();
         let options = SaveOptions::new()
             .limits(crate::limits::chosen())
@@ -97,12 +98,10 @@ impl Convert {
                     None => options.export(&state, &self.dst, format),
                 }
             })?;
-        let overflows: Vec<_> = overflows
-            .counts()
-            .into_iter()
-            .map(|(name, count)| format!("{name} ({count})"))
-            .collect();
-        note_list("values overflow in the cast, and became infinite or the largest", &overflows);
+        overflows
+            .warnings()
+            .iter()
+            .for_each(|warning| text::note(format_args!("warning: {warning}")));
         note_list(&format!("{format} cannot hold these, so they are left out"), &report.left_out);
         note_list("these keep the template's values", &report.kept_from_template);
         Ok(Outcome::default())

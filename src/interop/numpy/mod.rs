@@ -13,7 +13,7 @@ pub(super) use header::parse_descriptor;
 
 use super::archive::{self, Entry};
 use super::flat::{Flat, write_values};
-use super::import::Importer;
+use super::import::{Importer, laid_out};
 use super::readers::{Data, Sparse};
 use super::{Imported, Opening};
 use crate::base::error::{Error, ErrorKind, IoContext, Result, ensure, err};
@@ -41,6 +41,28 @@ fn is_npz(probe: &Probe<'_>) -> Result<bool> {
     }))
 }
 
+/// An array as it lies in its file.
+struct Array {
+    form: Form,
+    /// The values in row-major order.
+    data: Data,
+    is_column_major: bool,
+}
+
+impl Array {
+    fn into_value(self, importer: &mut Importer<'_>, name: &str) -> Result<Value> {
+        let strides = self.is_column_major.then(|| column_major(&self.form));
+        let blob = importer.blob(name, self.form, self.data)?;
+        let blob = strides.iter().fold(blob, |blob, strides| laid_out(blob, strides));
+        Ok(Value::tagged(super::tags::NDARRAY, blob))
+    }
+}
+
+fn column_major(form: &Form) -> Vec<usize> {
+    let next = |stride: &mut usize, &dim: &usize| Some(std::mem::replace(stride, *stride * dim));
+    form.dims.iter().scan(1, next).collect()
+}
+
 /// Puts column-major values in row-major order.
 fn from_column_major(data: Data, form: &Form) -> Result<Data> {
     ensure!(
@@ -50,12 +72,7 @@ fn from_column_major(data: Data, form: &Form) -> Result<Data> {
         form.bytes,
         data.len
     );
-    let strides: Vec<_> = form
-        .dims
-        .iter()
-        .scan(1, |stride, &dim| Some(std::mem::replace(stride, *stride * dim)))
-        .collect();
-    data.strided(form.dtype.bits() / 8, 0, &form.dims, &strides)
+    data.strided(form.dtype.bits() / 8, 0, &form.dims, &column_major(form))
 }
 
 /// One array, from its first bytes and a way to get what follows its header.
@@ -63,7 +80,7 @@ fn array(
     importer: &Importer<'_>,
     head: impl Fn(usize) -> Result<Vec<u8>>,
     rest: impl FnOnce(usize, &Form) -> Result<Data>,
-) -> Result<(Form, Data)> {
+) -> Result<Array> {
     let literal = header::literal_range(&head(header::PREAMBLE_BYTES)?)?;
     let header = header::parse(
         head(literal.end)?
@@ -73,14 +90,15 @@ fn array(
     let form = importer.form(header.dtype, &header.dims)?;
     let data = rest(literal.end, &form)?;
     let data = if header.is_column_major { from_column_major(data, &form)? } else { data };
-    Ok((form, data.swapped_if(header.is_big_endian, header.dtype)))
+    let data = data.swapped_if(header.is_big_endian, header.dtype);
+    Ok(Array { form, data, is_column_major: header.is_column_major })
 }
 
 fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let input = opening.input;
     let mut extra = 0;
-    let (form, data) = array(
+    let array = array(
         &importer,
         |len| input.read_vec(0, len.min(input.len())),
         |start, form| {
@@ -91,11 +109,11 @@ fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
     if extra > 0 {
         importer.warn(format!("{extra} bytes follow the array, and are not read"));
     }
-    let blob = importer.blob("blob", form, data)?;
-    Ok(importer.finish(Value::tagged(super::tags::NDARRAY, blob)))
+    let root = array.into_value(&mut importer, "blob")?;
+    Ok(importer.finish(root))
 }
 
-fn entry_array(importer: &Importer<'_>, entry: &Entry) -> Result<(Form, Data)> {
+fn entry_array(importer: &Importer<'_>, entry: &Entry) -> Result<Array> {
     array(importer, |len| entry.head(len), |start, _| Ok(entry.data(start)))
 }
 
@@ -119,8 +137,8 @@ pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
             }
             _ => (name, entry_array(&importer, entry)),
         };
-        let value = match found.and_then(|(form, data)| importer.blob(name, form, data)) {
-            Ok(blob) => Value::tagged(super::tags::NDARRAY, blob),
+        let value = match found.and_then(|array| array.into_value(&mut importer, name)) {
+            Ok(value) => value,
             // A header that we cannot use may be a damaged one.
             Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Foreign) => {
                 entry.data(0).reader.check_whole().map_err(|error| error.in_blob(name))?;
@@ -139,11 +157,11 @@ fn sparse(
     importer: &mut Importer<'_>,
     entries: &IndexMap<String, Entry>,
     folder: &str,
-) -> Result<(Form, Data)> {
+) -> Result<Array> {
     let part = |part: &str| {
         let found =
             entries.get(&format!("{folder}/{part}.npy")).map(|entry| entry_array(importer, entry));
-        found.transpose().map(|array| array.map(|(form, data)| (form.dtype, data)))
+        found.transpose().map(|array| array.map(|array| (array.form.dtype, array.data)))
     };
     let required = |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
     let (dtype, values) = required("data")?;
@@ -160,7 +178,8 @@ fn sparse(
         .map(|&dim| usize::from_le_bytes(dim))
         .collect();
     let form = importer.form(dtype, &dims)?;
-    Ok((form.clone(), Sparse { form, values, indices, row_pointers }.into_dense(importer)?))
+    let data = Sparse { form: form.clone(), values, indices, row_pointers }.into_dense(importer)?;
+    Ok(Array { form, data, is_column_major: false })
 }
 
 fn write_npy(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {

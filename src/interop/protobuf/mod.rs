@@ -79,6 +79,13 @@ pub(super) fn detect(opening: &Opening<'_>) -> Result<Option<Format>> {
     };
     let mut candidates: Vec<_> =
         Format::ALL.iter().copied().filter(|&format| signature(format).is_some_and(fits)).collect();
+    let looks_like_onnx =
+        onnx::is_tensor(&tags) || onnx::is_model(&tags) && candidates.contains(&Format::Onnx);
+    if onnx::is_tensor(&tags) {
+        // To Caffe it would be an empty blob, with two of its four lengths missing.
+        candidates.retain(|&format| format != Format::CaffeBlob);
+        candidates.push(Format::Onnx);
+    }
     // SINGA's messages have so few fields that most others fit them too, so they are the last guess.
     candidates.sort_by_key(|format| match format {
         Format::CaffeBlob | Format::Onnx => 1,
@@ -90,7 +97,12 @@ pub(super) fn detect(opening: &Opening<'_>) -> Result<Option<Format>> {
         [_, _, ..] => candidates
             .iter()
             .copied()
-            .filter(|&format| super::read(format, opening).is_ok())
+            // A message that names a missing file has made sense so far.
+            .filter(|&format| {
+                super::read(format, opening)
+                    .err()
+                    .is_none_or(|error| error.kind() == ErrorKind::NotFound)
+            })
             .collect(),
         _ => Vec::new(),
     };
@@ -101,6 +113,7 @@ pub(super) fn detect(opening: &Opening<'_>) -> Result<Option<Format>> {
             Foreign,
             "the bytes are ambiguous: they read as {first} and as {second}; name the format with --from"
         )),
+        [] if looks_like_onnx => Ok(Some(Format::Onnx)),
         [] if tells_nothing => Err(err!(
             Foreign,
             "the bytes are ambiguous: several protobuf formats start so; name the format with --from"

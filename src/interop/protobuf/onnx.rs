@@ -1,18 +1,17 @@
-//! ONNX: initializers and Constant nodes, in the file or beside it.
+//! ONNX: a model's initializers and Constant nodes, or a lone tensor, in the file or beside it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use std::sync::Mutex;
 
-use super::Signature;
-use super::expect_signature;
 use super::fields::{self, Field};
 use super::repeated::{Repeated, Scalar};
+use super::{Signature, Tag, expect_signature, top_level_tags};
 use crate::backend::Input;
 use crate::base::error::{Result, ensure, err};
 use crate::base::sync::lock;
-use crate::base::wire::{DELIMITED, VARINT};
+use crate::base::wire::{DELIMITED, FIXED32, FIXED64, VARINT};
 use crate::flow::{Reader, Scratch};
 use crate::interop::cursor::Cursor;
 use crate::interop::handler::{Handler, KnownBy, Writing};
@@ -34,6 +33,8 @@ pub(in crate::interop) const HANDLER: Handler = Handler::new(
 struct Model<'a, 'o> {
     opening: &'o Opening<'a>,
     importer: Importer<'a>,
+    /// What goes before the names in the function or the training graph that is being read.
+    scope: String,
     initializers: Vec<(String, Value)>,
     constants: Vec<(String, Value)>,
     external_files: HashMap<(String, Option<String>), Data>,
@@ -41,22 +42,53 @@ struct Model<'a, 'o> {
     unclaimed: usize,
 }
 
+/// Whether these are the fields of a `TensorProto`, as in the test data that comes with a model.
+pub(super) fn is_tensor(tags: &BTreeSet<Tag>) -> bool {
+    let allows = |tag: &Tag| {
+        matches!(
+            tag,
+            (1 | 2 | 5 | 7 | 11 | 14, VARINT)
+                | (1 | 3..=13 | 16, DELIMITED)
+                | (4, FIXED32)
+                | (10, FIXED64)
+        )
+    };
+    let shape_name_or_bytes = [(1, VARINT), (1, DELIMITED), (8, DELIMITED), (9, DELIMITED)];
+    tags.iter().all(allows)
+        && tags.contains(&(2, VARINT))
+        && shape_name_or_bytes.iter().any(|tag| tags.contains(tag))
+}
+
+/// A version and a graph. A blob of Caffe's that has field 1 has field 2 as well.
+pub(super) fn is_model(tags: &BTreeSet<Tag>) -> bool {
+    tags.contains(&(1, VARINT)) && tags.contains(&(7, DELIMITED)) && !tags.contains(&(2, VARINT))
+}
+
 fn read(opening: &Opening<'_>) -> Result<Imported> {
-    expect_signature(opening, Format::Onnx)?;
+    let is_lone = is_tensor(&top_level_tags(opening)?);
+    if !is_lone {
+        expect_signature(opening, Format::Onnx)?;
+    }
     let mut model = Model {
         opening,
         importer: Importer::new(opening),
+        scope: String::new(),
         initializers: Vec::new(),
         constants: Vec::new(),
         external_files: HashMap::new(),
         unclaimed: 0,
     };
-    fields::each_delimited(
-        &mut Cursor::new(opening.input),
-        &(0..opening.input.len()),
-        7,
-        |cursor, graph| model.graph(cursor, &graph, 0),
-    )?;
+    let mut cursor = Cursor::new(opening.input);
+    let file = 0..opening.input.len();
+    if is_lone {
+        model.initializer(&mut cursor, &file)?;
+        if model.initializers[0].0.is_empty() {
+            let (_, nameless) = model.initializers.remove(0);
+            return model.importer.finish_nonempty(nameless, "ONNX");
+        }
+    } else {
+        model.whole(&mut cursor, &file)?;
+    }
     let mut map = Map::new();
     let mut uses = HashMap::<String, usize>::new();
     for (name, value) in model.initializers.into_iter().chain(model.constants) {
@@ -90,21 +122,55 @@ fn element_type(code: u64) -> Option<(DType, u64, Scalar)> {
 }
 
 impl Model<'_, '_> {
+    fn whole(&mut self, cursor: &mut Cursor<'_>, model: &Range<usize>) -> Result<()> {
+        fields::each_delimited(cursor, model, 7, |cursor, graph| self.graph(cursor, &graph, 0))?;
+        let mut count = 0;
+        fields::each_delimited(cursor, model, 20, |cursor, training| {
+            for (number, part) in [(1, "initialization"), (2, "algorithm")] {
+                self.scope = format!("training_info.{count}.{part}.");
+                fields::each_delimited(cursor, &training, number, |cursor, graph| {
+                    self.graph(cursor, &graph, 0)
+                })?;
+            }
+            count += 1;
+            Ok(())
+        })?;
+        fields::each_delimited(cursor, model, 25, |cursor, function| {
+            let name = fields::text(cursor, &function, 1)?;
+            self.scope = format!("functions.{name}.");
+            fields::each(cursor, &function, |cursor, number, field| {
+                match (number, field) {
+                    (7, Field::Delimited(node)) => self.node(cursor, &node, 0)?,
+                    (11, Field::Delimited(default)) => {
+                        self.attribute(cursor, &name, &default, 0)?
+                    }
+                    _ => {}
+                }
+                self.importer.limits.check_entries(self.constants.len())
+            })
+        })
+    }
+
+    fn name(&self, cursor: &mut Cursor<'_>, message: &Range<usize>, field: u64) -> Result<String> {
+        Ok(format!("{}{}", self.scope, fields::text(cursor, message, field)?))
+    }
+
+    fn initializer(&mut self, cursor: &mut Cursor<'_>, tensor: &Range<usize>) -> Result<()> {
+        let name = self.name(cursor, tensor, 8)?;
+        let value = self.tensor(cursor, &name, tensor).map_err(|error| error.in_blob(&name))?;
+        self.initializers.push((name, value));
+        Ok(())
+    }
+
     fn graph(&mut self, cursor: &mut Cursor<'_>, graph: &Range<usize>, depth: usize) -> Result<()> {
         self.importer.limits.check_nesting(depth)?;
         fields::each(cursor, graph, |cursor, number, field| {
             match (number, field) {
                 (1, Field::Delimited(node)) => self.node(cursor, &node, depth)?,
-                (5, Field::Delimited(tensor)) => {
-                    let name = fields::text(cursor, &tensor, 8)?;
-                    let value = self
-                        .tensor(cursor, &name, &tensor)
-                        .map_err(|error| error.in_blob(&name))?;
-                    self.initializers.push((name, value));
-                }
+                (5, Field::Delimited(tensor)) => self.initializer(cursor, &tensor)?,
                 (15, Field::Delimited(sparse)) => {
                     fields::each_delimited(cursor, &sparse, 1, |cursor, values| {
-                        let name = fields::text(cursor, &values, 8)?;
+                        let name = self.name(cursor, &values, 8)?;
                         self.initializers
                             .push((name.clone(), self.importer.unreadable(&name, "it is sparse")));
                         Ok(())
@@ -117,19 +183,40 @@ impl Model<'_, '_> {
     }
 
     fn node(&mut self, cursor: &mut Cursor<'_>, node: &Range<usize>, depth: usize) -> Result<()> {
-        let output = (fields::text(cursor, node, 4)? == "Constant")
-            .then(|| fields::text(cursor, node, 2))
-            .transpose()?;
+        let operator = fields::text(cursor, node, 4)?;
+        let output = (operator == "Constant").then(|| self.name(cursor, node, 2)).transpose()?;
         fields::each_delimited(cursor, node, 5, |cursor, attribute| {
-            if let Some(name) = &output {
-                let value =
-                    self.constant(cursor, name, &attribute).map_err(|error| error.in_blob(name))?;
-                self.constants.push((name.clone(), value));
+            // In a function, a constant may only refer to an attribute of the node that calls it.
+            let is_reference = !fields::text(cursor, &attribute, 21)?.is_empty();
+            let Some(name) = output.as_ref().filter(|_| !is_reference) else {
+                return self.attribute(cursor, &operator, &attribute, depth);
+            };
+            let value =
+                self.constant(cursor, name, &attribute).map_err(|error| error.in_blob(name))?;
+            self.constants.push((name.clone(), value));
+            Ok(())
+        })
+    }
+
+    /// One that is not the value of a constant.
+    fn attribute(
+        &mut self,
+        cursor: &mut Cursor<'_>,
+        operator: &str,
+        attribute: &Range<usize>,
+        depth: usize,
+    ) -> Result<()> {
+        fields::each(cursor, attribute, |cursor, number, field| match (number, field) {
+            (6 | 11, Field::Delimited(subgraph)) => self.graph(cursor, &subgraph, depth + 1),
+            // That operator's tensor is the one number that it fills with.
+            (5 | 10 | 22 | 23, Field::Delimited(_)) if operator != "ConstantOfShape" => {
+                let name = fields::text(cursor, attribute, 1)?;
+                self.importer.warn(format!(
+                    "tensors in the attribute \"{name}\" of {operator} are not read"
+                ));
+                Ok(())
             }
-            fields::each(cursor, &attribute, |cursor, number, field| match (number, field) {
-                (6 | 11, Field::Delimited(subgraph)) => self.graph(cursor, &subgraph, depth + 1),
-                _ => Ok(()),
-            })
+            _ => Ok(()),
         })
     }
 

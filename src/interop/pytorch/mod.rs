@@ -59,9 +59,14 @@ struct Contents {
 
 fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
+    // One with several tensors is refused as an archive. This catches a part with a single one.
+    if opening.input.path().extension().is_some_and(|extension| extension == "distcp") {
+        importer
+            .warn("this is one part of a distributed checkpoint; the others are not read".into());
+    }
     let mut cursor = Cursor::new(opening.input);
     let Contents { pickle, storages, is_big_endian, has_checksums } = match cursor.peek(32)? {
-        head if is_legacy(head) => legacy(&mut cursor, &importer)?,
+        head if is_legacy(head) => legacy(&mut cursor, &mut importer)?,
         [b'P', b'K', ..] => zipped(&mut importer, opening.settings.verify)?,
         _ => return Err(err!(Foreign, "this is not what torch.save writes")),
     };
@@ -107,7 +112,7 @@ fn zipped(importer: &mut Importer<'_>, verify: bool) -> Result<Contents> {
     })
 }
 
-fn legacy(cursor: &mut Cursor<'_>, importer: &Importer<'_>) -> Result<Contents> {
+fn legacy(cursor: &mut Cursor<'_>, importer: &mut Importer<'_>) -> Result<Contents> {
     let mut next = || pickle::read(cursor, &importer.limits);
     let _magic = next()?;
     let _protocol = next()?;
@@ -132,6 +137,9 @@ fn legacy(cursor: &mut Cursor<'_>, importer: &Importer<'_>) -> Result<Contents> 
             .and_then(|count| dtype.bytes_for(count))
             .and_then(|len| cursor.skip(len))?;
         storages.insert(key.to_owned(), Data::raw(cursor.input, bytes.start, bytes.len())?);
+    }
+    if let extra @ 1.. = cursor.left() {
+        importer.warn(format!("{extra} bytes follow the saved object, and are not read"));
     }
     // These files are little-endian, whatever machine wrote them.
     Ok(Contents { pickle, storages, is_big_endian: false, has_checksums: false })

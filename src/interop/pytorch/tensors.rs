@@ -6,7 +6,7 @@ use super::pickle::{Id, Object, Pickle};
 use crate::backend::Input;
 use crate::base::error::{Result, ensure, err};
 use crate::flow::LazyBlob;
-use crate::interop::import::Importer;
+use crate::interop::import::{Importer, laid_out};
 use crate::interop::numpy::parse_descriptor;
 use crate::interop::readers::Data;
 use crate::types::dtype::DType::{self, *};
@@ -195,7 +195,7 @@ impl<'p> Tensors<'p> {
         if let Some(first) = self.views.get(&view).filter(|_| form.bytes > 0) {
             let mut tied = first.clone();
             tied.form = form;
-            return Ok(tied);
+            return Ok(laid_out(tied, &strides));
         }
         let (storage, unclaimed) = self
             .storages
@@ -211,7 +211,7 @@ impl<'p> Tensors<'p> {
         );
         let blob = importer.blob(name, form, data)?;
         self.views.insert(view, blob.clone());
-        Ok(blob)
+        Ok(laid_out(blob, &strides))
     }
 }
 
@@ -261,7 +261,8 @@ pub(super) fn array(
         axes.iter().map(|&axis| (dims[axis], stride(axis))).unzip();
     let form = importer.form(dtype, &shape)?;
     let data = data.strided(dtype.bits() / 8, 0, &shape, &strides)?;
-    importer.blob(name, form, data.swapped_if(is_big_endian, dtype)).map(Some)
+    let blob = importer.blob(name, form, data.swapped_if(is_big_endian, dtype))?;
+    Ok(Some(laid_out(blob, &strides)))
 }
 
 /// A scalar of NumPy's string type, which is UTF-32.

@@ -33,6 +33,8 @@ pub(super) const HANDLER: Handler = Handler {
 
 const LARGEST_HEADER: usize = 100_000_000;
 const METADATA: &str = "__metadata__";
+/// A key of the metadata that says that every tensor was a NumPy array. The reader takes it off.
+pub(super) const ARRAYS: &str = "parablob.arrays";
 
 #[derive(Deserialize, Serialize)]
 struct Entry<'a> {
@@ -124,6 +126,13 @@ fn read_file(opening: &Opening<'_>) -> Result<Imported> {
         "{} bytes follow the last tensor",
         input.len() - data - position
     );
+    if metadata.remove(ARRAYS).is_some() {
+        let mut arrays = Map::with_capacity(root.len());
+        for (name, blob) in root.into_entries() {
+            arrays.insert(name, crate::state::Value::tagged(super::tags::NDARRAY, blob))?;
+        }
+        root = arrays;
+    }
     let mut imported = importer.finish(root);
     *imported.state.metadata_mut() = metadata;
     Ok(imported)
@@ -131,7 +140,9 @@ fn read_file(opening: &Opening<'_>) -> Result<Imported> {
 
 fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Result<()> {
     let blobs = &flat.blobs;
-    let metadata = flat.state.metadata();
+    let mut metadata = flat.state.metadata().clone();
+    // Hugging Face's loaders refuse a file whose metadata names no framework.
+    metadata.entry("format".into()).or_insert_with(|| "pt".into());
     // The format allows no padding, so wide types go first and every blob ends up aligned.
     let mut order: Vec<_> = (0..blobs.len()).collect();
     order.sort_by_key(|&at| Reverse(blobs[at].1.dtype().bits()));
@@ -151,9 +162,7 @@ fn write(flat: &Flat<'_>, out: &mut dyn Write, settings: &WriteSettings) -> Resu
         Tensor(Entry<'a>),
     }
     let mut items = IndexMap::with_capacity(blobs.len() + 1);
-    if !metadata.is_empty() {
-        items.insert(METADATA, Item::Metadata(metadata));
-    }
+    items.insert(METADATA, Item::Metadata(&metadata));
     for ((name, blob), data_offsets) in blobs.iter().zip(offsets) {
         if name == METADATA || blob.dtype() == DType::C128 {
             return Err(err!(

@@ -2,26 +2,25 @@
 
 import contextlib
 import copy
+import gc
 import os
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.stateful import Stateful
 
 from .. import _pending
+from .._errors import InvalidError
 from .._store import Store
-from .._torch import view_key
+from .._torch import dense_strides, has_address, view_key
+from ._ranks import Disconnected, is_distributed
 from ._saving import as_boxes
 from ._tree import PerRank, Sharded, map_leaves
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
 
 OWNER = object()
 """Stands for all of this module's saves in the ledger."""
@@ -68,6 +67,7 @@ class Background:
         self.thread = ThreadPoolExecutor(1, "parablob-dcp")
         self.buffers: dict[str, torch.Tensor] = {}
         self.groups: dict[Any, Any] = {}
+        """The saves' own group for the present world, or None once that has lost a rank."""
 
     def start(self, work: Callable[[], list[str]], store: object) -> "Future[None]":
         """`work` returns the save's warnings. A `Store` reports on it as on its own."""
@@ -77,14 +77,21 @@ class Background:
     def stage(self, state_dict: dict[str, Any]) -> Any:
         old, self.buffers = self.buffers, {}
         staged: dict[object, torch.Tensor] = {}
+        originals: list[torch.Tensor] = []
 
         def tensor(name: str, values: torch.Tensor) -> torch.Tensor:
-            if view_key(values) not in staged:
+            key = view_key(values)
+            if key not in staged:
+                form = (values.shape, dense_strides(values), values.dtype)
                 buffer = old.pop(name, None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
-                    buffer = torch.empty(values.shape, dtype=values.dtype, device="cpu")
-                staged[view_key(values)] = self.buffers[name] = buffer.copy_(values.detach())
-            return staged[view_key(values)]
+                if buffer is None or (buffer.shape, buffer.stride(), buffer.dtype) != form:
+                    buffer = torch.empty_strided(*form[:2], dtype=values.dtype, device="cpu")
+                # torch refuses to copy a lazy tensor straight into a plain one.
+                source = values.detach() if has_address(values) else values.detach().cpu()
+                staged[key] = self.buffers[name] = buffer.copy_(source)
+                # The key may be an address, which a view that is let go of could pass on.
+                originals.append(values)
+            return staged[key]
 
         def leaf(name: str, value: Any) -> Any:
             value = as_boxes(name, value)
@@ -102,17 +109,50 @@ class Background:
                 else copy.deepcopy(value)
             )
 
-        expanded = {
-            key: item.state_dict() if isinstance(item, Stateful) else item
-            for key, item in state_dict.items()
-        }
-        return map_leaves(expanded, leaf)
+        return map_leaves(state_dict, leaf)
 
-    def group(self) -> Any:
+    def prepare_group(self, given: Any) -> None:
         """Collectives from two threads on one group would be mixed up, so saves have their own."""
-        if is_distributed() and dist.group.WORLD not in self.groups:
-            self.groups = {dist.group.WORLD: dist.new_group(backend="gloo")}
-        return self.groups[dist.group.WORLD] if is_distributed() else None
+        if not is_distributed():
+            return
+        if given is not None:
+            backends = dist.get_backend_config(given)
+            if "cpu:" not in backends:
+                raise InvalidError(
+                    f"a background save needs a process group for the CPU, and this is {backends}; "
+                    'pass none, or one from new_group(backend="gloo")'
+                )
+        elif dist.group.WORLD not in self.groups:
+            own = dist.new_group(backend="gloo", timeout=_timeout_of_world())
+            self.groups = {dist.group.WORLD: own}
+
+    def on_own_group(self, work: Callable[[Any], list[str]]) -> list[str]:
+        """Closes the group if `work` raises `Disconnected`. Ranks that wait for this one then fail
+        at once, and no later save meets what is left of this one."""
+        if not self.groups or not is_distributed():
+            return work(None)
+        [world] = self.groups
+        if self.groups[world] is None:
+            raise Disconnected("an earlier background save lost a rank; restart the job")
+        try:
+            return work(self.groups[world])
+        except Disconnected as failure:
+            with contextlib.suppress(ValueError, RuntimeError):
+                dist.destroy_process_group(self.groups[world])
+            self.groups[world] = None
+            # gloo closes its connections only when the last reference to the group goes.
+            traceback.clear_frames(failure.__traceback__)
+            gc.collect()
+            raise
+
+
+def _timeout_of_world() -> timedelta | None:
+    """A new group would wait for half an hour, whatever the job chose. torch has no getter."""
+    world: Any = dist.group.WORLD
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
+        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+        return timeout
+    return None
 
 
 BACKGROUND = Background()

@@ -3,8 +3,8 @@
 import io
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch.futures import Future
 
 from .. import _native
 from .._decode import Decoder
-from .._errors import InvalidError, MismatchError, MissingError
-from .._files import PathLike
+from .._errors import FormatError, InvalidError, MismatchError, MissingError, NotFoundError
+from .._files import PathLike, warn_of
 from .._store import Store
 from .._torch import Target
 from .._types import RankValues
@@ -23,63 +23,124 @@ from ._saving import as_store
 from ._tree import PerRank, boxes_of, children, is_container, is_sharded
 
 
+def _is_optimizer_state(obj: Any) -> bool:
+    return isinstance(obj, dict) and isinstance(obj.get("state"), dict) and "param_groups" in obj
+
+
 def _is_filled_in_place(obj: Any) -> bool:
     if is_container(obj):
-        return any(map(_is_filled_in_place, obj.values() if isinstance(obj, dict) else obj))
+        items = obj.values() if isinstance(obj, dict) else obj
+        return _is_optimizer_state(obj) or any(map(_is_filled_in_place, items))
     return isinstance(obj, torch.Tensor | PerRank) or is_sharded(obj)
 
 
-def _wanted_names(obj: Any, name: str) -> Iterator[str]:
-    if is_container(obj) and _is_filled_in_place(obj):
+def _has_shards(obj: Any) -> bool:
+    if is_container(obj):
+        return any(map(_has_shards, obj.values() if isinstance(obj, dict) else obj))
+    return is_sharded(obj)
+
+
+def _places(obj: Any, name: str) -> Iterator[tuple[str, bool]]:
+    """Each flat name of a template, and whether it takes all that is saved under it."""
+    is_walked = is_container(obj) and _is_filled_in_place(obj)
+    yield name, not is_walked
+    if is_walked:
         for _, child, item in children(obj, name):
-            yield from _wanted_names(item, child)
-    else:
-        yield name
+            yield from _places(item, child)
 
 
-def _warn_of_what_is_left(file: _native.File, parts: set[str], wanted: set[str]) -> None:
+@dataclass
+class _Request:
+    """What a rank tells the coordinator of its template."""
+
+    parts: set[str]
+    places: set[tuple[str, bool]]
+    is_strict: bool
+
+
+def _check_what_is_left(file: _native.File, requests: list[_Request]) -> None:
     """Leaving out a whole part is a choice. Leaving out some of one is most likely a mistake."""
+    parts = set().union(*(request.parts for request in requests))
+    places = set().union(*(request.places for request in requests))
+    taken = {name for name, takes_all in places if takes_all}
     left = []
     for name in file.names():
         ancestors = set(itertools.accumulate(name.split("."), "{}.{}".format))
-        if ancestors & parts and not ancestors & wanted:
+        # An empty container is a value too, and one with tensors in it is its place.
+        if ancestors & parts and not ancestors & taken and (name, False) not in places:
             left.append(name)
-    if left:
-        warnings.warn(
-            f"{len(left)} saved values have no place on any rank, and were not loaded: {left[:5]}",
-            stacklevel=2,
-        )
+    if not left:
+        return
+    message = f"{len(left)} saved values have no place on any rank"
+    if any(request.is_strict for request in requests):
+        raise MismatchError(f"{message}: {left[:5]}; pass strict=False to load without them")
+    warn_of([f"{message}, and were not loaded: {left[:5]}"])
+
+
+def _cannot_be_sharded(name: str) -> MismatchError:
+    return MismatchError(
+        f"{name!r} is empty, so its saved tensors cannot be sharded; "
+        "get an optimizer's state from torch's get_state_dict"
+    )
 
 
 class _Load:
     """Checks a whole template against a step, and only then reads into it."""
 
-    def __init__(self, file: _native.File, rank: int, ranks: int, cast: bool) -> None:
-        self._file, self._rank, self._ranks, self._cast = file, rank, ranks, cast
+    def __init__(self, file: _native.File, rank: int, ranks: int, planner: "LoadPlanner") -> None:
+        self._file = file
+        self._rank = rank
+        self._ranks = ranks
+        self._cast = planner._cast
+        self._template = planner._template
+        self._has_shards = planner._has_shards or _has_shards(planner._template)
         self._boxes: list[tuple[str, list[tuple[int, int]], object]] = []
         self._afterwards: list[Callable[[], None]] = []
-        self._has_shards = False
-        self._read_whole: list[str] = []
+        self._stateless: set[str] = set()
+        """The entries of an optimizer's state whose parameters had none when it was saved."""
 
-    def run(self, template: dict[Any, Any]) -> None:
-        self._container(template, "")
-        if self._has_shards and self._read_whole:
-            raise MismatchError(
-                f"{self._read_whole[0]!r} is empty, so its saved tensors cannot be sharded; "
-                "get an optimizer's state from torch's get_state_dict"
-            )
+    def run(self) -> None:
+        self._container(self._template, "")
         self._file.load_boxes(self._boxes)
         for action in self._afterwards:
             action()
 
+    def _optimizer(self, obj: dict[Any, Any], name: str) -> None:
+        """A parameter that never had a gradient has no state, though the template gives it one."""
+        prefix = f"{name}." if name else ""
+        state = f"{prefix}state"
+        # Said before anything is read, since the whole state may not fit in one rank.
+        is_fresh = self._has_shards and not obj["state"]
+        if is_fresh and any(saved.startswith(f"{state}.") for saved in self._file.names()):
+            raise _cannot_be_sharded(state)
+        absent = [
+            (key, child)
+            for key, child, _ in children(obj["state"], state)
+            if child not in self._file
+        ]
+        if absent and state in self._file:
+            groups = self._read(f"{prefix}param_groups")
+            known = {key for group in groups for key in group.get("params", ())}
+            self._stateless.update(child for key, child in absent if key in known)
+
     def _container(self, obj: Any, name: str) -> Any:
-        loaded = [(key, self._value(item, child)) for key, child, item in children(obj, name)]
+        if _is_optimizer_state(obj):
+            self._optimizer(obj, name)
+        items = children(obj, name)
+        stateless = [key for key, child, _ in items if child in self._stateless]
+        loaded = [
+            (key, self._value(item, child))
+            for key, child, item in items
+            if child not in self._stateless
+        ]
         if isinstance(obj, tuple):
             return tuple(item for _, item in loaded)
 
         def update() -> None:
             for key, item in loaded:
                 obj[key] = item
+            for key in stateless:
+                del obj[key]
 
         self._afterwards.append(update)
         return obj
@@ -99,8 +160,8 @@ class _Load:
         if self._file.ranks(name) is not None and not isinstance(obj, RankValues):
             raise MismatchError(f"{name!r} was saved as a value per rank; wrap it in PerRank")
         value = self._read(name)
-        if isinstance(obj, dict) and not obj and _is_filled_in_place(value):
-            self._read_whole.append(name)
+        if self._has_shards and isinstance(obj, dict) and not obj and _is_filled_in_place(value):
+            raise _cannot_be_sharded(name)
         return value
 
     def _read(self, name: str, bounds: list[tuple[int, int]] | None = None) -> Any:
@@ -121,7 +182,6 @@ class _Load:
 
     def _tensor(self, tensor: Any, name: str) -> None:
         local, (_, shape) = boxes_of(name, tensor), self._file.describe(name)
-        self._has_shards |= is_sharded(tensor)
         if local.dtype == getattr(torch, "float4_e2m1fn_x2", None):
             raise InvalidError(f"{name!r}: packed 4-bit tensors are loaded with parablob.load")
         if shape != local.shape:
@@ -145,11 +205,14 @@ class _Load:
 class LoadPlanner(dcp.LoadPlanner):
     """Fills each tensor's boxes in place, and replaces whatever holds no tensor.
 
-    A tensor that was saved with another type is an error, unless `cast`.
+    A tensor that was saved with another type is an error, unless `cast`. So is a saved value with
+    no place, under a top-level key that is loaded; unless `strict`, that is a warning.
     """
 
-    def __init__(self, *, cast: bool = False) -> None:
+    def __init__(self, *, cast: bool = False, strict: bool = True) -> None:
         self._cast = cast
+        self._strict = strict
+        self._has_shards = False
 
     def set_up_planner(
         self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False
@@ -158,8 +221,9 @@ class LoadPlanner(dcp.LoadPlanner):
 
     def create_local_plan(self) -> dcp.LoadPlan:
         parts = children(self._template, "")
-        wanted = {name for _, part, item in parts for name in _wanted_names(item, part)}
-        return dcp.LoadPlan([], planner_data=({part for _, part, _ in parts}, wanted))
+        places = {place for _, part, item in parts for place in _places(item, part)}
+        request = _Request({part for _, part, _ in parts}, places, self._strict)
+        return dcp.LoadPlan([], planner_data=request)
 
     def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         return global_plan
@@ -182,6 +246,7 @@ class StorageReader(dcp.StorageReader):
 
     def __init__(self, store: Store | PathLike, step: int | None = None) -> None:
         self._store, self._step = store, step
+        self._is_searching = False
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._store = checkpoint_id or self._store
@@ -193,7 +258,14 @@ class StorageReader(dcp.StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._opened = as_store(self._store, create=False)
+        self._file: _native.File | None = None
+        try:
+            self._opened = as_store(self._store, create=False)
+        except (NotFoundError, FormatError) as error:
+            if not self._is_searching:
+                raise
+            # The coordinator has found the store, so this says nothing against the step.
+            raise InvalidError(f"{error}; do all the ranks see the same folder?") from error
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         return plan
@@ -202,21 +274,20 @@ class StorageReader(dcp.StorageReader):
         step = max(self._opened.steps(), default=None) if self._step is None else self._step
         if step is None:
             raise MissingError(f"{self._opened.path}: the store has no steps")
-        asked = [plan.planner_data for plan in plans if plan.planner_data]
-        names = [set().union(*sets) for sets in zip(*asked, strict=True)]
-        return [
-            dcp.LoadPlan([], (step, rank, len(plans)), None if rank else names)
-            for rank in range(len(plans))
-        ]
+        self._file = self._opened._store.open(step)
+        if not self._is_searching:
+            warn_of(self._file.warnings)
+        requests = [plan.planner_data for plan in plans if isinstance(plan.planner_data, _Request)]
+        _check_what_is_left(self._file, requests)
+        return [dcp.LoadPlan([], (step, rank, len(plans))) for rank in range(len(plans))]
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         if not isinstance(planner, LoadPlanner):
             raise InvalidError("pass planner=parablob.dcp.LoadPlanner()")
         step, rank, ranks = plan.storage_data
-        file = self._opened._store.open(step)
-        _Load(file, rank, ranks, planner._cast).run(planner._template)
-        if plan.planner_data:
-            _warn_of_what_is_left(file, *plan.planner_data)
+        file = self._opened._store.open(step) if self._file is None else self._file
+        self._file = None
+        _Load(file, rank, ranks, planner).run()
         done: Future[None] = Future()
         done.set_result(None)
         return done

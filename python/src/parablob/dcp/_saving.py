@@ -1,5 +1,6 @@
 """The save planner and the storage writer."""
 
+import contextlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -12,12 +13,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from .._encode import Encoder
-from .._errors import InvalidError
+from .._errors import Error, InvalidError
 from .._files import PathLike, warn_of
 from .._native import Boxes, Tagged
 from .._settings import Metrics, label
 from .._store import Store
 from .._torch import view_key
+from ._ranks import of_rank, portable
 from ._tree import PerRank, Sharded, boxes_of, is_sharded, map_leaves
 
 COMPARED_BYTES = 64 * 1024
@@ -107,6 +109,21 @@ class SavePlanner(dcp.SavePlanner):
         return map_leaves(self._tree, native)
 
 
+class FailedPlanner(SavePlanner):
+    """Takes part in a save that this rank could not prepare, so that it fails on all of them.
+
+    A rank that stayed away would have its next save paired with the others' present one.
+    """
+
+    def __init__(self, failure: BaseException) -> None:
+        self._failure = portable(failure)
+
+    def set_up_planner(
+        self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False
+    ) -> None:
+        raise self._failure
+
+
 class StorageWriter(dcp.StorageWriter):
     """Has each rank write its part of a step, and the coordinator commit them."""
 
@@ -120,6 +137,7 @@ class StorageWriter(dcp.StorageWriter):
         pin: bool = False,
     ) -> None:
         self._store, self._step = store, step
+        self._receipt: bytes | None = None
         self._tell: Callable[[list[str]], None] = warn_of
         self._label = label(step, metrics=metrics, replace=replace, pin=pin)
 
@@ -144,16 +162,41 @@ class StorageWriter(dcp.StorageWriter):
         if not isinstance(planner, SavePlanner):
             raise InvalidError("pass planner=parablob.dcp.SavePlanner(): the default one pickles")
         rank, ranks = plan.storage_data
-        receipt = self._opened.save_part(
-            planner._part(plan.planner_data), Encoder(), step=self._step, rank=rank, ranks=ranks
-        )
+        outcome: bytes | BaseException
+        try:
+            part = planner._part(plan.planner_data)
+            outcome = self._receipt = self._opened.save_part(
+                part, Encoder(), step=self._step, rank=rank, ranks=ranks
+            )
+        except BaseException as failure:
+            # If it were raised, the coordinator would never get the others' receipts.
+            outcome = portable(failure)
         done: Future[list[WriteResult]] = Future()
-        done.set_result([WriteResult(MetadataIndex("receipt"), len(receipt), receipt)])
+        done.set_result([WriteResult(MetadataIndex("receipt"), 0, outcome)])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        saved = self._opened.commit_parts(self._label, [each.storage_data for [each] in results])
+        outcomes = [each.storage_data for [each] in results]
+        receipts = [outcome for outcome in outcomes if isinstance(outcome, bytes)]
+        try:
+            for rank, outcome in enumerate(outcomes):
+                if isinstance(outcome, BaseException):
+                    raise of_rank(rank, outcome)
+            saved = self._opened.commit_parts(self._label, receipts)
+        except BaseException:
+            self._discard(receipts)
+            raise
         self._tell(saved["warnings"])
+
+    def _discard_own(self) -> None:
+        """For when the coordinator cannot be reached."""
+        self._discard([self._receipt] if self._receipt else [])
+
+    def _discard(self, receipts: list[bytes]) -> None:
+        # The save's failure is the one to tell. Parts that stay are collected after a day.
+        with contextlib.suppress(Error):
+            if receipts:
+                self._opened.discard_parts(receipts)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.utils import find_tensor_shard
 
+from .._errors import InvalidError
 from .._native import flat_part
 
 
@@ -33,12 +34,37 @@ class Sharded:
     boxes: list[tuple[list[int], torch.Tensor]]
 
 
+def _is_checkpointable(obj: Any) -> bool:
+    """torch's CheckpointableTensor: a plain tensor whose attributes say which boxes it holds."""
+    fields = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
+    return isinstance(obj, torch.Tensor) and all(hasattr(obj, field) for field in fields)
+
+
 def is_sharded(obj: Any) -> bool:
-    return hasattr(obj, "__create_write_items__") or hasattr(obj, "local_shards")
+    is_wrapper = hasattr(obj, "__create_write_items__") or hasattr(obj, "local_shards")
+    return is_wrapper or _is_checkpointable(obj)
+
+
+def _declared_boxes(name: str, tensor: Any) -> list[tuple[Any, torch.Tensor]]:
+    lists = (tensor.global_offsets, tensor.local_offsets, tensor.local_sizes)
+    if len(set(map(len, lists))) > 1:
+        raise InvalidError(f"{name!r} has unequal numbers of offsets and sizes")
+    boxes = []
+    for origin, offset, size in zip(*lists, strict=True):
+        for starts, shape in ((origin, tensor.global_shape), (offset, tensor.shape)):
+            if not len(starts) == len(size) == len(shape) or not all(
+                0 <= start <= start + length <= whole
+                for start, length, whole in zip(starts, size, shape, strict=True)
+            ):
+                raise InvalidError(f"{name!r}: {size} at {starts} is not inside {tuple(shape)}")
+        ranges = (slice(start, start + length) for start, length in zip(offset, size, strict=True))
+        boxes.append((origin, tensor.detach()[tuple(ranges)]))
+    return boxes
 
 
 def boxes_of(name: str, tensor: Any) -> Sharded:
-    """The boxes of a DTensor or a ShardedTensor. Any other tensor is one box."""
+    """The boxes of a sharded tensor. Any other tensor is one box."""
+    shape = tensor.size()
     if hasattr(tensor, "__create_write_items__"):
         items = tensor.__create_write_items__(name, tensor)
         boxes = [
@@ -47,10 +73,13 @@ def boxes_of(name: str, tensor: Any) -> Sharded:
         ]
     elif hasattr(tensor, "local_shards"):
         boxes = [(shard.metadata.shard_offsets, shard.tensor) for shard in tensor.local_shards()]
+    elif _is_checkpointable(tensor):
+        shape = tensor.global_shape
+        boxes = _declared_boxes(name, tensor)
     else:
         boxes = [([0] * tensor.dim(), tensor)]
     filled = [(list(origin), values.detach()) for origin, values in boxes if values.numel()]
-    return Sharded(list(tensor.size()), tensor.dtype, filled)
+    return Sharded(list(shape), tensor.dtype, filled)
 
 
 def is_container(obj: Any) -> bool:

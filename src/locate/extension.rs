@@ -1,0 +1,22 @@
+//! What a file's extension promises, and the warnings when that is not kept.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use crate::base::error::print_unheard;
+use crate::interop::Format;
+
+pub(super) fn other_format(path: &Path) -> Option<Format> {
+    Format::from_extension(path).filter(|&format| format != Format::Pblob)
+}
+
+pub(super) fn misnamed(path: &Path, format: Format, reason: impl Display) -> String {
+    format!(
+        "{} is written as a .pblob file, which only parablob reads, and not as {format}: {reason}",
+        path.display()
+    )
+}
+
+pub(super) fn print_warnings(warnings: Vec<String>) {
+    warnings.iter().for_each(|warning| print_unheard(format_args!("warning: {warning}")));
+}
