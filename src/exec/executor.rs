@@ -273,7 +273,8 @@ impl Executor {
         self.run_nodes(None)
     }
 
-    /// Runs only the nodes that these outputs depend on, as for a forward pass. Until the next run,
+    /// Runs only the nodes that these outputs depend on, as for a forward pass. That includes
+    /// those that write a variable before it is read for them. Until the next run,
     /// using an output that was not computed is a [`Mismatch`](crate::ErrorKind::Mismatch) error.
     /// A name that is no output is [`Missing`](crate::ErrorKind::Missing).
     #[doc(alias = "Forward")]

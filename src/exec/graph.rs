@@ -226,7 +226,9 @@ impl Indexed {
         entries.iter().for_each(|&entry| is_wanted[entry] = true);
         let mut needed = vec![false; self.nodes.len()];
         for (at, node) in self.nodes.iter().enumerate().rev() {
-            needed[at] = node.outputs.iter().any(|&entry| is_wanted[entry]);
+            let mut inputs = node.inputs.iter().enumerate();
+            needed[at] = node.outputs.iter().any(|&entry| is_wanted[entry])
+                || inputs.any(|(at, &entry)| is_wanted[entry] && node.operator.writes_input(at));
             node.inputs.iter().for_each(|&entry| is_wanted[entry] |= needed[at]);
         }
         needed

@@ -49,11 +49,11 @@ fn out_of_memory(bytes: usize) -> Error {
     err!(OutOfMemory, "cannot allocate {bytes} bytes")
 }
 
-/// `Vec::resize`, where running out of memory is an error and not an abort.
+/// `len` bytes of a reused buffer, with any contents. Running out of memory is an error.
 pub(crate) fn resize_buffer(buffer: &mut Vec<u8>, len: usize) -> Result<&mut [u8]> {
     if buffer.len() < len {
-        buffer.try_reserve_exact(len - buffer.len()).map_err(|_| out_of_memory(len))?;
-        buffer.resize(len, 0);
+        *buffer = Vec::new();
+        *buffer = bytemuck::try_zeroed_vec(len).map_err(|()| out_of_memory(len))?;
     }
     Ok(&mut buffer[..len])
 }

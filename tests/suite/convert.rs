@@ -182,7 +182,8 @@ fn a_cast_names_what_it_wipes_out_or_rounds_and_keeps_the_step() {
     ]);
     for dtype in [DType::BF16, DType::F8E5M2, DType::F8E5M2Fnuz] {
         let (cast, losses) = state.cast(dtype).unwrap();
-        cast.load().and_then(|_| cast.load()).unwrap();
+        // A second read counts nothing twice.
+        drop(cast.load().and_then(|_| cast.load()).unwrap());
         assert_eq!(cast.get::<Blob<f32>>("adam.step").unwrap().to_vec().unwrap(), [2049.0]);
         let warnings = losses.warnings();
         assert!(losses.counts().is_empty() && warnings.len() == 2, "{warnings:?}");

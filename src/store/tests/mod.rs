@@ -5,6 +5,9 @@ mod model;
 mod races;
 mod sweeps;
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use crate::backend::simulated::SimulatedDisk;
 use crate::{Blob, Result, State, Store, StoreOptions};
 
@@ -16,6 +19,13 @@ fn open(disk: &SimulatedDisk, options: &StoreOptions) -> Result<Store> {
 
 /// One blob that never changes, one that changes a little, and one that changes wholly.
 fn state(version: u32) -> State {
+    // The sweeps ask for the same few many thousands of times.
+    thread_local!(static MADE: RefCell<HashMap<u32, State>> = RefCell::default());
+    MADE.with_borrow_mut(|made| made.entry(version).or_insert_with(|| make_state(version)).snapshot())
+        .unwrap()
+}
+
+fn make_state(version: u32) -> State {
     let noise = |seed: u32| {
         (0..1000u32).map(move |at| (at + seed).wrapping_mul(0x9e37_79b9).rotate_left(at % 32))
     };

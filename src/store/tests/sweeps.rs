@@ -64,7 +64,17 @@ const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "step save with pruning",
         steps: 3,
-        change: |disk| save(disk, StoreOptions::new().retention(Retention::new().last(1)), 4, 4),
+        change: |disk| {
+            let rules = Retention::new().last(1);
+            let store = open(disk, &StoreOptions::new().retention(rules.clone()))?;
+            let saved = store.save(4, &state(4))?;
+            // A save that cannot check what stays prunes nothing, and says so.
+            if saved.pruned.is_empty() {
+                assert!(!saved.warnings.is_empty());
+                store.prune(&rules)?;
+            }
+            Ok(())
+        },
         after: &[(4, 4), (FILE, 0)],
         needed_syncs: &[0, 1, 2, 3],
     },
