@@ -3,6 +3,7 @@
 Run it with a Python that has parablob and torch. Commands that build or install are CI's own steps.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ import parablob
 
 PROJECT = Path(__file__).resolve().parent.parent
 BUILT = PROJECT / "target/debug"
+CRATES = ("parablob", "serde")
 BLOCK = re.compile(r"^```(\S+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -23,21 +25,32 @@ def run(*command: str | Path, folder: Path) -> None:
     subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)
 
 
-def run_block(language: str, code: str, folder: Path) -> None:
+def build() -> list[str]:
+    """Builds the library, and gives rustc's flags for it and for serde."""
+    command = ["cargo", "build", "--workspace", "--all-features", "--message-format=json"]
+    lines = subprocess.check_output(command, cwd=PROJECT, text=True).splitlines()
+    libraries = {
+        message["target"]["name"]: message["filenames"][0]
+        for message in map(json.loads, lines)
+        if message["reason"] == "compiler-artifact" and message["target"]["kind"] == ["lib"]
+    }
+    return [f"-L{BUILT}/deps", *(f"--extern={name}={libraries[name]}" for name in CRATES)]
+
+
+def run_block(language: str, code: str, folder: Path, crates: list[str]) -> None:
     if language == "python":
         run(sys.executable, "-c", code, folder=folder)
     elif language == "sh":
         run("bash", "-ec", code, folder=folder)
     else:
         (folder / "main.rs").write_text(f"fn main() -> parablob::Result<()> {{ {code} Ok(()) }}")
-        crates = [f"--extern=parablob={BUILT}/libparablob.rlib", f"-L{BUILT}/deps"]
         run("rustc", "--edition=2024", "-Aunused", *crates, "main.rs", folder=folder)
         if language != "rust,no_run":
             run("./main", folder=folder)
 
 
 def main() -> None:
-    run("cargo", "build", "--quiet", "--workspace", "--all-features", folder=PROJECT)
+    crates = build()
     for page in [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
@@ -46,7 +59,7 @@ def main() -> None:
             for language, code in BLOCK.findall(page.read_text()):
                 if language != "text" and not code.startswith("cargo "):
                     print(f"{page.name}: {code.splitlines()[0]}", flush=True)
-                    run_block(language, code, folder)
+                    run_block(language, code, folder, crates)
 
 
 if __name__ == "__main__":

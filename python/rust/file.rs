@@ -4,16 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use parablob::{
-    Checkpoint, Format, LazyBlob, Limits, OpenOptions, Progress, SaveOptions, State, Value,
-};
+use parablob::{Checkpoint, Format, LazyBlob, Limits, OpenOptions, SaveOptions, State, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::errors::Raise;
 use crate::from_python::{ChosenLimits, Encoder, to_state};
 use crate::to_python::to_object;
-use crate::waiting::interruptible;
+use crate::waiting::{interruptible, progress};
 
 #[derive(FromPyObject)]
 pub struct SaveSettings {
@@ -36,10 +34,10 @@ pub fn save(
     let format = format.as_deref().map(str::parse::<Format>).transpose().raise()?;
     let mut state = to_state(object, hook, limits.0)?;
     *state.metadata_mut() = metadata;
-    let progress = Progress::new();
+    let progress = progress();
     let options =
         SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
-    interruptible(object.py(), &progress, || {
+    interruptible(object.py(), || {
         let Some(format) = format else { return options.save_with_warnings(&state, path) };
         let left_out = options.export(&state, path, format)?.left_out;
         let warning = || format!("{format} cannot hold these, so they are left out: {left_out:?}");
@@ -53,12 +51,11 @@ type Bounds = Vec<(usize, usize)>;
 #[pyclass(frozen, module = "parablob._native")]
 pub struct File {
     checkpoint: Checkpoint,
-    progress: Progress,
 }
 
 impl File {
-    pub fn from_checkpoint(checkpoint: Checkpoint, progress: Progress) -> Self {
-        Self { checkpoint, progress }
+    pub fn from_checkpoint(checkpoint: Checkpoint) -> Self {
+        Self { checkpoint }
     }
 
     fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
@@ -85,7 +82,7 @@ impl File {
         limits: ChosenLimits,
     ) -> PyResult<Self> {
         let format = format.map(str::parse).transpose().raise()?;
-        let progress = Progress::new();
+        let progress = progress();
         let options = format.into_iter().fold(
             OpenOptions::new().verify(verify).limits(limits.0).progress(&progress),
             OpenOptions::format,
@@ -98,7 +95,7 @@ impl File {
                 options.open(path)
             }
         });
-        Ok(Self { checkpoint: opened.raise()?, progress })
+        Ok(Self { checkpoint: opened.raise()? })
     }
 
     #[getter]
@@ -148,7 +145,7 @@ impl File {
 
     /// After an interruption, this file can read nothing more.
     fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        to_object(interruptible(hook.py(), &self.progress, || self.checkpoint.load())?.root(), hook)
+        to_object(interruptible(hook.py(), || self.checkpoint.load())?.root(), hook)
     }
 
     fn read<'py>(
@@ -180,7 +177,7 @@ impl File {
             targets.into_iter().map(|(name, capsule)| Ok((name, encoder.blob(&capsule, true)?)));
         let mut blobs = blobs.collect::<parablob::Result<Vec<_>>>().raise()?;
         let targets = blobs.iter_mut().map(|(name, blob)| (&*name, blob));
-        let report = interruptible(py, &self.progress, || {
+        let report = interruptible(py, || {
             if strict {
                 self.checkpoint.load_into(targets).map(|()| Default::default())
             } else {
@@ -211,8 +208,6 @@ impl File {
                 .raise()?;
             blobs.push((label, encoder.blob(&capsule, true).raise()?));
         }
-        interruptible(py, &self.progress, || {
-            boxes.load_into(blobs.iter_mut().map(|(name, blob)| (&*name, blob)))
-        })
+        interruptible(py, || boxes.load_into(blobs.iter_mut().map(|(name, blob)| (&*name, blob))))
     }
 }

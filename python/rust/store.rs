@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
-    Error, ErrorKind, Goal, Limits, NewStep, Progress, Repair, Resumed, Retention, Saved, Step,
-    StoreOptions,
+    Error, ErrorKind, Goal, Limits, NewStep, Repair, Resumed, Retention, Saved, Step, StoreOptions,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -19,7 +18,7 @@ use crate::from_python::{ChosenLimits, to_state};
 use crate::pending::Pending;
 use crate::process::OfProcess;
 use crate::to_python::to_object;
-use crate::waiting::interruptible;
+use crate::waiting::{interruptible, progress};
 
 #[derive(FromPyObject)]
 struct Rules {
@@ -166,11 +165,10 @@ impl Store {
     fn reading<T: Send>(
         &self,
         py: Python<'_>,
-        progress: &Progress,
         work: impl FnOnce(&parablob::Store) -> parablob::Result<T> + Send,
     ) -> PyResult<T> {
-        let options = self.options.clone().create(false).progress(progress);
-        interruptible(py, progress, || work(&options.open(&self.path)?))
+        let options = self.options.clone().create(false).progress(&progress());
+        interruptible(py, || work(&options.open(&self.path)?))
     }
 }
 
@@ -200,9 +198,9 @@ impl Store {
     ) -> PyResult<SavedFields> {
         let state = to_state(object, hook, self.limits)?;
         let store = self.handle()?;
-        let progress = Progress::new();
+        let progress = progress();
         let step = NewStep::from(label).progress(&progress);
-        interruptible(object.py(), &progress, || store.save(step, &state)).map(Saved::into)
+        interruptible(object.py(), || store.save(step, &state)).map(Saved::into)
     }
 
     fn save_async(
@@ -227,8 +225,8 @@ impl Store {
     ) -> PyResult<Bound<'py, PyBytes>> {
         let state = to_state(object, hook, self.limits)?;
         let store = self.handle()?;
-        let progress = Progress::new();
-        let receipt = interruptible(object.py(), &progress, || {
+        let progress = progress();
+        let receipt = interruptible(object.py(), || {
             store.save_part(NewStep::new(step).progress(&progress), rank, ranks, &state)
         })?;
         Ok(PyBytes::new(object.py(), &receipt))
@@ -256,17 +254,15 @@ impl Store {
     }
 
     fn open(&self, py: Python<'_>, step: u64) -> PyResult<File> {
-        let progress = Progress::new();
-        let checkpoint = self.reading(py, &progress, |store| store.open_step(step))?;
-        Ok(File::from_checkpoint(checkpoint, progress))
+        let checkpoint = self.reading(py, |store| store.open_step(step))?;
+        Ok(File::from_checkpoint(checkpoint))
     }
 
     fn resume<'py>(
         &self,
         hook: &Bound<'py, PyAny>,
     ) -> PyResult<Option<ResumedFields<Bound<'py, PyAny>>>> {
-        let resumed = self
-            .reading(hook.py(), &Progress::new(), |store| store.resume_with(|step| step.load()))?;
+        let resumed = self.reading(hook.py(), |store| store.resume_with(|step| step.load()))?;
         resumed
             .map(|resumed| Ok(ResumedFields::new(&resumed, to_object(resumed.state.root(), hook)?)))
             .transpose()
@@ -314,7 +310,7 @@ impl Store {
     }
 
     fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<Vec<String>> {
-        self.reading(py, &Progress::new(), |store| store.export_with_warnings(step, path))
+        self.reading(py, |store| store.export_with_warnings(step, path))
     }
 }
 
@@ -338,10 +334,10 @@ pub fn repair(
     dry_run: bool,
     limits: ChosenLimits,
 ) -> PyResult<RepairFields> {
-    let progress = Progress::new();
+    let progress = progress();
     let repair = Repair::new().dry_run(dry_run).limits(limits.0).progress(&progress);
     let repair = root.into_iter().fold(repair, Repair::root);
-    let report = interruptible(py, &progress, || repair.run(path))?;
+    let report = interruptible(py, || repair.run(path))?;
     Ok(RepairFields {
         root: report.root,
         other_roots: report.other_roots,

@@ -1,39 +1,51 @@
 //! Long work with the GIL released, which Ctrl-C can still stop.
 
-use std::sync::{Mutex, mpsc};
-use std::time::Duration;
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
 
 use parablob::Progress;
 use pyo3::prelude::*;
 
 use crate::errors::Raise;
 
-/// Python handles signals only on its main thread and with the GIL, so the work runs on another
-/// thread while this one looks up now and then.
+/// Each look takes the GIL, for which it may have to wait.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(30);
+
+enum Watch {
+    Idle,
+    LookedAt(Instant),
+    Raised(PyErr),
+}
+
+thread_local! {
+    static WATCH: RefCell<Watch> = const { RefCell::new(Watch::Idle) };
+}
+
+/// Python handles signals only on its main thread, so that thread looks up between its chunks.
+/// Handing the work to another would also hand it another heap, with none of the memory that the
+/// program has freed.
+pub fn progress() -> Progress {
+    Progress::watched(|progress| {
+        if WATCH.with_borrow(
+            |watch| matches!(watch, Watch::LookedAt(time) if time.elapsed() > BETWEEN_LOOKS),
+        ) {
+            let outcome =
+                Python::attach(|py| py.check_signals()).inspect_err(|_| progress.cancel());
+            WATCH.set(outcome.map_or_else(Watch::Raised, |()| Watch::LookedAt(Instant::now())));
+        }
+    })
+}
+
+/// For work that reports to a [`progress`].
 pub fn interruptible<T: Send>(
     py: Python<'_>,
-    progress: &Progress,
     work: impl FnOnce() -> parablob::Result<T> + Send,
 ) -> PyResult<T> {
-    let (running, finished) = mpsc::channel::<()>();
-    let finished = Mutex::new(finished);
-    std::thread::scope(|scope| {
-        let worker = std::thread::Builder::new().spawn_scoped(scope, move || {
-            let _running = running;
-            work()
-        })?;
-        let is_running = || {
-            finished.lock().is_ok_and(|finished| {
-                finished.recv_timeout(Duration::from_millis(10))
-                    == Err(mpsc::RecvTimeoutError::Timeout)
-            })
-        };
-        let mut interruption = Ok(());
-        while py.detach(is_running) {
-            interruption =
-                interruption.and_then(|()| py.check_signals().inspect_err(|_| progress.cancel()));
-        }
-        let outcome = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        interruption.and_then(|()| outcome.raise())
-    })
+    // A signal's handler may itself save.
+    let outer = WATCH.replace(Watch::LookedAt(Instant::now()));
+    let outcome = py.detach(work);
+    match WATCH.replace(outer) {
+        Watch::Raised(interruption) => Err(interruption),
+        _ => outcome.raise(),
+    }
 }

@@ -4,31 +4,53 @@
 //! hashing, spares the kernel a copy, and leaves the trainer's cached data set alone.
 
 use std::collections::VecDeque;
-
 use std::io::{self, Write};
-
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 
+use super::block::{Block, PAGE};
 use super::disk::DiskFile;
+use super::extent::Extent;
 
-use crate::memory::HostBuffer;
-
-const BLOCK: usize = 4 << 20;
-const IN_FLIGHT: usize = 4;
+const IN_FLIGHT: usize = 3;
 
 pub(super) struct DirectWriter {
-    file: Arc<dyn DiskFile>,
+    extent: Extent,
     /// Holds the file's first bytes, so that a small file needs no block.
     head: Vec<u8>,
-    block: Option<HostBuffer>,
-    filled: usize,
-    /// Where the block belongs in the file.
-    offset: usize,
-    in_flight: VecDeque<JoinHandle<io::Result<HostBuffer>>>,
+    /// The file's end, which is yet to be sent.
+    last: Block,
+    /// Each has a write in flight, the oldest first.
+    lanes: VecDeque<Lane>,
 }
 
-fn write_block(file: &dyn DiskFile, bytes: &[u8], offset: usize) -> io::Result<()> {
+/// A thread that writes one block at a time, and gives it back.
+struct Lane {
+    blocks: Sender<(usize, Block)>,
+    written: Receiver<io::Result<Block>>,
+    thread: JoinHandle<()>,
+}
+
+impl Lane {
+    fn start(file: Arc<dyn DiskFile>) -> io::Result<Self> {
+        let (blocks, to_write) = mpsc::channel::<(usize, Block)>();
+        let (done, written) = mpsc::channel();
+        let thread = thread::Builder::new().spawn(move || {
+            for (offset, block) in to_write {
+                drop(done.send(write_directly(&*file, block.bytes(), offset).map(|()| block)));
+            }
+        })?;
+        Ok(Self { blocks, written, thread })
+    }
+
+    fn stop(self) {
+        drop(self.blocks);
+        drop(self.thread.join());
+    }
+}
+
+fn write_directly(file: &dyn DiskFile, bytes: &[u8], offset: usize) -> io::Result<()> {
     match file.write_at(offset, bytes) {
         // The device wants another alignment, or a short write has spoilt ours.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
@@ -41,78 +63,87 @@ fn write_block(file: &dyn DiskFile, bytes: &[u8], offset: usize) -> io::Result<(
 impl DirectWriter {
     pub fn new(file: Arc<dyn DiskFile>) -> Self {
         Self {
-            file,
+            extent: Extent::new(file),
             head: Vec::new(),
-            block: None,
-            filled: 0,
-            offset: 0,
-            in_flight: VecDeque::new(),
+            last: Block::default(),
+            lanes: VecDeque::new(),
         }
     }
 
-    fn wait_for_oldest(&mut self) -> io::Result<Option<HostBuffer>> {
-        self.in_flight
-            .pop_front()
-            .map(|write| write.join().expect("writing does not panic"))
-            .transpose()
-    }
-
-    fn next_block(&mut self) -> io::Result<HostBuffer> {
-        let reusable = self.in_flight.len() >= IN_FLIGHT
-            || self.in_flight.front().is_some_and(JoinHandle::is_finished);
-        let written = if reusable { self.wait_for_oldest()? } else { None };
-        written.map_or_else(|| HostBuffer::zeroed(BLOCK).map_err(io::Error::other), Ok)
-    }
-
-    fn send(&mut self, block: HostBuffer) -> io::Result<()> {
-        if self.offset == 0 {
+    /// Sends the last block, which is whole pages, and puts an empty one in its place.
+    fn send(&mut self) -> io::Result<()> {
+        let offset = self.extent.grow(self.last.len());
+        if offset == 0 {
             // A file system that refuses gets ordinary writes.
-            drop(self.file.set_direct(true));
+            drop(self.extent.file.set_direct(true));
         }
-        let file = self.file.clone();
-        let offset = self.offset;
-        let write = move || write_block(&*file, block.bytes(), offset).map(|()| block);
-        self.in_flight.push_back(thread::Builder::new().spawn(write)?);
-        self.offset += BLOCK;
-        self.filled = 0;
+        let mut spare = Block::default();
+        if self.lanes.len() < IN_FLIGHT {
+            self.lanes.push_back(Lane::start(self.extent.file.clone())?);
+        } else {
+            spare = self.lanes[0].written.recv().map_err(io::Error::other)??;
+            spare.truncate(0);
+            self.lanes.rotate_left(1);
+        }
+        let block = std::mem::replace(&mut self.last, spare);
+        let lane = self.lanes.back().expect("there is one by now");
+        lane.blocks.send((offset, block)).map_err(|_| io::Error::other("a writing thread died"))
+    }
+
+    /// Takes the block if it starts on a page, and leaves another with any contents.
+    pub fn write_block(&mut self, block: &mut Block) -> io::Result<()> {
+        let fits = block.len() >= Block::WORTH_A_WRITE
+            && block.capacity() == Block::FULL
+            && self.last.len() > 0
+            && self.last.len().is_multiple_of(PAGE);
+        if !fits {
+            return self.write_all(block.bytes());
+        }
+        self.send()?;
+        std::mem::swap(&mut self.last, block);
         Ok(())
     }
 }
 
 impl Write for DirectWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.offset == 0 && self.block.is_none() && self.head.len() + bytes.len() < BLOCK / 8 {
+        if self.last.len() == 0 && self.head.len() + bytes.len() < Block::WORTH_A_WRITE / 2 {
             return self.head.write(bytes);
         }
-        let mut block = self.block.take().map_or_else(|| self.next_block(), Ok)?;
-        let head = std::mem::take(&mut self.head);
-        let taken = bytes.len().min(BLOCK - self.filled - head.len());
-        for part in [&head, &bytes[..taken]] {
-            block.bytes_mut()[self.filled..][..part.len()].copy_from_slice(part);
-            self.filled += part.len();
+        if self.last.len() == Block::FULL && !bytes.is_empty() {
+            self.send()?;
         }
-        if self.filled == BLOCK {
-            self.send(block)?;
-        } else {
-            self.block = Some(block);
+        if self.last.len() == 0 {
+            self.last.reset(Block::FULL).map_err(io::Error::other)?;
+            self.last.grow(self.head.len()).copy_from_slice(&std::mem::take(&mut self.head));
         }
+        let taken = bytes.len().min(Block::FULL - self.last.len());
+        self.last.grow(taken).copy_from_slice(&bytes[..taken]);
         Ok(taken)
     }
 
-    /// Writes what is left, which may end anywhere and so goes through the page cache.
+    /// Ends the file. Its last part of a page goes through the page cache.
     fn flush(&mut self) -> io::Result<()> {
-        while self.wait_for_oldest()?.is_some() {}
-        if self.offset > 0 {
-            self.file.set_direct(false)?;
+        let mut rest = std::mem::take(&mut self.head);
+        let pages = self.last.len() / PAGE * PAGE;
+        rest.extend_from_slice(&self.last.bytes()[pages..]);
+        if pages > 0 {
+            self.last.truncate(pages);
+            self.send()?;
         }
-        let rest =
-            self.block.as_ref().map_or(&self.head[..], |block| &block.bytes()[..self.filled]);
-        self.file.write_at(self.offset, rest)
+        for lane in &self.lanes {
+            lane.written.recv().map_err(io::Error::other)??;
+        }
+        if !self.lanes.is_empty() {
+            self.extent.file.set_direct(false)?;
+        }
+        self.extent.write_all(&rest)?;
+        self.extent.flush()
     }
 }
 
 impl Drop for DirectWriter {
     fn drop(&mut self) {
-        self.in_flight.drain(..).for_each(|write| drop(write.join()));
+        self.lanes.drain(..).for_each(Lane::stop);
     }
 }

@@ -2,6 +2,7 @@
 //! a faulty disk here, so that they run all the logic that users run.
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -62,6 +63,9 @@ pub(crate) enum Lock {
 pub(crate) trait DiskFile: ReadFile {
     fn stat(&self) -> io::Result<Stat>;
     fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()>;
+    /// Reserves space, which lengthens the file. It is `Unsupported` where that would not pay.
+    fn allocate(&self, bytes: Range<usize>) -> io::Result<()>;
+    fn set_len(&self, len: usize) -> io::Result<()>;
     /// Whether writes go past the page cache.
     fn set_direct(&self, direct: bool) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;

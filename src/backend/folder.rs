@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use super::disk::{Access, DiskFile, Kind, Stat};
 use super::liveness::{parked_name, temporary_name};
 use super::new_file::NewFile;
-use super::{Directory, Disk, Input, Upload, WriterLock, sibling};
+use super::{Block, Directory, Disk, Input, Upload, WriterLock, sibling};
 use crate::base::error::{Error, IoContext, Result, err};
 use crate::base::hash::random_id;
 use crate::base::sync::lock;
@@ -289,6 +289,13 @@ enum Hold {
 }
 
 impl Pending {
+    fn file(&mut self) -> &mut NewFile {
+        match &mut self.hold {
+            Hold::Open(file) => file,
+            Hold::Parked { .. } => unreachable!("nothing is written after the end"),
+        }
+    }
+
     fn complete(&mut self) -> Result<()> {
         match &mut self.hold {
             Hold::Open(file) => file.finish().cannot("write"),
@@ -299,10 +306,7 @@ impl Pending {
 
 impl Write for Pending {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match &mut self.hold {
-            Hold::Open(file) => file.write(bytes),
-            Hold::Parked { .. } => unreachable!("nothing is written after the end"),
-        }
+        self.file().write(bytes)
     }
 
     /// Does nothing: nobody may read the file before its commit.
@@ -312,6 +316,10 @@ impl Write for Pending {
 }
 
 impl Upload for Pending {
+    fn write_block(&mut self, block: &mut Block) -> io::Result<()> {
+        self.file().write_block(block)
+    }
+
     fn finish(&mut self) -> Result<()> {
         let mut park = || {
             self.complete()?;

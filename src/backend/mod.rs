@@ -1,8 +1,10 @@
 //! Where files live: a `Directory` is a local folder or a prefix of a bucket.
 
+mod block;
 mod descriptors;
 mod direct;
 mod disk;
+mod extent;
 mod folder;
 mod input;
 mod liveness;
@@ -13,12 +15,16 @@ mod s3;
 mod sibling;
 #[cfg(test)]
 pub(crate) mod simulated;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
+mod system;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+pub(crate) use block::{Block, PAGE};
 use disk::Disk;
 use folder::Folder;
 pub(crate) use input::{Input, ReadFile};
@@ -111,6 +117,11 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 pub(crate) trait Upload: Write + Send {
     /// Before the first write: gives a way to learn about how large the file will be at most.
     fn expect(&mut self, _bytes: &dyn Fn() -> usize) {}
+
+    /// As `write_all`. It may keep the block, and leave another with any contents.
+    fn write_block(&mut self, block: &mut Block) -> std::io::Result<()> {
+        self.write_all(block.bytes())
+    }
 
     /// For a replacement: does the slow part of the commit, and frees the buffers and the
     /// descriptor. Nothing more may be written.

@@ -4,17 +4,33 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::block::Block;
 use super::direct::DirectWriter;
 use super::disk::{Access, Disk, DiskFile, Lock};
+use super::extent::Extent;
 
 /// It holds its lock until it is dropped.
 pub(super) struct NewFile {
     /// Until the file is finished.
-    writer: Option<Box<dyn Write + Send>>,
+    writer: Option<Writer>,
     file: Arc<dyn DiskFile>,
     /// The name that the file is yet to be given.
     unnamed: Option<PathBuf>,
     durable: bool,
+}
+
+enum Writer {
+    Direct(DirectWriter),
+    Cached(BufWriter<Extent>),
+}
+
+impl Writer {
+    fn plain(&mut self) -> &mut dyn Write {
+        match self {
+            Self::Direct(writer) => writer,
+            Self::Cached(writer) => writer,
+        }
+    }
 }
 
 impl NewFile {
@@ -37,9 +53,9 @@ impl NewFile {
             false => file,
         };
         let file = Arc::<dyn DiskFile>::from(file);
-        let writer: Box<dyn Write + Send> = match durable {
-            true => Box::new(DirectWriter::new(file.clone())),
-            false => Box::new(BufWriter::with_capacity(256 << 10, Appender(file.clone(), 0))),
+        let writer = match durable {
+            true => Writer::Direct(DirectWriter::new(file.clone())),
+            false => Writer::Cached(BufWriter::with_capacity(256 << 10, Extent::new(file.clone()))),
         };
         Ok(Self { writer: Some(writer), file, unnamed, durable })
     }
@@ -52,7 +68,7 @@ impl NewFile {
     /// Its folder is not synced.
     pub fn finish(&mut self) -> io::Result<()> {
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
-        writer.flush()?;
+        writer.plain().flush()?;
         drop(writer);
         let sync = || if self.durable { self.file.sync() } else { Ok(()) };
         sync()?;
@@ -65,21 +81,18 @@ impl NewFile {
         Ok(())
     }
 
+    fn writer(&mut self) -> &mut Writer {
+        self.writer.as_mut().expect("nothing is written after the end")
+    }
+
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.writer.as_mut().expect("nothing is written after the end").write(bytes)
-    }
-}
-
-struct Appender(Arc<dyn DiskFile>, usize);
-
-impl Write for Appender {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write_at(self.1, bytes)?;
-        self.1 += bytes.len();
-        Ok(bytes.len())
+        self.writer().plain().write(bytes)
     }
 
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+    pub fn write_block(&mut self, block: &mut Block) -> io::Result<()> {
+        match self.writer() {
+            Writer::Direct(writer) => writer.write_block(block),
+            Writer::Cached(writer) => writer.write_all(block.bytes()),
+        }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use super::disk::{Access, Disk, DiskFile, Kind, Lock, Stat};
-use super::{ReadFile, descriptors};
+use super::{ReadFile, descriptors, system};
 use crate::base::hash::hash;
 
 pub(crate) struct RealDisk;
@@ -16,6 +17,7 @@ pub(crate) struct RealDisk;
 struct RealFile {
     file: File,
     is_locked: AtomicBool,
+    has_extents: OnceLock<bool>,
 }
 
 fn or_current(folder: &Path) -> &Path {
@@ -43,7 +45,11 @@ impl Disk for RealDisk {
             Access::CreateNew => File::create_new(path),
             Access::CreateUnnamed => system::create_unnamed(or_current(path)),
         };
-        Ok(Box::new(RealFile { file: file?, is_locked: false.into() }))
+        Ok(Box::new(RealFile {
+            file: file?,
+            is_locked: false.into(),
+            has_extents: OnceLock::new(),
+        }))
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
@@ -93,9 +99,18 @@ impl Disk for RealDisk {
     }
 }
 
+impl RealFile {
+    fn has_extents(&self) -> bool {
+        *self.has_extents.get_or_init(|| system::has_extents(&self.file))
+    }
+}
+
 impl ReadFile for RealFile {
     #[cfg(unix)]
     fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
+        if to.len() >= 256 << 10 && self.has_extents() {
+            drop(system::cache_in_huge_pages(&self.file, offset..offset + to.len()));
+        }
         std::os::unix::fs::FileExt::read_exact_at(&self.file, to, offset as u64)
     }
 
@@ -134,6 +149,17 @@ impl DiskFile for RealFile {
             }
         }
         Ok(())
+    }
+
+    fn allocate(&self, bytes: Range<usize>) -> io::Result<()> {
+        if !self.has_extents() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        system::allocate(&self.file, bytes)
+    }
+
+    fn set_len(&self, len: usize) -> io::Result<()> {
+        self.file.set_len(len as u64)
     }
 
     fn set_direct(&self, direct: bool) -> io::Result<()> {
@@ -194,70 +220,5 @@ impl Drop for RealFile {
             drop(self.file.unlock());
         }
         descriptors::keep_from_children(&self.file, false);
-    }
-}
-
-#[cfg(target_os = "linux")]
-mod system {
-    use std::fs::File;
-    use std::io;
-    use std::os::fd::AsRawFd;
-    use std::path::{Path, PathBuf};
-
-    use rustix::fs::{self, Advice, AtFlags, CWD, Mode, OFlags, RenameFlags};
-
-    /// This doubles the kernel's read-ahead, which is what bounds a cold load.
-    pub fn expect_sequential_reads(file: &File) {
-        let _ = fs::fadvise(file, 0, None, Advice::Sequential);
-    }
-
-    pub fn create_unnamed(folder: &Path) -> io::Result<File> {
-        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        let file = File::from(fs::open(folder, flags, Mode::from(0o666))?);
-        // It can be given a name only through /proc.
-        descriptor_path(&file).metadata().map(|_| file)
-    }
-
-    fn descriptor_path(file: &File) -> PathBuf {
-        format!("/proc/self/fd/{}", file.as_raw_fd()).into()
-    }
-
-    pub fn give_name(file: &File, path: &Path) -> io::Result<()> {
-        Ok(fs::linkat(CWD, descriptor_path(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
-    }
-
-    pub fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
-        Ok(fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
-    }
-
-    pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
-        let mut flags = fs::fcntl_getfl(file)?;
-        flags.set(OFlags::DIRECT, direct);
-        Ok(fs::fcntl_setfl(file, flags)?)
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-mod system {
-    use std::fs::File;
-    use std::io::{self, ErrorKind::Unsupported};
-    use std::path::Path;
-
-    pub fn expect_sequential_reads(_: &File) {}
-
-    pub fn create_unnamed(_: &Path) -> io::Result<File> {
-        Err(Unsupported.into())
-    }
-
-    pub fn give_name(_: &File, _: &Path) -> io::Result<()> {
-        Err(Unsupported.into())
-    }
-
-    pub fn rename_new(_: &Path, _: &Path) -> io::Result<()> {
-        Err(Unsupported.into())
-    }
-
-    pub fn set_direct(_: &File, _: bool) -> io::Result<()> {
-        Ok(())
     }
 }

@@ -12,9 +12,19 @@ pub(crate) fn copy_bytes_on(threads: usize, to: &mut [u8], from: &[u8]) {
     if to.len() < 2 * BYTES_PER_THREAD {
         return to.copy_from_slice(from);
     }
-    let threads = threads_for(threads, to.len());
-    let parts = to.chunks_mut(BYTES_PER_THREAD).zip(from.chunks(BYTES_PER_THREAD));
-    for_all(threads, parts, |(to, from)| copy_past_cache(to, from));
+    copy_all(threads, vec![(to, from)]);
+}
+
+/// Copies each pair, on as many threads as all of them together are worth.
+pub(crate) fn copy_all(threads: usize, pairs: Vec<(&mut [u8], &[u8])>) {
+    let threads = threads_for(threads, pairs.iter().map(|(to, _)| to.len()).sum());
+    let parts = pairs
+        .into_iter()
+        .flat_map(|(to, from)| to.chunks_mut(BYTES_PER_THREAD).zip(from.chunks(BYTES_PER_THREAD)));
+    for_all(threads, parts, |(to, from)| match to.len() {
+        ..0x1_0000 => to.copy_from_slice(from),
+        _ => copy_past_cache(to, from),
+    });
 }
 
 /// `copy_from_slice` for data that is far larger than the caches. Stores that bypass them do not

@@ -27,6 +27,11 @@ pub(crate) fn threads_for(requested: usize, bytes: usize) -> usize {
     (bytes / BYTES_PER_THREAD).clamp(1, most)
 }
 
+/// As [`threads_for`], for threads that also wait for a disk, which needs several requests at once.
+pub(crate) fn threads_for_reading(requested: usize, bytes: usize) -> usize {
+    threads_for(if requested == 0 { threads_for(0, usize::MAX).max(4) } else { requested }, bytes)
+}
+
 /// What each thread of one operation keeps between its jobs.
 pub(crate) trait PerThread {
     /// What all the threads of the operation share.
@@ -109,17 +114,17 @@ struct Window<I, B, R> {
 
 /// Runs `prepare` on several threads, and `consume` on this one in the jobs' order.
 ///
-/// A job has one `B` from its start until it is consumed, and there are only a few for each
-/// thread, so memory does not grow when the consumer is slow.
+/// A job has one `B` from its start until it is consumed, and there are three for two
+/// threads, so memory does not grow when the consumer is slow.
 pub(crate) fn ordered<J, S: PerThread, B: Default + Send, R: Send>(
     threads: usize,
     jobs: impl Iterator<Item = J> + Send,
     prepare: impl Fn(J, &mut B, &mut S) -> Result<R> + Sync,
-    mut consume: impl FnMut(R, &B) -> Result<()>,
+    mut consume: impl FnMut(R, &mut B) -> Result<()>,
 ) -> Result<()> {
     let window = Mutex::new(Window {
         jobs: jobs.fuse(),
-        idle_buffers: (0..2 * threads + 2).map(|_| B::default()).collect(),
+        idle_buffers: (0..threads + threads.div_ceil(2)).map(|_| B::default()).collect(),
         slots: VecDeque::new(),
         consumed: 0,
         exhausted: false,
@@ -177,11 +182,11 @@ pub(crate) fn ordered<J, S: PerThread, B: Default + Send, R: Send>(
                     && (w.exhausted || w.idle_buffers.is_empty())
                     && !w.stopped
             });
-            if let Some((prepared, buffer)) = shared.slots.front_mut().and_then(Option::take) {
+            if let Some((prepared, mut buffer)) = shared.slots.front_mut().and_then(Option::take) {
                 shared.slots.pop_front();
                 shared.consumed += 1;
                 drop(shared);
-                consume(prepared?, &buffer)?;
+                consume(prepared?, &mut buffer)?;
                 lock(&window).idle_buffers.push(buffer);
                 changed.notify_all();
             } else if shared.stopped || shared.exhausted {

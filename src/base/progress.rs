@@ -1,5 +1,7 @@
 //! Watching and stopping long work.
 
+use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -11,16 +13,33 @@ use crate::base::error::{Result, ensure};
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Arc<Shared>);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Shared {
     bytes: AtomicU64,
     cancelled: AtomicBool,
+    watch: Option<Box<Watch>>,
+}
+
+type Watch = dyn Fn(&Progress) + Send + Sync + RefUnwindSafe + UnwindSafe;
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} bytes, cancelled: {:?}", self.bytes, self.cancelled)
+    }
 }
 
 impl Progress {
     /// Starts at zero.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Starts at zero, and calls `watch` after each chunk, on the thread that handled it. The thread
+    /// that started the work handles its share, so this needs no second thread to poll.
+    pub fn watched(
+        watch: impl Fn(&Self) + Send + Sync + RefUnwindSafe + UnwindSafe + 'static,
+    ) -> Self {
+        Self(Arc::new(Shared { watch: Some(Box::new(watch)), ..Shared::default() }))
     }
 
     /// The bytes handled so far, counted uncompressed.
@@ -36,8 +55,9 @@ impl Progress {
 }
 
 pub(crate) fn advance(progress: Option<&Progress>, bytes: usize) -> Result<()> {
-    if let Some(Progress(shared)) = progress {
+    if let Some(progress @ Progress(shared)) = progress {
         shared.bytes.fetch_add(bytes as u64, Relaxed);
+        shared.watch.iter().for_each(|watch| watch(progress));
         ensure!(!shared.cancelled.load(Relaxed), Cancelled, "cancelled");
     }
     Ok(())

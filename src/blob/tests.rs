@@ -217,7 +217,7 @@ fn gpu_random_use_with_faults_agrees_with_a_vector() {
         whole.set_stream(&streams[0]);
         let mut blobs = [whole.alias(), whole];
         blobs[0].reshape([4]).unwrap();
-        let mut model = vec![0; 6];
+        let mut model = [0; 6];
         let mut snapshots = Vec::new();
         for turn in 0..150 {
             let blob = blobs.choose_mut(&mut random).unwrap();

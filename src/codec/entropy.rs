@@ -26,8 +26,10 @@ impl Coder {
     /// A zstd frame that is shorter than the plane, or else the plane itself.
     pub fn compress<'a>(&'a mut self, plane: &'a [u8]) -> Result<&'a [u8]> {
         self.best.clear();
-        let levels =
-            [(HUFFMAN_ONLY, entropy_bits(plane) < HOPELESS_BITS), (MATCHING, repeats(plane))];
+        let levels = [
+            (HUFFMAN_ONLY, entropy_bits(&sample_counts(plane)) < HOPELESS_BITS),
+            (MATCHING, repeats(plane)),
+        ];
         for (level, _) in levels.into_iter().filter(|(_, promising)| *promising) {
             let compressor = match &mut self.compressor {
                 Some(compressor) => compressor,
@@ -66,19 +68,29 @@ impl Coder {
     }
 }
 
-/// The bits in a byte, estimated from 64 stretches.
-fn entropy_bits(plane: &[u8]) -> f32 {
-    let mut counts = [0u32; 256];
-    for stretch in plane.chunks((plane.len() / 64).max(64)) {
-        stretch.iter().take(64).for_each(|&byte| counts[usize::from(byte)] += 1);
-    }
-    let total = counts.iter().sum::<u32>().max(1) as f32;
+pub(super) fn counts_of<'a>(bytes: impl IntoIterator<Item = &'a u8>) -> [u32; 256] {
+    let mut counts = [0; 256];
+    bytes.into_iter().for_each(|&byte| counts[usize::from(byte)] += 1);
     counts
-        .iter()
-        .filter(|&&count| count > 0)
-        .map(|&count| count as f32 * (total / count as f32).log2())
-        .sum::<f32>()
-        / total
+}
+
+/// How often each byte comes in 64 stretches of a plane.
+pub(super) fn sample_counts(plane: &[u8]) -> [u32; 256] {
+    counts_of(plane.chunks((plane.len() / 64).max(64)).flat_map(|stretch| stretch.iter().take(64)))
+}
+
+/// The bits in a symbol. The choices that follow from it must be the same on every machine, so the
+/// logarithm is ours and not the system's.
+pub(super) fn entropy_bits(counts: &[u32]) -> f32 {
+    let log2 = |count: u32| {
+        let whole = count.ilog2();
+        let x = count as f32 / (1u32 << whole) as f32 - 1.0;
+        // Within 0.001 of log2(1 + x).
+        whole as f32 + x * (1.423_1 + x * (-0.584_5 + x * 0.161_4))
+    };
+    let total = counts.iter().sum::<u32>().max(1);
+    let present = counts.iter().filter(|&&count| count > 0);
+    log2(total) - present.map(|&count| count as f32 * log2(count)).sum::<f32>() / total as f32
 }
 
 /// Whether windows at scattered places are often equal, as in sparse or periodic data.

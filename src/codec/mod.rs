@@ -1,72 +1,114 @@
 //! Lossless compression of one chunk: pure functions from bytes to bytes.
 //!
 //! In trained weights the exponent is predictable and the mantissa is noise. So each number is
-//! split into bytes, bytes of the same significance form a plane, and each plane is coded alone.
+//! split into parts, and the parts of one kind form a stream, which is coded alone. Where a part is
+//! nearly always small, two share a byte, and the exceptions are listed with their places.
 
+mod bits;
+mod choice;
 mod entropy;
+mod pairs;
+mod places;
+mod scaled;
+mod sparse;
+mod streams;
+#[cfg(test)]
+mod tests;
 mod words;
 
 use std::cell::RefCell;
 
-use crate::base::error::{Result, ensure, err};
-use crate::memory::resize_buffer;
+use crate::base::error::{Result, ensure};
+use crate::base::wire::pb::Codec;
 use crate::types::dtype::DType;
-use entropy::Coder;
+use choice::Delta;
+use streams::Streams;
 use words::Transform;
 
 /// An encoding is at most this much longer than its chunk: a length for each of eight planes.
 pub(crate) const MOST_OVERHEAD: usize = 8 * 4;
 
-thread_local! {
-    static WORKSPACE: RefCell<(Coder, Vec<u8>)> = RefCell::default();
+/// One thread's buffers.
+#[derive(Default)]
+struct Workspace {
+    streams: Streams,
+    places: Vec<u32>,
+    buffers: [Vec<u8>; 3],
 }
 
-/// Appends the encoding of `values`, or of their difference from `previous`, to `out`.
-pub(crate) fn encode(
+thread_local! {
+    static WORKSPACE: RefCell<Workspace> = RefCell::default();
+}
+
+impl Codec {
+    /// Whether it changes the values that the chain has so far.
+    pub(crate) fn is_delta(self) -> bool {
+        matches!(self, Self::Delta | Self::Sparse | Self::Scaled)
+    }
+
+    /// The required feature of the files that use it, unless the first release reads it.
+    pub(crate) fn feature(self) -> Option<&'static str> {
+        match self {
+            Self::Raw | Self::Planes | Self::Delta => None,
+            Self::Pairs => Some("codec-pairs"),
+            Self::Sparse => Some("codec-sparse"),
+            Self::Scaled => Some("codec-scaled"),
+        }
+    }
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        (0..).map_while(|number| Self::try_from(number).ok())
+    }
+}
+
+/// Puts in `out` an encoding of `values` that is shorter than they are, if there is one.
+pub(crate) fn compress(dtype: DType, values: &[u8], out: &mut Vec<u8>) -> Result<Option<Codec>> {
+    out.clear();
+    let codec = WORKSPACE.with_borrow_mut(|work| pairs::encode(work, dtype, values, out))?;
+    Ok((out.len() < values.len()).then_some(codec))
+}
+
+/// Puts in `out` the change from `previous`, if that is worth a link in a chain. `compresses` says
+/// whether the values would otherwise be compressed.
+pub(crate) fn delta(
     dtype: DType,
     values: &[u8],
-    previous: Option<&[u8]>,
+    previous: &[u8],
+    compresses: bool,
     out: &mut Vec<u8>,
-) -> Result<()> {
-    let transform = Transform::new(dtype, previous.is_some());
-    WORKSPACE.with_borrow_mut(|(coder, buffer)| {
-        let plane = resize_buffer(buffer, values.len() / transform.width)?;
-        for significance in 0..transform.width {
-            transform.extract(values, previous, significance, plane);
-            let stored = coder.compress(plane)?;
-            out.extend_from_slice(&(stored.len() as u32).to_le_bytes());
-            out.extend_from_slice(stored);
+) -> Result<Option<Codec>> {
+    out.clear();
+    let Some(choice) = choice::choose(dtype, values, previous, compresses) else { return Ok(None) };
+    let codec = WORKSPACE.with_borrow_mut(|work| match choice.delta {
+        Delta::Planes => work
+            .streams
+            .put_planes(Transform::new(dtype, true), values, Some(previous), out)
+            .map(|()| Codec::Delta),
+        Delta::Sparse => sparse::encode(work, dtype, values, previous, out).map(|()| Codec::Sparse),
+        Delta::Scaled(scale) => {
+            scaled::encode(work, scale, values, previous, out).map(|()| Codec::Scaled)
         }
-        Ok(())
-    })
+    })?;
+    Ok((out.len() <= choice.most_bytes).then_some(codec))
 }
 
 /// Decodes into `values`. For a delta they hold the previous values, and are updated in place.
 pub(crate) fn decode(
+    codec: Codec,
     dtype: DType,
     mut encoded: &[u8],
-    is_delta: bool,
     values: &mut [u8],
 ) -> Result<()> {
-    let transform = Transform::new(dtype, is_delta);
-    let count = values.len() / transform.width;
-    WORKSPACE.with_borrow_mut(|(coder, buffer)| {
-        let mut room = resize_buffer(buffer, values.len())?;
-        let mut planes: [&[u8]; 8] = Default::default();
-        for plane in &mut planes[..transform.width] {
-            let stored = encoded.split_first_chunk().and_then(|(length, rest)| {
-                rest.split_at_checked(u32::from_le_bytes(*length) as usize)
-            });
-            (*plane, encoded) =
-                stored.ok_or_else(|| err!(Damaged, "a compressed chunk ends early"))?;
-            if plane.len() != count {
-                let decoded = room.split_off_mut(..count).expect("there is room for every plane");
-                coder.decompress(plane, decoded)?;
-                *plane = decoded;
-            }
+    let rest = &mut encoded;
+    WORKSPACE.with_borrow_mut(|work| match codec {
+        Codec::Raw => streams::take(rest, values.len()).map(|raw| values.copy_from_slice(raw)),
+        Codec::Planes | Codec::Delta => {
+            work.streams.take_planes(Transform::new(dtype, codec.is_delta()), rest, None, values)
         }
-        ensure!(encoded.is_empty(), Damaged, "a compressed chunk has bytes left over");
-        transform.combine(&planes, values);
-        Ok(())
-    })
+        Codec::Pairs => pairs::decode(work, dtype, rest, values),
+        Codec::Sparse => sparse::decode(work, dtype, rest, values),
+        Codec::Scaled => scaled::decode(work, dtype, rest, values),
+    })?;
+    ensure!(encoded.is_empty(), Damaged, "a compressed chunk has bytes left over");
+    Ok(())
 }

@@ -24,6 +24,8 @@ macro_rules! for_width {
     };
 }
 
+pub(super) use for_width;
+
 impl Transform {
     pub fn new(dtype: DType, is_delta: bool) -> Self {
         let rotates =

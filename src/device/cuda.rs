@@ -132,10 +132,8 @@ impl Cuda {
         let (driver, device) = find(ordinal)?;
         let mut context = 0;
         // SAFETY: the driver is started, and the call only writes `context`.
-        driver.check(
-            unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) },
-            "make a context",
-        )?;
+        let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) };
+        driver.check(status, "make a context")?;
         Ok(Self { driver, ordinal, context, kernels: Mutex::default() })
     }
 

@@ -12,7 +12,7 @@ use crate::memory::{CpuView, GpuView, Head, HostBuffer};
 /// A blob that is open for reading, wherever it is. Errors come with its file and its name.
 pub(crate) struct BlobReader<'a> {
     /// Empty when the caller has none to give.
-    name: &'a str,
+    pub name: &'a str,
     pub blob: &'a LazyBlob,
     access: Access,
 }

@@ -64,7 +64,7 @@ fn open_all<'a>(blobs: impl Iterator<Item = &'a Named<'a>>) -> Result<Vec<BlobRe
 /// The threads for reading or checking `bytes` of these blobs.
 fn load_threads(readers: &[BlobReader<'_>], bytes: usize) -> usize {
     let requested = readers.iter().map(|reader| reader.blob.settings().threads).max();
-    parallel::threads_for(requested.unwrap_or(0), bytes)
+    parallel::threads_for_reading(requested.unwrap_or(0), bytes)
 }
 
 /// Memory with each blob's values: an alias, the file's own pages, or new memory.
@@ -81,11 +81,15 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
     );
     let mut buffers = Vec::with_capacity(readers.len());
     for (reader, pages) in readers.iter().zip(mapped) {
-        buffers.push(
-            pages
-                .map_or_else(|| arena.zeroed(reader.blob.size()), Ok)
-                .map_err(|error| reader.locate(error))?,
-        );
+        let size = reader.blob.size();
+        let buffer = match pages {
+            Some(pages) => Ok(pages),
+            // SAFETY: a file's reader is ours, and only writes what it is given. The buffer is
+            // dropped unread unless all of it has been filled.
+            None if reader.blob.origin().is_some() => unsafe { arena.unwritten(size) },
+            None => arena.zeroed(size),
+        };
+        buffers.push(buffer.map_err(|error| reader.locate(error))?);
     }
     let touched = readers
         .iter()

@@ -29,7 +29,7 @@ pub use lazy::LazyBlob;
 pub(crate) use scratch::Scratch;
 pub(crate) use snapshot::{memory_sizes, snapshot_all};
 pub(crate) use source::{MayMap, Origin, ReadSettings, Reader, Source, chunk_bytes};
-pub(crate) use stream::{Span, batches, stream, visit_unordered};
+pub(crate) use stream::{Span, batches, stream, stream_batches, visit_unordered};
 
 /// A blob and its flat name.
 pub(crate) type Named<'a> = (String, &'a LazyBlob);

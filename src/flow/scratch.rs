@@ -33,15 +33,24 @@ impl Scratch {
         self.gatherer.plan(wanted);
     }
 
+    /// A buffer of any length and contents, to be given back.
+    pub fn take_buffer(&mut self) -> Vec<u8> {
+        self.spare.pop().unwrap_or_default()
+    }
+
+    pub fn give_back(&mut self, buffer: Vec<u8>) {
+        self.spare.push(buffer);
+    }
+
     /// Lends a buffer of `len` bytes, with any contents.
     pub fn with_buffer<R>(
         &mut self,
         len: usize,
         work: impl FnOnce(&mut [u8], &mut Self) -> Result<R>,
     ) -> Result<R> {
-        let mut buffer = self.spare.pop().unwrap_or_default();
+        let mut buffer = self.take_buffer();
         let result = resize_buffer(&mut buffer, len).and_then(|bytes| work(bytes, self));
-        self.spare.push(buffer);
+        self.give_back(buffer);
         result
     }
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::fill::read_into;
 use super::lazy::{Backing, Derived};
 use super::{LazyBlob, Named};
+use crate::base::copy::copy_all;
 use crate::base::error::Result;
-use crate::memory::{BufferPool, SyncedMemory};
+use crate::memory::{BufferPool, Head, SyncedMemory};
 
 /// The size of each memory that a snapshot of these blobs would hold.
 pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
@@ -23,11 +24,32 @@ pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
 
 /// A snapshot of each blob. Ties stay, and memory that several blobs lead to is taken once.
 pub(crate) fn snapshot_all(blobs: &[Named<'_>], pool: &Arc<BufferPool>) -> Result<Vec<LazyBlob>> {
-    let mut snapshots = Snapshots { pool, by_owner: HashMap::new() };
+    let mut snapshots = Snapshots { pool, by_owner: copy_foreign(blobs, pool)? };
     blobs
         .iter()
         .map(|(name, blob)| snapshots.of(blob).map_err(|error| error.in_blob(name)))
         .collect()
+}
+
+/// Copies of the host memory that is another library's, by its identity. They are made together,
+/// since most tensors are too small to be worth several threads, or a huge page, alone.
+fn copy_foreign(
+    blobs: &[Named<'_>],
+    pool: &Arc<BufferPool>,
+) -> Result<HashMap<usize, SyncedMemory>> {
+    let mut views = HashMap::new();
+    for (name, blob) in blobs.iter().filter(|(_, blob)| blob.underlying().is_in_memory()) {
+        let memory = blob.underlying().memory().map_err(|error| error.in_blob(name))?;
+        if memory.host_is_foreign() && memory.head() != Head::AtGpu {
+            let view = memory.read_host(memory.size()).map_err(|error| error.in_blob(name))?;
+            views.insert(memory.identity(), view);
+        }
+    }
+    let mut buffers = pool.take_all(&views.values().map(|view| view.len()).collect::<Vec<_>>())?;
+    let pairs = buffers.iter_mut().zip(views.values());
+    copy_all(0, pairs.map(|(buffer, view)| (buffer.bytes_mut(), &view[..])).collect());
+    buffers.iter().for_each(|buffer| buffer.set_home(pool));
+    Ok(views.into_keys().zip(buffers.into_iter().map(SyncedMemory::from_host)).collect())
 }
 
 struct Snapshots<'a> {

@@ -11,6 +11,17 @@ use crate::memory::resize_buffer;
 
 /// Groups items into jobs of about a chunk, so that tiny blobs do not pay for a job each.
 pub(crate) fn batches<T>(
+    items: impl Iterator<Item = T>,
+    bytes: impl Fn(&T) -> usize,
+) -> impl Iterator<Item = Vec<T>> {
+    batches_of(USUAL_BATCH, items, bytes)
+}
+
+const USUAL_BATCH: usize = 1 << 19;
+
+/// A batch ends with the item that takes it to `least` bytes.
+fn batches_of<T>(
+    least: usize,
     mut items: impl Iterator<Item = T>,
     bytes: impl Fn(&T) -> usize,
 ) -> impl Iterator<Item = Vec<T>> {
@@ -18,7 +29,7 @@ pub(crate) fn batches<T>(
     std::iter::from_fn(move || {
         let mut batch = Vec::new();
         let mut total = 0;
-        while total < 1 << 19
+        while total < least
             && let Some(item) = items.next()
         {
             total += bytes(&item) + COST_OF_AN_ITEM;
@@ -59,6 +70,7 @@ impl Span<'_> {
 /// Every span in order, in batches. A blob is opened when it is reached.
 fn spans<'a>(
     blobs: &'a [Named<'a>],
+    batch_bytes: usize,
 ) -> impl Iterator<Item = Vec<(usize, Result<Span<'a>>)>> + Send {
     let all = blobs.iter().enumerate().flat_map(|(position, (name, blob))| {
         let reader = BlobReader::open(name, blob).map(Arc::new);
@@ -75,7 +87,7 @@ fn spans<'a>(
             )
         })
     });
-    batches(all, |(_, span)| span.as_ref().map_or(0, |span| span.range.len()))
+    batches_of(batch_bytes, all, |(_, span)| span.as_ref().map_or(0, |span| span.range.len()))
 }
 
 fn expect(batch: &[(usize, Result<Span<'_>>)], scratch: &mut Scratch) {
@@ -83,48 +95,47 @@ fn expect(batch: &[(usize, Result<Span<'_>>)], scratch: &mut Scratch) {
     scratch.expect(spans.map(|span| (&*span.reader, span.range.clone())));
 }
 
+/// Calls `prepare` on each batch of spans on some thread, and then `consume` in order on this one.
+/// A batch has a `B` to itself from the one call to the other.
+pub(crate) fn stream_batches<'a, B: Default + Send, R: Send>(
+    blobs: &'a [Named<'a>],
+    threads: usize,
+    batch_bytes: usize,
+    prepare: impl Fn(Vec<Span<'a>>, &mut B, &mut Scratch) -> Result<R> + Sync,
+    consume: impl FnMut(R, &mut B) -> Result<()>,
+) -> Result<()> {
+    let prepare = |batch: Vec<_>, buffer: &mut B, scratch: &mut Scratch| {
+        expect(&batch, scratch);
+        prepare(batch.into_iter().map(|(_, span)| span).collect::<Result<_>>()?, buffer, scratch)
+    };
+    parallel::ordered(threads_for(blobs, threads), spans(blobs, batch_bytes), prepare, consume)
+}
+
 /// Calls `transform` on each span's values on some thread, and then `consume` in order on this
-/// one, with the values, whatever `transform` appended to its vector, and what it returned.
+/// one, with the values and what `transform` returned.
 pub(crate) fn stream<'a, R: Send>(
     blobs: &'a [Named<'a>],
     threads: usize,
-    transform: impl Fn(&Span<'a>, &[u8], &mut Vec<u8>, &mut Scratch) -> Result<R> + Sync,
-    mut consume: impl FnMut(&Span<'a>, &[u8], &[u8], R) -> Result<()>,
+    transform: impl Fn(&Span<'a>, &[u8], &mut Scratch) -> Result<R> + Sync,
+    mut consume: impl FnMut(&Span<'a>, &[u8], R) -> Result<()>,
 ) -> Result<()> {
-    let prepare = |batch: Vec<(usize, Result<Span<'a>>)>,
-                   (input, output): &mut (Vec<u8>, Vec<u8>),
-                   scratch: &mut Scratch| {
-        expect(&batch, scratch);
-        let needed = batch.iter().flat_map(|(_, span)| span).map(Span::buffer_needed).sum();
-        let mut input = resize_buffer(input, needed)?;
-        output.clear();
-        let mut prepared = Vec::with_capacity(batch.len());
-        for (_, span) in batch {
-            let span = span?;
-            let values = span.values(
-                input.split_off_mut(..span.buffer_needed()).expect("it was sized above"),
-                scratch,
-            )?;
-            let start = output.len();
-            let result = transform(&span, values, output, scratch)?;
-            prepared.push((span, start..output.len(), result));
-        }
-        Ok(prepared)
+    let prepare = |spans: Vec<Span<'a>>, input: &mut Vec<u8>, scratch: &mut Scratch| {
+        let mut input = resize_buffer(input, spans.iter().map(Span::buffer_needed).sum())?;
+        let prepare = |span: Span<'a>| {
+            let room = input.split_off_mut(..span.buffer_needed()).expect("it was sized above");
+            let values = span.values(room, scratch)?;
+            transform(&span, values, scratch).map(|result| (span, result))
+        };
+        spans.into_iter().map(prepare).collect::<Result<Vec<_>>>()
     };
-    parallel::ordered(
-        threads_for(blobs, threads),
-        spans(blobs),
-        prepare,
-        |prepared, (input, output)| {
-            let mut input = &input[..];
-            prepared.into_iter().try_for_each(|(span, appended, result)| {
-                let read = input.split_off(..span.buffer_needed()).expect("it was sized above");
-                let values =
-                    span.reader.resident().map_or(read, |resident| &resident[span.range.clone()]);
-                consume(&span, values, &output[appended], result)
-            })
-        },
-    )
+    stream_batches(blobs, threads, USUAL_BATCH, prepare, |prepared, input| {
+        let mut input = &input[..];
+        prepared.into_iter().try_for_each(|(span, result)| {
+            let read = input.split_off(..span.buffer_needed()).expect("it was sized above");
+            let values = span.reader.resident().map_or(read, |all| &all[span.range.clone()]);
+            consume(&span, values, result)
+        })
+    })
 }
 
 /// Calls `visit` on each span's values, or on the failure to read them, in any order.
@@ -133,15 +144,19 @@ pub(crate) fn visit_unordered(
     threads: usize,
     visit: impl Fn(usize, Result<&[u8]>) -> Result<()> + Sync,
 ) -> Result<()> {
-    parallel::for_each(threads_for(blobs, threads), spans(blobs), |batch, scratch: &mut Scratch| {
-        expect(&batch, scratch);
-        batch.into_iter().try_for_each(|(position, span)| match span {
-            Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
-                visit(position, span.values(buffer, scratch))
-            }),
-            Err(error) => visit(position, Err(error)),
-        })
-    })
+    parallel::for_each(
+        threads_for(blobs, threads),
+        spans(blobs, USUAL_BATCH),
+        |batch, scratch: &mut Scratch| {
+            expect(&batch, scratch);
+            batch.into_iter().try_for_each(|(position, span)| match span {
+                Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
+                    visit(position, span.values(buffer, scratch))
+                }),
+                Err(error) => visit(position, Err(error)),
+            })
+        },
+    )
 }
 
 /// Whether the first `len` bytes of `a` differ from those of `b` at `offset`.

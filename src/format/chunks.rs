@@ -90,7 +90,7 @@ impl Table {
                     stored <= decoded + codec::MOST_OVERHEAD
                 };
                 ensure!(
-                    fits && (codec == Codec::Delta) == (place > start),
+                    fits && codec.is_delta() == (place > start),
                     Damaged,
                     "chunk {chunk} has an impossible place"
                 );

@@ -1,6 +1,7 @@
 //! Writing a file: values in, records and an index out.
 
-use std::collections::BTreeMap;
+use super::records::WriteBlock;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
 use super::payload::Payload;
@@ -66,6 +67,12 @@ impl<W: Write> Encoder<W> {
         })
     }
 
+    /// For a sink that can take a whole block, and so need not copy it.
+    pub fn handing_over(mut self, write_block: WriteBlock<W>) -> Self {
+        self.payload.records.write_block = write_block;
+        self
+    }
+
     pub fn labelled(self, label: Vec<u8>) -> Self {
         Self { label, ..self }
     }
@@ -122,9 +129,9 @@ impl<W: Write> Encoder<W> {
     }
 
     fn finish(self, root: &[u8], metadata: &BTreeMap<String, String>) -> Result<Written<W>> {
-        let Payload { records, blobs, other_files, outside_digests } = self.payload;
+        let Payload { records, blobs, other_files, codecs, outside_digests } = self.payload;
         let needs = Vec::from_iter(other_files);
-        let head = index_head(metadata, &needs, &self.label, &self.settings.limits)?;
+        let head = index_head(&codecs, metadata, &needs, &self.label, &self.settings.limits)?;
         let (sink, bytes, index) =
             records.finish(&[&head, root, &self.nodes, &blobs], &self.settings.limits)?;
         Ok(Written { sink, bytes, index, needs, outside_digests })
@@ -133,6 +140,7 @@ impl<W: Write> Encoder<W> {
 
 /// The fields of an index that come before its tree.
 pub(super) fn index_head(
+    codecs: &BTreeSet<pb::Codec>,
     metadata: &BTreeMap<String, String>,
     other_files: &[String],
     label: &[u8],
@@ -140,6 +148,9 @@ pub(super) fn index_head(
 ) -> Result<Vec<u8>> {
     let mut head = Vec::new();
     wire::put_varint_field(&mut head, index::VERSION, FORMAT_VERSION.into());
+    for feature in codecs.iter().filter_map(|codec| codec.feature()) {
+        wire::put_bytes(&mut head, index::FEATURE, feature.as_bytes());
+    }
     limits.check_entries(metadata.len())?;
     for (key, value) in metadata {
         let entry = pb::MetadataEntry { key: key.clone(), value: value.clone() };

@@ -1,7 +1,7 @@
 //! An open `.pblob` file: its index, and the files that hold its chunks.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -14,7 +14,7 @@ use crate::blob::ProtoFields;
 
 use crate::backend::{self, Directory, Input};
 use crate::base::sync::lock;
-use crate::base::wire::{self, Field, pb};
+use crate::base::wire::{self, Field, pb, pb::Codec};
 use crate::flow::{LazyBlob, Origin, ReadSettings, Reader, Source, distinct};
 use crate::state::State;
 
@@ -31,6 +31,8 @@ pub(crate) struct PblobFile {
     /// Where in the index each storage's `BlobProto` is. Pieces are decoded only when needed.
     blobs: Vec<Range<usize>>,
     pub(super) files: Vec<String>,
+    /// Those of its codecs that are required features.
+    pub(super) codecs: BTreeSet<Codec>,
     open_files: Mutex<HashMap<String, Input>>,
     names: OnceLock<Vec<String>>,
     /// The end and the storage of each range that has been mapped, by its file and its start.
@@ -42,6 +44,8 @@ pub(crate) struct PblobFile {
 struct Fields<'a> {
     version: u64,
     features: Vec<&'a [u8]>,
+    /// The codecs that those features name.
+    codecs: BTreeSet<Codec>,
     metadata: Vec<&'a [u8]>,
     nodes: Vec<&'a [u8]>,
     blobs: Vec<&'a [u8]>,
@@ -83,12 +87,15 @@ impl<'a> Fields<'a> {
             settings.limits.check_entries(list.len())?;
         }
         ensure!(fields.version > 0, Damaged, "the index has no format version");
-        if let Some(feature) = fields.features.first() {
-            return Err(err!(
-                TooNew,
-                "the file needs the feature \"{}\", which this release lacks",
-                String::from_utf8_lossy(feature)
-            ));
+        for feature in &fields.features {
+            let named = |codec: &Codec| codec.feature().map(str::as_bytes) == Some(feature);
+            fields.codecs.insert(Codec::all().find(named).ok_or_else(|| {
+                err!(
+                    TooNew,
+                    "the file needs the feature \"{}\", which this release lacks",
+                    String::from_utf8_lossy(feature)
+                )
+            })?);
         }
         Ok(fields)
     }
@@ -136,6 +143,7 @@ impl PblobFile {
                 label: index.slice_ref(fields.label),
                 blobs: fields.blobs.iter().map(range_of).collect(),
                 files,
+                codecs: fields.codecs.clone(),
                 open_files: Mutex::default(),
                 names: OnceLock::new(),
                 mapped: Mutex::default(),

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use super::PblobFile;
 use super::chunks::Chain;
-use super::records::SMALL_PIECE;
+use super::layout::SMALL_PIECE;
+use super::recent::{Kept, Recent};
 use super::stored::StoredBlob;
 use crate::base::error::Result;
-use crate::flow::{Scratch, chunk_bytes, distinct};
+use crate::base::hash::hash;
+use crate::flow::{Scratch, Span, chunk_bytes, distinct};
+use crate::memory::resize_buffer;
 use crate::state::State;
 use crate::types::dtype::DType;
-use crate::types::shape::Form;
 
 /// How a save may lean on an earlier one.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +41,20 @@ pub(crate) struct History {
     by_hash: HashMap<(u128, DType), Address>,
     /// Files, by position, that are gone or that should be let go.
     shunned: HashSet<usize>,
+    recent: Arc<Recent>,
+}
+
+/// What a chunk was in the earlier file.
+pub(super) struct Base {
+    pub values: Vec<u8>,
+    chain: Chain,
+    /// Of the chain's stored bytes, if the next save could use it.
+    digest: Option<u128>,
+}
+
+/// The digest of a chain, from that of its earlier links and the bytes of its last.
+fn extended(digest: u128, stored: &[u8]) -> u128 {
+    hash(bytemuck::bytes_of(&[digest, hash(stored)]))
 }
 
 impl History {
@@ -47,6 +63,7 @@ impl History {
         file: Arc<PblobFile>,
         state: &State,
         sharing: Sharing,
+        recent: Arc<Recent>,
         is_live: impl Fn(&str) -> bool,
     ) -> Self {
         let mut blobs = Vec::new();
@@ -79,7 +96,8 @@ impl History {
             })
             .map(|(position, _)| position)
             .collect();
-        Self { file, sharing, blobs, by_name, by_hash, shunned }
+        recent.begin_save();
+        Self { file, sharing, blobs, by_name, by_hash, shunned, recent }
     }
 
     /// The name of a file that a chain from here refers to.
@@ -88,46 +106,82 @@ impl History {
     }
 
     /// Where a chunk with this hash is already.
-    pub(super) fn find(
-        &self,
-        hash: u128,
-        dtype: DType,
-        length: usize,
-        scratch: &mut Scratch,
-    ) -> Option<Chain> {
-        let address = *self.by_hash.get(&(hash, dtype)).filter(|_| self.sharing.reuse)?;
-        let chain = self.chain(address, length)?;
-        if self.sharing.read_back {
-            scratch
-                .with_buffer(length, |values, scratch| self.read(address, values, scratch))
-                .ok()?;
+    pub(super) fn find(&self, span: &Span<'_>, hash: u128, scratch: &mut Scratch) -> Option<Chain> {
+        let key = (hash, span.reader.blob.dtype());
+        let address = *self.by_hash.get(&key).filter(|_| self.sharing.reuse)?;
+        let chain = self.chain(address, span.range.len())?;
+        let kept = (chain.len() > 1).then(|| self.recent.take(span.reader.name, span.range.start));
+        let kept = kept.flatten().filter(|kept| kept.hash == hash);
+        if self.sharing.read_back
+            && kept.as_ref().is_none_or(|kept| self.digest(&chain, scratch) != Some(kept.digest))
+        {
+            let read = |values: &mut [u8], scratch: &mut _| self.read(address, values, scratch);
+            scratch.with_buffer(span.range.len(), read).ok()?;
         }
+        drop(kept.map(|kept| self.recent.keep(span.reader.name, span.range.start, kept)));
         Some(chain)
     }
 
-    pub(super) fn offers_deltas(&self) -> bool {
-        self.sharing.deltas > 0
-    }
-
-    /// Reads what the blob of this name had in the chunk at `offset`, if a delta may build on it.
-    pub(super) fn previous(
-        &self,
-        name: &str,
-        form: &Form,
-        offset: usize,
-        to: &mut [u8],
-        scratch: &mut Scratch,
-    ) -> Option<Chain> {
-        let blob = *self.by_name.get(name)?;
+    /// What the blob of this name had in this chunk, if a delta may build on it. Its stored bytes
+    /// are always read, so that no delta leans on damage.
+    pub(super) fn previous(&self, span: &Span<'_>, scratch: &mut Scratch) -> Option<Base> {
+        let form = &span.reader.blob.form;
+        let blob = *self.by_name.get(span.reader.name).filter(|_| self.sharing.deltas > 0)?;
         let StoredBlob { form: earlier, pieces, .. } = &self.blobs[blob];
         let cut = chunk_bytes(form.dtype).min(form.bytes);
         if earlier != form || pieces.len() != 1 || pieces[0].cuts.chunk_bytes != cut {
             return None;
         }
-        let address = Address { blob, piece: 0, chunk: offset / cut };
-        let chain =
-            self.chain(address, to.len()).filter(|chain| chain.len() <= self.sharing.deltas)?;
-        self.read(address, to, scratch).ok().map(|()| chain)
+        let address = Address { blob, piece: 0, chunk: span.range.start / cut };
+        let chain = self
+            .chain(address, span.range.len())
+            .filter(|chain| chain.len() <= self.sharing.deltas)?;
+        let hash = pieces[0].table(&self.file).ok()?.hash(address.chunk);
+        // Values that come from a file are a tool's, which is expected to use little memory. And
+        // a chunk that is whole in the earlier file is seldom worth keeping: it may get no delta.
+        let may_keep = span.reader.blob.origin().is_none() && chain.len() > 1;
+        let digest = may_keep.then(|| self.digest(&chain, scratch)).flatten();
+        let mut values = match self.recent.take(span.reader.name, span.range.start) {
+            Some(kept) if kept.hash == hash && Some(kept.digest) == digest => {
+                return Some(Base { values: kept.values, chain, digest });
+            }
+            _ if digest.is_some() => Vec::new(),
+            _ => scratch.take_buffer(),
+        };
+        self.read(address, resize_buffer(&mut values, span.range.len()).ok()?, scratch).ok()?;
+        values.truncate(span.range.len());
+        Some(Base { values, chain, digest })
+    }
+
+    /// Ends the use of a base. `delta` is the new values, their hash and their encoding, if they got
+    /// one. Returns the base's places.
+    pub(super) fn build_on(
+        &self,
+        Base { mut values, chain, digest }: Base,
+        span: &Span<'_>,
+        delta: Option<(&[u8], u128, &[u8])>,
+        scratch: &mut Scratch,
+    ) -> Chain {
+        match delta.zip(digest) {
+            Some(((new, hash, coded), digest)) if chain.len() < self.sharing.deltas => {
+                values.copy_from_slice(new);
+                let kept = Kept { values, hash, digest: extended(digest, coded) };
+                drop(self.recent.keep(span.reader.name, span.range.start, kept));
+            }
+            _ if digest.is_none() => scratch.give_back(values),
+            _ => {}
+        }
+        chain
+    }
+
+    fn digest(&self, chain: &Chain, scratch: &mut Scratch) -> Option<u128> {
+        chain.iter().try_fold(0, |digest, place| {
+            let read = |stored: &mut [u8], scratch: &mut _| {
+                self.file.input(place.file)?.read_buffered(place.offset, stored, scratch)?;
+                Ok(extended(digest, stored))
+            };
+            scratch.with_buffer(place.length, read).ok()
+        })
     }
 
     fn chain(&self, Address { blob, piece, chunk }: Address, length: usize) -> Option<Chain> {

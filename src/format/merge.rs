@@ -1,6 +1,6 @@
 //! Joining the indexes of many writers' files into one that has no payload of its own.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Write;
 use std::sync::Arc;
 
@@ -52,6 +52,7 @@ pub(crate) struct Merger {
     storages: Vec<Storage>,
     /// `Index.files`, without the merged file, which comes first.
     files: Vec<String>,
+    codecs: BTreeSet<pb::Codec>,
     source: Arc<dyn Source>,
 }
 
@@ -76,6 +77,7 @@ impl Merger {
             metadata: BTreeMap::new(),
             storages: Vec::new(),
             files: Vec::new(),
+            codecs: BTreeSet::new(),
             source: Arc::new(NoValues(Arc::default())),
         }
     }
@@ -107,6 +109,7 @@ impl Merger {
         for position in 0..file.files.len() {
             self.files.push(file.file_name(position)?.to_owned());
         }
+        self.codecs.extend(&file.codecs);
         for (key, value) in state.metadata() {
             let first = self.metadata.entry(key.clone()).or_insert_with(|| value.clone());
             ensure!(first == value, Mismatch, "rank {rank} has other metadata under \"{key}\"");
@@ -315,6 +318,7 @@ impl Merger {
         };
         TreeWriter { out: &mut nodes, storage_of }.put(None, state.root());
         let head = index_head(
+            &self.codecs,
             &self.metadata,
             &self.files,
             &label(crate::flow::total_bytes(&named)),

@@ -1,34 +1,30 @@
-//! Writing blobs' values: how each chunk is stored, and the `BlobProto` that says where.
+//! Writing blobs' values in order, and the `BlobProto` that says where each lies.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use indexmap::IndexSet;
 use prost::Message;
 
 use super::chunks::{Chain, Place, push_chain};
-use super::records::{Records, SMALL_PIECE};
+use super::layout::Layout;
+use super::plan::{Plan, Planner};
+use super::records::Records;
 use super::{History, WriteSettings, index};
+use crate::backend::Block;
 use crate::base::error::Result;
 use crate::base::hash::hash;
 use crate::base::progress;
 use crate::base::wire::pb::{Codec, piece::Chunks};
 use crate::base::wire::{self, pb};
 use crate::blob::ProtoFields;
-use crate::codec;
 use crate::flow::{self, Named, Scratch, Span, chunk_bytes};
 use crate::types::shape::Form;
 
 /// A larger table goes outside the index, so that opening a huge file reads little.
 const LARGEST_INLINE_TABLE: usize = 4096;
-
-/// How one chunk is to be stored.
-struct Plan {
-    hash: u128,
-    /// Places in earlier files, numbered as in the history.
-    inherited: Chain,
-    /// What this file adds, if anything.
-    own: Option<Codec>,
-}
+/// With one chunk more, and the padding before the next, a batch still fits in a block.
+const BATCH_BYTES: usize = Block::FULL - (5 << 18);
 
 pub(super) struct Payload<W> {
     pub records: Records<W>,
@@ -36,53 +32,20 @@ pub(super) struct Payload<W> {
     pub blobs: Vec<u8>,
     /// `Index.files`, without this file, which comes first.
     pub other_files: IndexSet<String>,
+    pub codecs: BTreeSet<Codec>,
     pub outside_digests: Vec<(u64, u128)>,
 }
 
-/// Picks the smallest way to store a chunk, and appends the encoding to `out` if there is one.
-fn plan(
-    name: &str,
-    span: &Span<'_>,
-    values: &[u8],
-    (compress, history): (bool, Option<&History>),
-    out: &mut Vec<u8>,
-    scratch: &mut Scratch,
-) -> Result<Plan> {
-    let form = &span.reader.blob.form;
-    let start = out.len();
-    let mut plan = Plan { hash: hash(values), inherited: Chain::new(), own: Some(Codec::Raw) };
-    if form.bytes < SMALL_PIECE {
-        return Ok(plan);
-    } else if let Some(inherited) =
-        history.and_then(|history| history.find(plan.hash, form.dtype, values.len(), scratch))
-    {
-        return Ok(Plan { inherited, own: None, ..plan });
+fn put_blob(blobs: &mut Vec<u8>, form: &Form, chunks: Chunks, message: &mut Vec<u8>) {
+    message.clear();
+    ProtoFields::put(message, form);
+    if form.bytes > 0 {
+        let cut = chunk_bytes(form.dtype);
+        let chunk_elements = if form.bytes > cut { form.dtype.count_in(cut) as u64 } else { 0 };
+        let piece = pb::Piece { chunk_elements, chunks: Some(chunks), ..Default::default() };
+        ProtoFields::put_piece(message, &piece);
     }
-    if compress {
-        codec::encode(form.dtype, values, None, out)?;
-        if out.len() - start < values.len() {
-            plan.own = Some(Codec::Planes);
-        } else {
-            out.truncate(start);
-        }
-    }
-    let Some(history) = history.filter(|history| history.offers_deltas()) else { return Ok(plan) };
-    scratch.with_buffer(values.len(), |previous, scratch| {
-        let Some(inherited) = history.previous(name, form, span.range.start, previous, scratch)
-        else {
-            return Ok(plan);
-        };
-        let middle = out.len();
-        let whole = if out.len() > start { out.len() - start } else { values.len() };
-        codec::encode(form.dtype, values, Some(previous), out)?;
-        // A delta pins files and slows reading, so it has to save a tenth.
-        if (out.len() - middle) * 10 > whole * 9 {
-            out.truncate(middle);
-            return Ok(plan);
-        }
-        out.drain(start..middle);
-        Ok(Plan { inherited, own: Some(Codec::Delta), ..plan })
-    })
+    wire::put_bytes(blobs, index::BLOB, message);
 }
 
 impl<W: Write> Payload<W> {
@@ -91,87 +54,92 @@ impl<W: Write> Payload<W> {
             records: Records::new(out)?,
             blobs: Vec::new(),
             other_files: IndexSet::new(),
+            codecs: BTreeSet::new(),
             outside_digests: Vec::new(),
         })
     }
 
-    pub fn write(
+    /// Other threads fill blocks. This one gives each its place, and touches no raw chunk.
+    pub fn write<'a>(
         &mut self,
-        storages: &[Named<'_>],
+        storages: &'a [Named<'a>],
         settings: &WriteSettings,
         history: Option<&History>,
     ) -> Result<()> {
-        let choose = |span: &Span<'_>, values: &[u8], out: &mut Vec<u8>, scratch: &mut Scratch| {
-            plan(&storages[span.blob].0, span, values, (settings.compress, history), out, scratch)
+        let planner = Planner { compress: settings.compress, history };
+        let start = self.records.position();
+        let fill = |spans: Vec<Span<'a>>, layout: &mut Layout, scratch: &mut Scratch| {
+            let is_first = spans[0].blob == 0 && spans[0].range.start == 0;
+            layout.reset(is_first.then_some(start), spans.iter().map(|span| span.range.len()))?;
+            let mut coded = scratch.take_buffer();
+            let plan =
+                |span| planner.put(&span, layout, &mut coded, scratch).map(|plan| (span, plan));
+            let plans = spans.into_iter().map(plan).collect::<Result<Vec<_>>>();
+            layout.end_group();
+            scratch.give_back(coded);
+            plans
         };
         let mut hashes = Vec::new();
         let mut table = pb::ChunkTable::default();
         let mut message = Vec::new();
-        flow::stream(storages, settings.threads, choose, |span, values, encoded, plan| {
-            let form = &span.reader.blob.form;
-            hashes.extend_from_slice(&plan.hash.to_le_bytes());
-            if form.bytes == 0 {
-                hashes.clear();
-            } else if form.bytes < SMALL_PIECE {
-                table.offset = self.records.put_small_piece(values)? as u64;
-            } else if settings.compress || history.is_some() {
-                let stored = if encoded.is_empty() { values } else { encoded };
-                push_chain(&mut table, &self.place_chunk(plan, stored, history)?);
-            } else {
-                if span.range.start == 0 {
-                    table.offset = self.records.begin_raw_piece(form.bytes)? as u64;
+        // Each with its form, and its place in `blobs`.
+        let mut large_tables = Vec::new();
+        flow::stream_batches(storages, settings.threads, BATCH_BYTES, fill, |plans, layout| {
+            let base = self.records.put_block(layout)?;
+            for (span, plan) in plans {
+                let form = &span.reader.blob.form;
+                hashes.extend_from_slice(&plan.hash.to_le_bytes());
+                if planner.has_chains(form.bytes) {
+                    push_chain(&mut table, &self.chain_of(plan, base, history)?);
+                } else if span.range.start == 0 {
+                    table.offset = (base + plan.own.expect("it is raw").offset) as u64;
                 }
-                self.records.write(values)?;
-            }
-            if span.is_last() {
-                message.clear();
-                ProtoFields::put(&mut message, form);
-                if form.bytes > 0 {
+                if span.is_last() {
                     table.hashes = std::mem::take(&mut hashes).into();
-                    let piece = self.finish_piece(form, std::mem::take(&mut table))?;
-                    ProtoFields::put_piece(&mut message, &piece);
+                    match std::mem::take(&mut table) {
+                        table if table.encoded_len() > LARGEST_INLINE_TABLE => {
+                            large_tables.push((table, form, self.blobs.len()))
+                        }
+                        table => {
+                            put_blob(&mut self.blobs, form, Chunks::Table(table), &mut message)
+                        }
+                    }
                 }
-                wire::put_bytes(&mut self.blobs, index::BLOB, &message);
+                progress::advance(settings.progress.as_ref(), span.range.len())?;
             }
-            progress::advance(settings.progress.as_ref(), values.len())
-        })
+            Ok(())
+        })?;
+        self.put_outside(large_tables)
     }
 
-    fn place_chunk(
-        &mut self,
-        plan: Plan,
-        stored: &[u8],
-        history: Option<&History>,
-    ) -> Result<Chain> {
+    fn chain_of(&mut self, plan: Plan, base: usize, history: Option<&History>) -> Result<Chain> {
         let mut chain = plan.inherited;
         for place in &mut chain {
             let name = history.expect("inherited places come from one").file_name(place.file)?;
             let known = self.other_files.get_index_of(name);
             place.file = 1 + known.unwrap_or_else(|| self.other_files.insert_full(name.into()).0);
         }
-        if let Some(codec) = plan.own {
-            let offset = self.records.put_chunk(stored, codec != Codec::Raw)?;
-            chain.push(Place { file: 0, offset, length: stored.len(), codec });
-        }
+        chain.extend(plan.own.map(|own| Place { offset: base + own.offset, ..own }));
+        self.codecs.extend(chain.iter().map(|place| place.codec));
         Ok(chain)
     }
 
-    fn finish_piece(&mut self, form: &Form, table: pb::ChunkTable) -> Result<pb::Piece> {
-        let chunks = if table.encoded_len() <= LARGEST_INLINE_TABLE {
-            Chunks::Table(table)
-        } else {
+    /// Writes the tables, and puts their blobs in among the others.
+    fn put_outside(&mut self, tables: Vec<(pb::ChunkTable, &Form, usize)>) -> Result<()> {
+        let Some(&(.., first)) = tables.first() else { return Ok(()) };
+        let later = self.blobs.split_off(first);
+        let mut copied = 0;
+        for (table, form, place) in tables {
+            self.blobs.extend_from_slice(&later[copied..place - first]);
+            copied = place - first;
             let encoded = table.encode_to_vec();
             let offset = self.records.put_table(&encoded)? as u64;
             self.outside_digests.push((offset, hash(&table.hashes)));
-            Chunks::Outside(pb::Outside {
-                offset,
-                length: encoded.len() as u64,
-                hash: hash(&encoded).to_le_bytes().to_vec().into(),
-            })
-        };
-        let chunk_bytes = chunk_bytes(form.dtype);
-        let chunk_elements =
-            if form.bytes > chunk_bytes { form.dtype.count_in(chunk_bytes) as u64 } else { 0 };
-        Ok(pb::Piece { chunk_elements, chunks: Some(chunks), ..Default::default() })
+            let hash = hash(&encoded).to_le_bytes().to_vec().into();
+            let outside = pb::Outside { offset, length: encoded.len() as u64, hash };
+            put_blob(&mut self.blobs, form, Chunks::Outside(outside), &mut Vec::new());
+        }
+        self.blobs.extend_from_slice(&later[copied..]);
+        Ok(())
     }
 }

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use smallvec::SmallVec;
 
 use super::PblobFile;
+use super::layout::ALIGNMENT;
 use super::piece::Piece;
-use super::records::ALIGNMENT;
 use crate::base::error::{Error, Result, ensure, err};
 use crate::base::hash::{Hasher, hash};
 use crate::base::wire::{self, pb::Codec};
@@ -164,17 +164,13 @@ impl StoredBlob {
         let table = piece.table(&self.file)?;
         for place in table.chain(chunk) {
             let input = self.file.input(place.file)?;
-            let is_delta = match place.codec {
-                Codec::Raw => {
-                    input.read_buffered(place.offset, to, scratch)?;
-                    continue;
-                }
-                Codec::Planes => false,
-                Codec::Delta => true,
-            };
+            if place.codec == Codec::Raw {
+                input.read_buffered(place.offset, to, scratch)?;
+                continue;
+            }
             scratch.with_buffer(place.length, |encoded, scratch| {
                 input.read_buffered(place.offset, encoded, scratch)?;
-                codec::decode(self.form.dtype, encoded, is_delta, to)
+                codec::decode(place.codec, self.form.dtype, encoded, to)
                     .map_err(|error| input.locate(error))
             })?;
         }

@@ -80,8 +80,8 @@ pub(super) fn write_values<W: Write + ?Sized>(
     settings: &WriteSettings,
     mut before: impl FnMut(&mut W, usize) -> Result<()>,
 ) -> Result<()> {
-    let nothing = |_: &Span<'_>, _: &[u8], _: &mut Vec<u8>, _: &mut _| Ok(());
-    flow::stream(blobs, settings.threads, nothing, |span, values, _, ()| {
+    let nothing = |_: &Span<'_>, _: &[u8], _: &mut _| Ok(());
+    flow::stream(blobs, settings.threads, nothing, |span, values, ()| {
         if span.range.start == 0 {
             before(out, span.blob)?;
         }

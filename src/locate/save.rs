@@ -10,7 +10,7 @@ use crate::base::error::{ErrorKind, IoContext, Result, ensure};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
 use crate::flow::ReadSettings;
-use crate::format::{Encoder, WriteSettings, size_hint};
+use crate::format::{Encoder, WriteBlock, WriteSettings, size_hint};
 use crate::interop::{self, Flat, Format, Opening};
 use crate::state::State;
 
@@ -149,7 +149,8 @@ impl SaveOptions {
         let mut upload = backend::create(path, self.settings.durable)?;
         upload.expect(&|| size_hint(state, &self.settings.limits));
         let mut write = || -> Result<_> {
-            let report = self.export_to(state, &mut upload, format)?;
+            let report =
+                self.write(state, &mut upload, |upload, block| upload.write_block(block), format)?;
             upload.commit()?;
             if format == Format::Safetensors {
                 shards::remove_those_of(path)?;
@@ -166,13 +167,30 @@ impl SaveOptions {
         mut sink: impl Write,
         format: Format,
     ) -> Result<ExportReport> {
+        self.write(
+            state,
+            &mut sink as &mut dyn Write,
+            |sink, block| sink.write_all(block.bytes()),
+            format,
+        )
+    }
+
+    fn write<W: Write>(
+        &self,
+        state: &State,
+        mut sink: W,
+        write_block: WriteBlock<W>,
+        format: Format,
+    ) -> Result<ExportReport> {
         ensure!(
             self.template.is_none() || format == Format::CaffeModel,
             InvalidInput,
             "only a .caffemodel is written from a template"
         );
         if format == Format::Pblob {
-            Encoder::new(&mut sink as &mut dyn Write, &self.settings)?.write_state(state, None)?;
+            Encoder::new(sink, &self.settings)?
+                .handing_over(write_block)
+                .write_state(state, None)?;
             return Ok(ExportReport::default());
         }
         let flat = Flat::new(state, &self.settings)?;

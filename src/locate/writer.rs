@@ -73,7 +73,15 @@ impl Writer {
         let warning =
             other_format(path).map(|format| misnamed(path, format, "a Writer writes no other"));
         print_warnings(warning.into_iter().collect());
-        Ok(Writer { commit: |mut sink| sink.0.commit(), path: Some(path.to_owned()), ..writer })
+        let encoder = writer
+            .encoder
+            .map(|encoder| encoder.handing_over(|sink, block| sink.0.write_block(block)));
+        Ok(Writer {
+            encoder,
+            commit: |mut sink| sink.0.commit(),
+            path: Some(path.to_owned()),
+            ..writer
+        })
     }
 }
 

@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::BufferPool;
+use super::{BufferPool, resident_share};
 use crate::base::error::{Error, Result, err};
 use crate::base::sync::lock;
 use crate::types::element::Element;
 
-const ALIGNMENT: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const ALIGNMENT: usize = 64;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -29,7 +29,7 @@ enum Origin {
     Foreign,
 }
 
-/// Initialised bytes, and whatever frees them.
+/// Bytes that are initialised before they are read, and whatever frees them.
 pub(crate) struct HostBuffer {
     start: NonNull<u8>,
     len: usize,
@@ -51,10 +51,11 @@ fn out_of_memory(bytes: usize) -> Error {
 
 /// `len` bytes of a reused buffer, with any contents. Running out of memory is an error.
 pub(crate) fn resize_buffer(buffer: &mut Vec<u8>, len: usize) -> Result<&mut [u8]> {
-    if buffer.len() < len {
+    if buffer.capacity() < len {
         *buffer = Vec::new();
         *buffer = bytemuck::try_zeroed_vec(len).map_err(|()| out_of_memory(len))?;
     }
+    buffer.resize(buffer.len().max(len), 0);
     Ok(&mut buffer[..len])
 }
 
@@ -78,6 +79,30 @@ impl HostBuffer {
         drop(pages.advise(memmap2::Advice::HugePage));
         let skip = pages.as_ptr().align_offset(HUGE_PAGE);
         Ok(Self::new(pages[skip..].as_mut_ptr(), len, Origin::Owned, Arc::new(pages)))
+    }
+
+    /// Memory that the allocator has at hand, with any contents, if most of its pages are in place.
+    /// Such memory needs no faults and no zeroing, which are most of the cost of a load.
+    ///
+    /// # Safety
+    /// Each byte must be written before it is read.
+    pub(super) unsafe fn recycled(len: usize) -> Option<Self> {
+        let mut lines = Vec::<CacheLine>::new();
+        lines.try_reserve_exact(len.div_ceil(ALIGNMENT)).ok()?;
+        let start = lines.as_mut_ptr().cast::<u8>();
+        // A small page's fault costs three times its share of a huge one's.
+        (resident_share(start, len) > 2.0 / 3.0)
+            .then(|| Self::new(start, len, Origin::Owned, Arc::new(lines)))
+    }
+
+    /// Takes the first `room` bytes off this buffer, and gives `len` of them.
+    pub(super) fn split_off(&mut self, len: usize, room: usize) -> Self {
+        assert!(len <= room && room <= self.len);
+        let front = Self::new(self.start.as_ptr(), len, self.origin, self.owner.clone());
+        // SAFETY: the buffer has at least `room` bytes.
+        self.start = unsafe { self.start.add(room) };
+        self.len -= room;
+        front
     }
 
     pub fn adopt<T: Element>(mut values: Vec<T>) -> Self {
@@ -174,42 +199,5 @@ impl Drop for HostBuffer {
         if let Some(pool) = home.filter(|_| self.origin == Origin::Owned && suits_any_type) {
             pool.put(Self::new(self.start.as_ptr(), self.len, self.origin, self.owner.clone()));
         }
-    }
-}
-
-/// Cuts many buffers from a few slabs, so that blobs smaller than a huge page get them too.
-pub(crate) struct Arena {
-    /// What is left of the current slab.
-    rest: Option<HostBuffer>,
-    bytes_to_come: usize,
-}
-
-impl Arena {
-    /// A slab is freed with its last blob, so this bounds what one small blob can keep alive.
-    const SLAB: usize = 32 << 20;
-
-    /// Plans for buffers of these sizes.
-    pub fn new(sizes: impl Iterator<Item = usize>) -> Self {
-        let bytes_to_come = sizes.filter_map(Self::room_for).fold(0, usize::saturating_add);
-        Self { rest: None, bytes_to_come }
-    }
-
-    fn room_for(len: usize) -> Option<usize> {
-        (len < Self::SLAB / 2).then(|| len.next_multiple_of(ALIGNMENT))
-    }
-
-    pub fn zeroed(&mut self, len: usize) -> Result<HostBuffer> {
-        let Some(room) = Self::room_for(len) else { return HostBuffer::zeroed(len) };
-        let rest = match self.rest.take().filter(|rest| rest.len >= room) {
-            Some(rest) => rest,
-            None => HostBuffer::zeroed(self.bytes_to_come.clamp(room, Self::SLAB))?,
-        };
-        let rest = self.rest.insert(rest);
-        let buffer = HostBuffer::new(rest.start.as_ptr(), len, Origin::Owned, rest.owner.clone());
-        // SAFETY: the slab has at least `room` bytes left.
-        rest.start = unsafe { rest.start.add(room) };
-        rest.len -= room;
-        self.bytes_to_come = self.bytes_to_come.saturating_sub(room);
-        Ok(buffer)
     }
 }

@@ -1,5 +1,6 @@
 //! Bytes that may live on the host, on a GPU or in a private layout, and move only when needed.
 
+mod arena;
 mod channels;
 mod host;
 mod layout;
@@ -10,8 +11,11 @@ mod transpose;
 mod view;
 mod writes;
 
+pub(crate) use arena::{Arena, resident_share};
 pub use channels::ChannelLayout;
-pub(crate) use host::{Arena, HostBuffer, resize_buffer};
+#[cfg(target_os = "linux")]
+pub(crate) use host::HUGE_PAGE;
+pub(crate) use host::{HostBuffer, resize_buffer};
 pub use layout::Layout;
 pub(crate) use pool::BufferPool;
 pub use sides::Head;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use super::HostBuffer;
+use super::{Arena, HostBuffer};
 use crate::base::error::Result;
 use crate::base::sync::lock;
 
@@ -18,15 +18,22 @@ struct Idle {
 }
 
 impl BufferPool {
+    fn idle(&self, len: usize) -> Option<HostBuffer> {
+        let mut idle = lock(&self.0);
+        idle.by_size.get_mut(&len).and_then(Vec::pop).inspect(|_| idle.bytes -= len)
+    }
+
     /// A buffer of `len` bytes, with any contents.
     pub fn take(&self, len: usize) -> Result<HostBuffer> {
-        let mut idle = lock(&self.0);
-        let Some(buffer) = idle.by_size.get_mut(&len).and_then(Vec::pop) else {
-            drop(idle);
-            return HostBuffer::zeroed(len);
-        };
-        idle.bytes -= len;
-        Ok(buffer)
+        self.idle(len).map_or_else(|| HostBuffer::zeroed(len), Ok)
+    }
+
+    /// Buffers of these sizes, with any contents. The new ones share slabs.
+    pub fn take_all(&self, sizes: &[usize]) -> Result<Vec<HostBuffer>> {
+        let idle: Vec<_> = sizes.iter().map(|&len| (len, self.idle(len))).collect();
+        let mut arena =
+            Arena::new(idle.iter().filter(|(_, idle)| idle.is_none()).map(|(len, _)| *len));
+        idle.into_iter().map(|(len, idle)| idle.map_or_else(|| arena.zeroed(len), Ok)).collect()
     }
 
     pub(super) fn put(&self, buffer: HostBuffer) {

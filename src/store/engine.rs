@@ -13,7 +13,7 @@ use crate::base::error::{Error, Result};
 use crate::base::parallel;
 use crate::base::sync::{PerProcess, lock};
 use crate::flow::ReadSettings;
-use crate::format::{check_footer, check_index};
+use crate::format::{Recent, check_footer, check_index};
 
 /// The steps that were found damaged, by the paths of their files. A program often resumes through
 /// one handle and saves through another. The next commit writes this into the root.
@@ -26,11 +26,13 @@ pub(super) struct Engine {
     pub seen_whole: Mutex<HashSet<String>>,
     /// Unlisted steps that have been opened, for the same reason.
     pub step_files: Mutex<HashMap<String, Arc<StepFile>>>,
+    pub recent: Arc<Recent>,
 }
 
 impl Engine {
     pub fn new(log: Log, options: StoreOptions) -> Self {
-        Self { log, options, seen_whole: Mutex::default(), step_files: Mutex::default() }
+        let recent = Arc::new(Recent::new(options.memory_budget));
+        Self { log, options, recent, seen_whole: Mutex::default(), step_files: Mutex::default() }
     }
 
     pub fn is_damaged(&self, entry: &Entry) -> bool {

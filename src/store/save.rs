@@ -79,7 +79,8 @@ impl Engine {
         let write = || {
             let mut sink = self.log.directory.create(name)?;
             sink.expect(&|| crate::format::size_hint(state, &settings.limits));
-            let encoder = Encoder::new(sink, settings)?;
+            let encoder =
+                Encoder::new(sink, settings)?.handing_over(|sink, block| sink.write_block(block));
             let mut written = encoder.labelled(label).write_state(state, history.as_ref())?;
             written.sink.commit().map(|()| written)
         };
@@ -112,6 +113,8 @@ impl Engine {
         let (file, state) = self.log.open_file(file).ok()?;
         let own_files: HashSet<_> =
             view.root.steps.iter().flat_map(Entry::own_files).map(String::as_str).collect();
-        Some(History::new(file, &state, sharing, |name| own_files.contains(name)))
+        Some(History::new(file, &state, sharing, self.recent.clone(), |name| {
+            own_files.contains(name)
+        }))
     }
 }

@@ -142,7 +142,7 @@ pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
             theirs.push(BlobReader::open(name, b)?);
         }
     }
-    let compare = |span: &Span<'_>, values: &[u8], _: &mut Vec<u8>, scratch: &mut Scratch| {
+    let compare = |span: &Span<'_>, values: &[u8], scratch: &mut Scratch| {
         scratch.with_buffer(values.len(), |other, scratch| {
             theirs[span.blob].read_at(span.range.start, other, scratch)?;
             Ok(Tally::of(span.reader.blob.dtype(), values, other))
@@ -153,7 +153,7 @@ pub fn diff(a: &State, b: &State) -> Result<Vec<Difference>> {
         &ours,
         ours.first().map_or(0, |(_, blob)| blob.settings().threads),
         compare,
-        |span, _, _, tally| {
+        |span, _, tally| {
             tallies[span.blob].add(tally);
             Ok(())
         },

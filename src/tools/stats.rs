@@ -59,7 +59,7 @@ fn pass<P: Default + Send>(
     add: impl Fn(&mut P, &mut Vec<f64>) + Sync,
     mut merge: impl FnMut(P),
 ) -> Result<()> {
-    let summarise = |_: &Span<'_>, values: &[u8], _: &mut Vec<u8>, _: &mut _| {
+    let summarise = |_: &Span<'_>, values: &[u8], _: &mut _| {
         let mut part = P::default();
         let mut numbers = Vec::new();
         for block in values.chunks(BLOCK_BYTES) {
@@ -71,7 +71,7 @@ fn pass<P: Default + Send>(
         }
         Ok(part)
     };
-    flow::stream(&[(String::new(), blob)], blob.settings().threads, summarise, |_, _, _, part| {
+    flow::stream(&[(String::new(), blob)], blob.settings().threads, summarise, |_, _, part| {
         merge(part);
         Ok(())
     })

@@ -159,6 +159,20 @@ impl DiskFile for OpenFile {
         Ok(())
     }
 
+    fn allocate(&self, bytes: std::ops::Range<usize>) -> io::Result<()> {
+        let platter = &mut *self.disk.operation("allocate")?;
+        let is_full =
+            platter.faults.capacity.is_some_and(|most| platter.used_bytes() + bytes.len() > most);
+        refuse_if(is_full, ErrorKind::StorageFull)?;
+        platter.inodes[self.inode].bytes.resize(bytes.end, 0);
+        Ok(())
+    }
+
+    fn set_len(&self, len: usize) -> io::Result<()> {
+        self.disk.operation("set a length")?.inodes[self.inode].bytes.resize(len, 0);
+        Ok(())
+    }
+
     fn set_direct(&self, _: bool) -> io::Result<()> {
         Ok(())
     }

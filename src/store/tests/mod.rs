@@ -21,8 +21,10 @@ fn open(disk: &SimulatedDisk, options: &StoreOptions) -> Result<Store> {
 fn state(version: u32) -> State {
     // The sweeps ask for the same few many thousands of times.
     thread_local!(static MADE: RefCell<HashMap<u32, State>> = RefCell::default());
-    MADE.with_borrow_mut(|made| made.entry(version).or_insert_with(|| make_state(version)).snapshot())
-        .unwrap()
+    MADE.with_borrow_mut(|made| {
+        made.entry(version).or_insert_with(|| make_state(version)).snapshot()
+    })
+    .unwrap()
 }
 
 fn make_state(version: u32) -> State {

@@ -343,12 +343,7 @@ impl World {
         let files = self.files(folder);
         let kind = self.random.random_range(0..6);
         let victims: Vec<_> = match kind {
-            0 | 1 => files
-                .keys()
-                .filter(|name| name.starts_with("root"))
-                .next_back()
-                .into_iter()
-                .collect(),
+            0 | 1 => files.keys().rfind(|name| name.starts_with("root")).into_iter().collect(),
             2 => files.keys().collect(),
             _ => files.keys().choose(&mut self.random).into_iter().collect(),
         };

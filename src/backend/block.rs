@@ -1,0 +1,58 @@
+//! A run of a file's bytes, in memory that a disk can take as it lies.
+
+use crate::base::error::Result;
+use crate::memory::HostBuffer;
+
+/// What direct writes need of addresses, offsets and lengths.
+pub(crate) const PAGE: usize = 4096;
+
+#[derive(Default)]
+pub(crate) struct Block {
+    buffer: Option<HostBuffer>,
+    len: usize,
+}
+
+impl Block {
+    /// The capacity of all but small blocks.
+    pub const FULL: usize = 4 << 20;
+    /// A block with less is copied, which costs less than a write of its own.
+    pub const WORTH_A_WRITE: usize = 1 << 20;
+
+    /// Empties the block, and makes room for `bytes`.
+    pub fn reset(&mut self, bytes: usize) -> Result<()> {
+        self.len = 0;
+        if self.capacity() < bytes {
+            let capacity = if bytes < Self::WORTH_A_WRITE { bytes } else { bytes.max(Self::FULL) };
+            self.buffer = None;
+            self.buffer = Some(HostBuffer::zeroed(capacity)?);
+        }
+        Ok(())
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.buffer.as_ref().map_or(0, HostBuffer::len)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.buffer.as_ref().map_or(&[], |buffer| &buffer.bytes()[..self.len])
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.buffer.as_mut().map_or(&mut [], |buffer| &mut buffer.bytes_mut()[..self.len])
+    }
+
+    /// Adds `len` bytes, with any contents, for which there is room.
+    pub fn grow(&mut self, len: usize) -> &mut [u8] {
+        let start = self.len;
+        self.len += len;
+        &mut self.bytes_mut()[start..]
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+}

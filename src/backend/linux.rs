@@ -1,0 +1,71 @@
+//! The calls that only Linux has.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use memmap2::MmapOptions;
+use rustix::fs::{self, Advice, AtFlags, CWD, Mode, OFlags, RenameFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::memory::{HUGE_PAGE, resident_share};
+
+/// This doubles the kernel's read-ahead, which is what bounds a cold load.
+pub fn expect_sequential_reads(file: &File) {
+    let _ = fs::fadvise(file, 0, None, Advice::Sequential);
+}
+
+pub fn create_unnamed(folder: &Path) -> io::Result<File> {
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let file = File::from(fs::open(folder, flags, Mode::from(0o666))?);
+    // It can be given a name only through /proc.
+    descriptor_path(&file).metadata().map(|_| file)
+}
+
+fn descriptor_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+pub fn give_name(file: &File, path: &Path) -> io::Result<()> {
+    Ok(fs::linkat(CWD, descriptor_path(file), CWD, path, AtFlags::SYMLINK_FOLLOW)?)
+}
+
+pub fn rename_new(from: &Path, to: &Path) -> io::Result<()> {
+    Ok(fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+}
+
+pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
+    let mut flags = fs::fcntl_getfl(file)?;
+    flags.set(OFlags::DIRECT, direct);
+    Ok(fs::fcntl_setfl(file, flags)?)
+}
+
+/// Whether it is on ext4 or XFS. Allocating ahead and huge cached pages pay there, and on some other
+/// file systems they cost compression, or a request to a server.
+pub fn has_extents(file: &File) -> bool {
+    fs::fstatfs(file).is_ok_and(|system| matches!(system.f_type, 0xef53 | 0x5846_5342))
+}
+
+pub fn allocate(file: &File, bytes: Range<usize>) -> io::Result<()> {
+    // Passing this limit raises a signal, and the file itself might have stayed within it.
+    if getrlimit(Resource::Fsize).current.is_some() {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    Ok(fs::fallocate(file, fs::FallocateFlags::empty(), bytes.start as u64, bytes.len() as u64)?)
+}
+
+/// Reads a range into the page cache, unless it is there. A plain read caches small pages, whose
+/// bookkeeping takes longer than a fast disk does; a fault in a mapping can ask for huge ones.
+/// Nothing looks at the mapping, so a file that is cut meanwhile raises no signal.
+pub fn cache_in_huge_pages(file: &File, bytes: Range<usize>) -> io::Result<()> {
+    let start = bytes.start / HUGE_PAGE * HUGE_PAGE;
+    let map =
+        MmapOptions::new().offset(start as u64).len(bytes.end - start).map_raw_read_only(file)?;
+    if resident_share(map.as_ptr().wrapping_add(map.len() - 1), 1) > 0.0 {
+        return Ok(());
+    }
+    map.advise(memmap2::Advice::HugePage)?;
+    map.advise(memmap2::Advice::PopulateRead)
+}
