@@ -16,6 +16,7 @@ take() {
 take parablob build --release --bin parablob
 take example build --release --example gpu
 pattern=/deps/gpu- take benchmark build --release --bench gpu
+pattern=/deps/peers- take peers build --release --bench peers
 take tests test --release --lib --no-run
 
 cat >"$bundle/run.sh" <<'END'
@@ -26,6 +27,8 @@ cd "$(dirname "$0")"
 PARABLOB_TEST_GPU=cuda ./tests ::gpu_ --include-ignored --skip stand_in
 ./example
 ./benchmark --require-gpu "$@"
+# Machines with cards have many cores. A small size asks for a quick run.
+[ "${1:-1024}" -lt 1024 ] || ./peers threads
 END
 chmod +x "$bundle/run.sh"
 size=$(du -sm "$bundle" | cut -f1)

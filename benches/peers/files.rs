@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use memmap2::Mmap;
-use parablob::{AnyBlob, Blob, BlobProto, Format, SaveOptions, State};
+use parablob::{AnyBlob, Blob, BlobProto, Format, OpenOptions, SaveOptions, State};
 use prost::Message;
 use safetensors::SafeTensors;
 
@@ -158,5 +158,30 @@ pub fn proto() -> Outcome {
         || time(|| blob.copy_from_proto(&BlobProto::decode(&ours).unwrap()).unwrap()),
         || time(&mut decode),
     );
+    Ok(())
+}
+
+/// How saving and loading scale, up to twice the cores.
+pub fn threads(state: &State, folder: &Path) -> Outcome {
+    let path = folder.join("threads.pblob");
+    let cores = std::thread::available_parallelism()?.get();
+    for (kind, compress, durable) in
+        [("not synced", false, false), ("synced", false, true), ("compressed", true, false)]
+    {
+        let save = |threads| {
+            let options = SaveOptions::new().compress(compress).durable(durable).threads(threads);
+            timed_save(&path, || options.save(state, &path).unwrap())
+        };
+        let load = |threads| {
+            let options = OpenOptions::new().threads(threads);
+            time(|| options.open(&path).unwrap().load().unwrap())
+        };
+        for threads in (1..).map(|power| 1 << power).take_while(|&threads| threads <= 2 * cores) {
+            race(&format!("save, {kind}, {threads} threads / one"), || save(threads), || save(1));
+            if !durable {
+                race(&format!("  load it, {threads} threads / one"), || load(threads), || load(1));
+            }
+        }
+    }
     Ok(())
 }

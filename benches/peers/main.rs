@@ -34,8 +34,9 @@ fn main() -> Outcome {
         .skip(1)
         .filter(|word| !word.starts_with("--"))
         .partition(|word| word.contains('.'));
-    // The system's temporary folder is often in memory.
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    // The system's temporary folder is often in memory. The GPU bundle runs far from cargo's.
+    let folder =
+        tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).or_else(|_| tempfile::tempdir_in("."))?;
     let all: &[(&str, &dyn Fn() -> Outcome)] = &[
         ("files", &|| match &models[..] {
             [] => files::model("generated", &generated(12)?, folder.path()),
@@ -43,6 +44,7 @@ fn main() -> Outcome {
                 .iter()
                 .try_for_each(|path| files::model(path, &parablob::load(path)?, folder.path())),
         }),
+        ("threads", &|| files::threads(&generated(24)?, folder.path())),
         ("index", &|| files::many_blobs(folder.path())),
         ("proto", &files::proto),
         ("background", &|| store::background(&generated(12)?, folder.path())),

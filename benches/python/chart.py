@@ -10,12 +10,12 @@ LIBRARIES = ["parablob", "safetensors", "zTensor", "torch", "DCP"]
 
 title, _, table = (DOCS / "benchmarks.md").read_text().split("\n### ")[1].partition("\n")
 times: dict[tuple[str, str], float] = {}
-work = ""
 for row in table.strip().split("\n\n")[0].splitlines()[2:]:
-    first, library, timing, *_ = (cell.strip() for cell in row.split("|")[1:])
-    work = first or work
+    work, ours, _, ratios = (cell.strip() for cell in row.split("|")[1:5])
     if work in WORKS:
-        times[work, library] = float(timing.split()[0])
+        times[work, "parablob"] = float(ours.split()[0])
+        for library, _, ratio in (each.rpartition(" ") for each in ratios.split(", ")):
+            times[work, library] = times[work, "parablob"] * float(ratio.removesuffix("x"))
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "parablob"})
 figure, panels = plt.subplots(1, len(WORKS), figsize=(9, 2.4), sharey=True, layout="constrained")

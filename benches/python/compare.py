@@ -1,12 +1,15 @@
 """Runs parablob beside its peers, and prints the tables of docs/benchmarks.md."""
 
 import argparse
+import dataclasses
 import itertools
-import shutil
+import multiprocessing
 import tempfile
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import parablob
 import ranks
@@ -15,14 +18,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from convert import convert
 from peers import LOADERS, SAVERS, Disk, Tensors, zipnn
-from race import Entry, evict, heading, race, size_of, warm
+from history import history
+from race import Entry, evict, heading, measured, note, race, remove, size_of, warm
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling", "convert"]
-
-
-def remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling", "convert", "history"]
 
 
 def bytes_in(tensors: Tensors) -> int:
@@ -58,15 +58,63 @@ def loads(tensors: Tensors, folder: Path, cold: bool, names: list[str]) -> list[
     ]
 
 
+def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        return process.apply(function, arguments)
+
+
+def _first_load(name: str, folder: Path) -> tuple[float, int]:
+    return measured(partial(LOADERS[name], folder / name, {}))[1:]
+
+
+def loads_with_room(tensors: Tensors, folder: Path) -> list[Entry]:
+    """As in a trainer, whose heap keeps what its activations freed."""
+    pins: list[torch.Tensor] = []
+
+    def make_room() -> None:
+        pins.clear()
+        freed = [tensor.clone() for tensor in tensors.values()]
+        pins.extend(tensor.clone() for tensor in freed[-8:])
+
+    entries = loads(tensors, folder, False, ["parablob", "safetensors"])
+    return [dataclasses.replace(entry, ready=make_room) for entry in entries]
+
+
+def loads_into_a_model(tensors: Tensors, folder: Path) -> list[Entry]:
+    model = torch.nn.Module()
+    for name, tensor in tensors.items():
+        *path, last = name.split(".")
+        module = model
+        for part in path:
+            if part not in module._modules:
+                module.add_module(part, torch.nn.Module())
+            module = module.get_submodule(part)
+        module.register_buffer(last, torch.zeros_like(tensor))
+    return [
+        Entry("parablob", partial(parablob.load_into, folder / "parablob", model)),
+        Entry(
+            "safetensors",
+            lambda: model.load_state_dict(safetensors.torch.load_file(folder / "safetensors")),
+        ),
+    ]
+
+
 def files(tensors: Tensors, folder: Path) -> None:
     disk, names = Disk(folder / "disk", bytes_in(tensors)), list(SAVERS)
     direct = Entry("the disk", disk.write, partial(remove, folder / "disk"))
     race("Save, synced", [*saves(tensors, folder, True, names), direct])
     race("Save, not synced", saves(tensors, folder, False, names))
     race("Load, cold", [*loads(tensors, folder, True, names), Entry("the disk", disk.read)])
-    copies = [(torch.empty_like(tensor), tensor) for tensor in tensors.values()]
-    copy = Entry("a plain copy", lambda: [to.copy_(tensor) for to, tensor in copies])
-    race("Load, warm", [*loads(tensors, folder, False, names), copy])
+    race("Load, warm", loads(tensors, folder, False, names))
+    race(
+        "Load, warm, in a new process",
+        [
+            Entry(name, partial(in_a_new_process, _first_load, name, folder), elsewhere=True)
+            for name in names[:2]
+        ],
+    )
+    race("Load, warm, with room in the heap", loads_with_room(tensors, folder))
+    race("Load into a model", loads_into_a_model(tensors, folder))
     ours = Entry("parablob", partial(parablob.load, folder / "parablob", mmap=True, verify=False))
     theirs = Entry("safetensors", partial(safetensors.torch.load_file, folder / "safetensors"))
     race("Map, unverified", [ours, theirs])
@@ -82,11 +130,12 @@ def compressed(tensors: Tensors, folder: Path) -> None:
 
     clone_inputs()
     packed = [bytes(peer.compress(tensor)) for tensor in inputs]
-    ours = Entry("parablob", partial(parablob.save, tensors, path, True), partial(remove, path))
+    save = partial(parablob.save, tensors, path, compress=True, durable=False)
+    ours = Entry("parablob", save, partial(remove, path))
     theirs = Entry(
         "ZipNN, in memory", lambda: [peer.compress(each) for each in inputs], clone_inputs
     )
-    race("Compress, synced", [ours, theirs])
+    race("Compress, not synced", [ours, theirs])
     ours = Entry(
         "parablob", partial(parablob.load, path), partial(warm, path), partial(expect, tensors)
     )
@@ -97,10 +146,24 @@ def compressed(tensors: Tensors, folder: Path) -> None:
     )
     race("Decompress, warm", [ours, theirs])
     sizes = f"{size_of(path) / size:.2%}, and ZipNN {sum(map(len, packed)) / size:.2%}"
-    print(f"| Compressed size | {sizes} | | | |")
+    note("Compressed size", sizes)
+
+
+def _first_save(name: str, folder: Path) -> tuple[float, int]:
+    tensors, path = torch.load(folder / "model"), folder / "first"
+    warnings.simplefilter("ignore")
+    remove(path)
+    if name == "parablob":
+        start = partial(parablob.Store(path).save_async, 1, tensors)
+    else:
+        start = partial(dcp.async_save, tensors, checkpoint_id=path)
+    save, seconds, peak = measured(start)
+    save.result()
+    return seconds, peak
 
 
 def background(tensors: Tensors, folder: Path) -> None:
+    torch.save(tensors, folder / "model")
     store, steps = parablob.Store(folder / "store", keep_last=1, reuse=False), itertools.count()
     ours = Entry(
         "parablob", lambda: store.save_async(next(steps), tensors), after=lambda save: save.result()
@@ -113,6 +176,13 @@ def background(tensors: Tensors, folder: Path) -> None:
         lambda save: save.result(),
     )
     race("Background save: time blocked", [ours, theirs])
+    race(
+        "The same, for a process's first save",
+        [
+            Entry(name, partial(in_a_new_process, _first_save, name, folder), elsewhere=True)
+            for name in ["parablob", "DCP"]
+        ],
+    )
 
 
 def tiny_tensors(count: int) -> Tensors:
@@ -129,7 +199,7 @@ def tiny(folder: Path) -> None:
     )
     race("Load, warm", [*loads(tensors, folder, False, names), mapped])
     ours, theirs = (size_of(folder / name) / 1e6 for name in names[:2])
-    print(f"| Size | {ours:.1f} MB, and safetensors {theirs:.1f} MB | | | |")
+    note("Size", f"{ours:.1f} MB, and safetensors {theirs:.1f} MB")
 
 
 def scaling(model: Tensors, folder: Path) -> None:
@@ -177,6 +247,9 @@ def main() -> None:
         default=Path(__file__).parent / "../../target",
         help="a folder on the disk to measure",
     )
+    parser.add_argument(
+        "--series", nargs="+", type=Path, help="safetensors checkpoints of one run, for `history`"
+    )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     sections = [
@@ -196,6 +269,8 @@ def main() -> None:
             tiny(Path(folder))
         if "convert" in arguments.only:
             convert(Path(folder))
+        if "history" in arguments.only:
+            history(arguments.series, Path(folder))
         if "scaling" in arguments.only:
             scaling(read_model(arguments.models[0]), Path(folder))
 

@@ -11,10 +11,15 @@ from race import Entry, heading, race, warm
 PROJECT = Path(__file__).resolve().parent.parent.parent
 
 
-def _convert(source: Path, destination: Path) -> int:
-    """Returns the peak memory. GNU time measures it, as a child of ours would inherit our own."""
-    command = ["time", "-f%M", PROJECT / "target/release/parablob", "convert", source, destination]
-    return int(subprocess.run(command, check=True, stderr=subprocess.PIPE).stderr.split()[-1]) << 10
+def run(command: list[str | Path]) -> tuple[float, int]:
+    """The seconds and the peak memory, by GNU time: a child of ours would inherit our peak."""
+    timed = subprocess.run(["time", "-f%e %M", *command], check=True, capture_output=True)
+    *_, seconds, kibibytes = timed.stderr.split()
+    return float(seconds), int(kibibytes) << 10
+
+
+def _convert(source: Path, destination: Path) -> tuple[float, int]:
+    return run([PROJECT / "target/release/parablob", "convert", source, destination])
 
 
 def convert(folder: Path) -> None:
@@ -39,7 +44,7 @@ def convert(folder: Path) -> None:
                 f"from {path.suffix}",
                 partial(_convert, path, folder / "out.pblob"),
                 partial(prepare, path),
-                returns_peak=True,
+                elsewhere=True,
             )
             for path in sources
         ],

@@ -1,9 +1,8 @@
 """Timing pieces of work in turns, so that all of them meet the same machine."""
 
-import ctypes
 import gc
-import mmap
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 ROUNDS = int(os.environ.get("ROUNDS", "7"))
-TOUCHED_BYTES = int(os.environ.get("TOUCHED_MIB", "1536")) << 20
 
 
 @dataclass
@@ -24,12 +22,16 @@ class Entry:
     before: Callable[[], Any] = lambda: None
     after: Callable[[Any], Any] = lambda result: None
     ready: Callable[[], Any] = lambda: None
-    returns_peak: bool = False
-    """Whether the work is another process's, and returns its peak memory."""
+    elsewhere: bool = False
+    """Whether the work is another process's, and returns its own seconds and peak memory."""
 
 
 def files_of(path: Path) -> list[Path]:
     return list(path.iterdir()) if path.is_dir() else [path]
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def size_of(path: Path) -> int:
@@ -61,45 +63,45 @@ def _resident(field: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) << 10
 
 
-def _touch_free_memory() -> None:
-    """A virtual machine may hand idle memory back to its host, and pay dearly to have it again.
-
-    Without this, an entry's time depends on how much memory the one before it happened to free.
-    """
-    with mmap.mmap(-1, TOUCHED_BYTES + 1, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        for offset in range(0, TOUCHED_BYTES, 1 << 20):
-            memory[offset] = 1
+def measured(work: Callable[[], Any]) -> tuple[Any, float, int]:
+    """The result, the seconds, and how far the resident size rose."""
+    Path("/proc/self/clear_refs").write_text("5")
+    resident, start = _resident("VmRSS"), time.perf_counter()
+    result = work()
+    seconds = time.perf_counter() - start
+    return result, seconds, max(0, _resident("VmHWM") - resident)
 
 
 def _once(entry: Entry) -> tuple[float, int]:
-    """The seconds, and how far the resident size rose."""
     entry.before()
-    # No entry inherits the heap or the unwritten pages of the one before.
+    # No entry inherits the garbage or the unwritten pages of the one before.
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
     os.sync()
-    _touch_free_memory()
     entry.ready()
-    Path("/proc/self/clear_refs").write_text("5")
-    resident, start = _resident("VmRSS"), time.perf_counter()
-    result = entry.work()
-    seconds, peak = time.perf_counter() - start, _resident("VmHWM")
+    result, seconds, peak = measured(entry.work)
     entry.after(result)
-    return seconds, result if entry.returns_peak else max(0, peak - resident)
+    return result if entry.elsewhere else (seconds, peak)
 
 
 def race(title: str, entries: list[Entry], report: bool = True) -> None:
-    """Prints a row for each entry. The first entry is ours, and the first round warms up."""
+    """Prints a row. The first entry is ours, and the first round warms up."""
     rounds = [[_once(entry) for entry in entries] for _ in range(1 + ROUNDS)][1:]
-    ours = statistics.median(results[0][0] for results in rounds)
-    for entry, results in zip(entries, zip(*rounds, strict=True), strict=True) if report else ():
-        low, median, high = statistics.quantiles(seconds for seconds, _ in results)
-        timing = f"{median * 1e3:.1f} ±{(high - low) / median * 50:.0f}%"
-        peak = statistics.median(peak for _, peak in results) / 1e6
-        work, ratio = (title, "") if entry is entries[0] else ("", f"{median / ours:.2f}x")
-        print(f"| {work} | {entry.name} | {timing} | {peak:.0f} | {ratio} |", flush=True)
+    times = [[seconds for seconds, _ in results] for results in zip(*rounds, strict=True)]
+    low, ours, high = statistics.quantiles(times[0])
+    peak = statistics.median(results[0][1] for results in rounds) / 1e6
+    ratios = ", ".join(
+        f"{entry.name} {statistics.median(seconds) / ours:.2f}x"
+        for entry, seconds in zip(entries[1:], times[1:], strict=True)
+    )
+    timing = f"{ours * 1e3:.1f} ±{(high - low) / ours * 50:.0f}%"
+    if report:
+        print(f"| {title} | {timing} | {peak:.0f} | {ratios} |", flush=True)
+
+
+def note(title: str, text: str) -> None:
+    print(f"| {title} | | | {text} |", flush=True)
 
 
 def heading(title: str) -> None:
-    print(f"\n### {title}\n\n| Work | By | ms | Peak MB | Our speed |\n|---|---|--:|--:|--:|")
+    print(f"\n### {title}\n\n| Work | Our ms | Our peak MB | Their time over ours |")
+    print("|---|--:|--:|---|")

@@ -69,20 +69,9 @@ use engine::Engine;
 #[derive(Clone)]
 pub struct Store {
     engine: Arc<Engine>,
-    background: Arc<Handles>,
-}
-
-/// The background saves, as the store's clones share them. The saving thread and the pending saves
-/// hold the inner reference, so this is dropped with the last clone.
-#[derive(Default)]
-struct Handles(Arc<Background>);
-
-impl std::ops::Deref for Handles {
-    type Target = Arc<Background>;
-
-    fn deref(&self) -> &Arc<Background> {
-        &self.0
-    }
+    background: Arc<Background>,
+    /// Counts the clones alone: the saving thread and the pending saves also hold `background`.
+    clones: Option<Arc<()>>,
 }
 
 impl Store {
@@ -151,10 +140,12 @@ impl Store {
     }
 }
 
-impl Drop for Handles {
+impl Drop for Store {
     fn drop(&mut self) {
-        self.wait();
-        self.print_failures();
+        if self.clones.take().and_then(Arc::into_inner).is_some() {
+            self.background.wait();
+            self.background.print_failures();
+        }
     }
 }
 

@@ -112,6 +112,9 @@ impl StoreOptions {
 
     /// The bytes that snapshots of background saves may hold, past which
     /// [`Store::save_async`] waits. One save is always let in. Default: 1 GiB.
+    ///
+    /// A store with [deltas](Self::delta) keeps as much again of the last step's values, so that the
+    /// next save need not decode their chains.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.memory_budget = bytes;
         self
@@ -152,7 +155,11 @@ impl StoreOptions {
     pub(crate) fn open_on(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<Store> {
         let engine = self.engine(directory, path)?;
         if self.create { engine.log.create_if_missing() } else { engine.log.view().map(drop) }?;
-        Ok(Store { engine: Arc::new(engine), background: Arc::default() })
+        Ok(Store {
+            engine: Arc::new(engine),
+            background: Arc::default(),
+            clones: Some(Arc::default()),
+        })
     }
 
     pub(super) fn engine(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<Engine> {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use parablob::{Blob, DType, Retention, State, Store, Value};
 
+use crate::codecs::{features, training_step};
 use crate::support::*;
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -75,4 +76,28 @@ fn a_store_of_format_1_opens_whole_and_can_be_continued() {
     assert_eq!(store.prune(&Retention::new().last(1)).unwrap().pruned, [1, 3]);
     assert_same(&step(2), &store.open_step(2).unwrap());
     assert!(store.verify().unwrap().is_whole());
+}
+
+#[test]
+fn a_store_with_the_later_codecs_opens_whole() {
+    let store = Store::open(fixture("format-1-codecs")).unwrap();
+    for number in 0..3 {
+        assert_same(&training_step(number, 40_001), &store.open_step(number as u64).unwrap());
+    }
+    assert!(store.verify().unwrap().is_whole());
+    let last = fixture("format-1-codecs").join(names_in(store.path()).pop().unwrap());
+    assert_eq!(features(&std::fs::read(last).unwrap()).len(), 3);
+}
+
+#[test]
+#[ignore]
+fn make_it() {
+    let store = parablob::StoreOptions::new()
+        .compress(true)
+        .delta(true)
+        .open(fixture("format-1-codecs"))
+        .unwrap();
+    for number in 0..3 {
+        store.save(number as u64, &training_step(number, 40_001)).unwrap();
+    }
 }

@@ -5,6 +5,7 @@ mod blobs;
 mod borrowed;
 mod builders;
 mod cli;
+mod codecs;
 mod convert;
 #[cfg(target_os = "linux")]
 mod costs;
