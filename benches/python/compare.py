@@ -17,8 +17,8 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from convert import convert
-from peers import LOADERS, SAVERS, Disk, Tensors, zipnn
 from history import history
+from peers import LOADERS, SAVERS, Disk, Tensors, zipnn
 from race import Entry, evict, heading, measured, note, race, remove, size_of, warm
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]

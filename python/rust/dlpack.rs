@@ -9,12 +9,9 @@ use dlpark::ffi::{
 use dlpark::metadata::Dynamic;
 use dlpark::tensor::TensorRef;
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use parablob::{AnyBlob, DType, DType::*, Error, ErrorKind, LazyBlob};
-use pyo3::IntoPyObjectExt;
+use parablob::{AnyBlob, DType, DType::*, Error, ErrorKind};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
-
-use crate::errors::Raise;
+use pyo3::types::PyCapsule;
 
 /// DLPack's code for each type. The bits come from the type itself.
 const CODES: [(u8, &[DType]); 12] = [
@@ -94,6 +91,14 @@ impl Borrowed {
         })
     }
 
+    /// The same bytes as another type of their width.
+    pub fn retyped(self, dtype: Option<DType>) -> parablob::Result<Self> {
+        match dtype.unwrap_or(self.dtype) {
+            dtype if dtype.bits() == self.dtype.bits() => Ok(Self { dtype, ..self }),
+            dtype => Err(unsupported(&format!("{dtype} is not as wide as {}", self.dtype))),
+        }
+    }
+
     /// The capsule stays unconsumed, and so frees the tensor when the blob lets go of it.
     pub fn into_blob(self, capsule: &Bound<'_, PyCapsule>) -> parablob::Result<AnyBlob> {
         // SAFETY: the capsule keeps the memory alive, and only a writable tensor is loaded into.
@@ -110,61 +115,21 @@ fn described(dtype: DType) -> Option<DLDataType> {
     Some(DLDataType { code: DLDataTypeCode(*code), bits: dtype.bits() as u8, lanes })
 }
 
-/// Loaded values, which a framework takes over through DLPack.
-#[pyclass(frozen, module = "parablob._native")]
-pub struct Buffer {
-    values: AnyBlob,
-    /// The values are row-major. These are the strides that the framework should give them.
-    #[pyo3(get)]
-    strides: Option<Vec<usize>>,
-}
-
-impl Buffer {
-    pub fn read(blob: &LazyBlob) -> parablob::Result<Self> {
-        Ok(Self { values: blob.read()?, strides: blob.strides().map(<[_]>::to_vec) })
-    }
-
-    fn export<M: ManagedTensorBase>(&self) -> parablob::Result<Managed<M>> {
-        let dtype = self.values.dtype();
-        let mut shape = self.values.shape().to_vec();
-        let refusal = unsupported(&format!("no tensor can hold {dtype}{shape:?}"));
-        let is_whole = dtype != F4 || shape.last().is_some_and(|last| last % 2 == 0);
-        let described = described(dtype).filter(|_| is_whole).ok_or_else(|| refusal.clone())?;
-        shape.last_mut().into_iter().for_each(|last| *last /= usize::from(described.lanes));
-        let data = self.values.cpu_data()?.as_ptr().cast_mut().cast();
-        let prepared = Dynamic::compact(shape).prepare_as::<M>().map_err(|_| refusal)?;
-        let mut tensor = prepared.initialize(Box::new(self.values.alias()));
-        tensor.set_data(if self.values.size() == 0 { null_mut() } else { data });
-        tensor.set_dtype(described).set_device(DLDevice::CPU);
-        // SAFETY: the alias keeps the values alive, and is never viewed, so they never move. They are
-        // the blob's own, or a private mapping, so their new owner may write them.
-        Ok(unsafe { tensor.finish() })
-    }
-}
-
-#[pymethods]
-impl Buffer {
-    #[getter]
-    fn dtype(&self) -> &'static str {
-        self.values.dtype().name()
-    }
-
-    fn __dlpack_device__(&self) -> (u32, u32) {
-        (DLDeviceType::CPU.0, 0)
-    }
-
-    #[pyo3(signature = (*, max_version = None, **_others))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        max_version: Option<(u32, u32)>,
-        _others: Option<&Bound<'py, PyDict>>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        match max_version {
-            Some((1.., _)) => {
-                self.export::<DLManagedTensorVersioned>().raise()?.into_bound_py_any(py)
-            }
-            _ => self.export::<DLManagedTensor>().raise()?.into_bound_py_any(py),
-        }
-    }
+/// Hands loaded values over to a framework, as `dtype`, which has their type's width.
+pub fn export<M: ManagedTensorBase>(values: AnyBlob, dtype: DType) -> parablob::Result<Managed<M>> {
+    let mut shape = values.shape().to_vec();
+    let refusal = unsupported(&format!("no tensor can hold {}{shape:?}", values.dtype()));
+    let is_whole = dtype != F4 || shape.last().is_some_and(|last| last % 2 == 0);
+    let fits = is_whole && dtype.bits() == values.dtype().bits();
+    let described = described(dtype).filter(|_| fits).ok_or_else(|| refusal.clone())?;
+    shape.last_mut().into_iter().for_each(|last| *last /= usize::from(described.lanes));
+    let data = values.cpu_data()?.as_ptr().cast_mut().cast();
+    let data = if values.size() == 0 { null_mut() } else { data };
+    let prepared = Dynamic::compact(shape).prepare_as::<M>().map_err(|_| refusal)?;
+    let mut tensor = prepared.initialize(Box::new(values));
+    tensor.set_data(data);
+    tensor.set_dtype(described).set_device(DLDevice::CPU);
+    // SAFETY: the tensor keeps the blob alive, which is never viewed, so the values never move. They
+    // are the blob's own, or a private mapping, so their new owner may write them.
+    Ok(unsafe { tensor.finish() })
 }

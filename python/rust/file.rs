@@ -1,17 +1,21 @@
 //! Saving a file, and reading an open checkpoint.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use parablob::{Checkpoint, Format, LazyBlob, Limits, OpenOptions, SaveOptions, State, Value};
+use parablob::{Change, Checkpoint, Format, LazyBlob, OpenOptions, SaveOptions, State, Value};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 
+use crate::buffer::{Bounds, slice};
 use crate::errors::Raise;
-use crate::from_python::{ChosenLimits, Encoder, to_state};
+use crate::from_python::{ChosenLimits, to_state};
+use crate::stream::Stream;
 use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
+
+/// The tags that a part of a blob keeps, since they choose its framework.
+const ARRAYS: [&str; 3] = ["numpy.ndarray", "numpy.ml_dtypes", "parablob.jax.array"];
 
 #[derive(FromPyObject)]
 pub struct SaveSettings {
@@ -22,12 +26,19 @@ pub struct SaveSettings {
     limits: ChosenLimits,
 }
 
+#[derive(FromPyObject)]
+pub enum Place {
+    Path(PathBuf),
+    /// A file object, and a name for it.
+    Stream(Py<PyAny>, PathBuf),
+}
+
 /// Returns the warnings.
 #[pyfunction]
 pub fn save(
     object: &Bound<'_, PyAny>,
     hook: &Bound<'_, PyAny>,
-    path: PathBuf,
+    place: Place,
     settings: SaveSettings,
 ) -> PyResult<Vec<String>> {
     let SaveSettings { format, metadata, compress, durable, limits } = settings;
@@ -38,19 +49,48 @@ pub fn save(
     let options =
         SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
     interruptible(object.py(), || {
-        let Some(format) = format else { return options.save_with_warnings(&state, path) };
-        let left_out = options.export(&state, path, format)?.left_out;
-        let warning = || format!("{format} cannot hold these, so they are left out: {left_out:?}");
+        let left_out = match (place, format) {
+            (Place::Path(path), None) => return options.save_with_warnings(&state, path),
+            (Place::Path(path), Some(format)) => options.export(&state, path, format),
+            (Place::Stream(file, _), _) => {
+                options.export_to(&state, Stream(file), format.unwrap_or(Format::Pblob))
+            }
+        }?
+        .left_out;
+        let warning =
+            || format!("the format cannot hold these, so they are left out: {left_out:?}");
         Ok(Vec::from_iter((!left_out.is_empty()).then(warning)))
     })
 }
 
-/// A box, as a start and an end on each of the first axes.
-type Bounds = Vec<(usize, usize)>;
+/// Each name under which two files differ, how, and for elements their count, greatest and mean
+/// difference.
+#[pyfunction]
+pub fn diff(
+    a: &Bound<'_, File>,
+    b: &File,
+) -> PyResult<Vec<(String, &'static str, (u64, f64, f64))>> {
+    let first = &a.get().checkpoint;
+    let found = interruptible(a.py(), || parablob::diff(first, &b.checkpoint))?;
+    let described = found.into_iter().map(|difference| {
+        let kind = match difference.change {
+            Change::Elements { count, max, mean, .. } => {
+                return (difference.name, "elements", (count, max, mean));
+            }
+            Change::Presence if difference.a.is_some() => "removed",
+            Change::Presence => "added",
+            Change::Form => "form",
+            Change::Version => "version",
+            _ => "value",
+        };
+        (difference.name, kind, Default::default())
+    });
+    Ok(described.collect())
+}
 
 #[pyclass(frozen, module = "parablob._native")]
 pub struct File {
-    checkpoint: Checkpoint,
+    pub checkpoint: Checkpoint,
 }
 
 impl File {
@@ -60,10 +100,9 @@ impl File {
 
     fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
         let Some(bounds) = bounds else { return self.checkpoint.value(name).cloned() };
-        let ranges: Vec<Range<_>> = bounds.into_iter().map(|(start, end)| start..end).collect();
-        let slice = self.checkpoint.get::<LazyBlob>(name)?.slice(&ranges)?;
+        let slice = slice(&self.checkpoint.get(name)?, bounds)?;
         Ok(match self.checkpoint.value(name)? {
-            Value::Tagged(tag, _) if tag == "numpy.ndarray" => Value::tagged(tag, slice),
+            Value::Tagged(tag, _) if ARRAYS.contains(&&tag[..]) => Value::tagged(tag, slice),
             _ => slice.into(),
         })
     }
@@ -72,10 +111,10 @@ impl File {
 #[pymethods]
 impl File {
     #[new]
-    #[pyo3(signature = (path, *, format, verify, mmap, limits))]
+    #[pyo3(signature = (place, *, format, verify, mmap, limits))]
     fn new(
         py: Python<'_>,
-        path: PathBuf,
+        place: Place,
         format: Option<&str>,
         verify: bool,
         mmap: bool,
@@ -87,15 +126,23 @@ impl File {
             OpenOptions::new().verify(verify).limits(limits.0).progress(&progress),
             OpenOptions::format,
         );
-        let opened = py.detach(|| {
-            if mmap {
-                // SAFETY: `load` passes on to its caller the rule that a mapped file must not change.
-                unsafe { options.open_mapped(path) }
-            } else {
-                options.open(path)
-            }
-        });
-        Ok(Self { checkpoint: opened.raise()? })
+        let checkpoint = interruptible(py, || match place {
+            // SAFETY: `load` passes on to its caller the rule that a mapped file must not change.
+            Place::Path(path) if mmap => unsafe { options.open_mapped(path) },
+            Place::Path(path) => options.open(path),
+            Place::Stream(file, name) => options.open_reader(Stream(file), name),
+        })?;
+        Ok(Self { checkpoint })
+    }
+
+    #[getter]
+    fn path(&self) -> &OsStr {
+        self.checkpoint.path().as_os_str()
+    }
+
+    #[getter]
+    fn step(&self) -> Option<u64> {
+        self.checkpoint.step()
     }
 
     #[getter]
@@ -163,51 +210,14 @@ impl File {
         )
     }
 
-    /// Fills tensors by name. Returns the names that are missing, and those that are unused.
-    #[pyo3(signature = (targets, *, strict))]
-    fn load_into<'py>(
+    /// The tree, or one named part of it, with its buffers unread.
+    #[pyo3(signature = (hook, name = None))]
+    fn tree<'py>(
         &self,
-        py: Python<'py>,
-        targets: Vec<(String, Bound<'py, PyCapsule>)>,
-        strict: bool,
-    ) -> PyResult<(Vec<String>, Vec<String>)> {
-        let none = py.None().into_bound(py);
-        let mut encoder = Encoder::new(&none, Limits::default());
-        let blobs =
-            targets.into_iter().map(|(name, capsule)| Ok((name, encoder.blob(&capsule, true)?)));
-        let mut blobs = blobs.collect::<parablob::Result<Vec<_>>>().raise()?;
-        let targets = blobs.iter_mut().map(|(name, blob)| (&*name, blob));
-        let report = interruptible(py, || {
-            if strict {
-                self.checkpoint.load_into(targets).map(|()| Default::default())
-            } else {
-                self.checkpoint.load_matching(targets)
-            }
-        });
-        report.map(|report| (report.missing, report.unused))
-    }
-
-    /// Fills each tensor with a box of a saved one, all in one parallel pass.
-    fn load_boxes<'py>(
-        &self,
-        py: Python<'py>,
-        targets: Vec<(String, Bounds, Bound<'py, PyCapsule>)>,
-    ) -> PyResult<()> {
-        let none = py.None().into_bound(py);
-        let mut encoder = Encoder::new(&none, Limits::default());
-        let mut boxes = State::new();
-        let mut blobs = Vec::new();
-        for (name, bounds, capsule) in targets {
-            let label = if boxes.value(&name).is_ok() {
-                format!("{name}#{}", blobs.len())
-            } else {
-                name.clone()
-            };
-            self.sliced(&name, Some(bounds))
-                .and_then(|slice| boxes.insert(&label, slice))
-                .raise()?;
-            blobs.push((label, encoder.blob(&capsule, true).raise()?));
-        }
-        interruptible(py, || boxes.load_into(blobs.iter_mut().map(|(name, blob)| (&*name, blob))))
+        hook: &Bound<'py, PyAny>,
+        name: Option<&str>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let part = name.map_or(Ok(self.checkpoint.root()), |name| self.checkpoint.value(name));
+        to_object(part.raise()?, hook)
     }
 }

@@ -5,48 +5,19 @@ use std::collections::HashMap;
 use parablob::{
     AnyBlob, DType, Error, ErrorKind, Int, Key, LazyBlob, Limits, Map, State, Value, escape,
 };
-use pyo3::exceptions::{PyException, PyTypeError};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyCapsule, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
+use crate::buffer::{Buffer, with_strides};
 use crate::dlpack::Borrowed;
 use crate::errors::{Raise, exception};
+use crate::tagged::Tagged;
 
 pub const TUPLE: &str = "tuple";
 /// These two are kinds of value in a file, and tags only on their way to and from Python.
 pub const PER_RANK: &str = "parablob.per_rank";
 const OWN: &str = "parablob.own";
-
-/// A value under a type name. A name that nothing is registered for loads as one of these.
-#[pyclass(frozen, get_all, module = "parablob")]
-pub struct Tagged {
-    tag: String,
-    value: Py<PyAny>,
-}
-
-#[pymethods]
-impl Tagged {
-    #[new]
-    fn new(tag: String, value: Py<PyAny>) -> Self {
-        Self { tag, value }
-    }
-
-    fn __eq__(&self, other: &Bound<'_, Self>) -> PyResult<bool> {
-        Ok(self.tag == other.get().tag && self.value.bind(other.py()).eq(&other.get().value)?)
-    }
-
-    fn __hash__(&self, py: Python<'_>) -> PyResult<isize> {
-        (&self.tag).into_pyobject(py)?.hash()
-    }
-
-    fn __getnewargs__(&self) -> (&str, &Py<PyAny>) {
-        (&self.tag, &self.value)
-    }
-
-    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(format!("Tagged({:?}, {})", self.tag, self.value.bind(py).repr()?))
-    }
-}
 
 /// One rank's boxes of a tensor: the whole shape, and each box's origin and values.
 #[pyclass(frozen, module = "parablob._native")]
@@ -63,18 +34,25 @@ impl Boxes {
     }
 }
 
-/// Row-major values, and the strides that their owner has for them.
+/// Row-major values in host memory. `strides` are those that their owner has for them, and
+/// `dtype` is their type where DLPack was told another of its width.
 #[pyclass(frozen, module = "parablob._native")]
-pub struct Strided {
+pub struct Memory {
     values: Py<PyCapsule>,
-    strides: Vec<usize>,
+    strides: Option<Vec<usize>>,
+    dtype: Option<DType>,
 }
 
 #[pymethods]
-impl Strided {
+impl Memory {
     #[new]
-    fn new(values: Py<PyCapsule>, strides: Vec<usize>) -> Self {
-        Self { values, strides }
+    #[pyo3(signature = (values, strides = None, dtype = None))]
+    fn new(
+        values: Py<PyCapsule>,
+        strides: Option<Vec<usize>>,
+        dtype: Option<&str>,
+    ) -> PyResult<Self> {
+        Ok(Self { values, strides, dtype: dtype.map(str::parse).transpose().raise()? })
     }
 }
 
@@ -199,12 +177,18 @@ impl<'a, 'py> Encoder<'a, 'py> {
         Err(Error::new(ErrorKind::Limit, message))
     }
 
+    /// A blob over a capsule, or over a [`Memory`].
     pub fn blob(
         &mut self,
-        capsule: &Bound<'py, PyCapsule>,
+        object: &Bound<'py, PyAny>,
         must_be_writable: bool,
     ) -> parablob::Result<AnyBlob> {
-        let tensor = Borrowed::from_capsule(capsule)?;
+        let (capsule, dtype) = match (object.cast_exact::<Memory>(), object.cast_exact()) {
+            (Ok(memory), _) => (memory.get().values.bind(object.py()), memory.get().dtype),
+            (_, Ok(capsule)) => (capsule, None),
+            _ => return Err(Error::new(ErrorKind::InvalidInput, "this is not host memory")),
+        };
+        let tensor = Borrowed::from_capsule(capsule)?.retyped(dtype)?;
         if must_be_writable && !tensor.is_writable {
             return Err(Error::new(ErrorKind::InvalidInput, "the array is read-only"));
         }
@@ -238,19 +222,10 @@ impl<'a, 'py> Encoder<'a, 'py> {
     }
 
     fn container(&mut self, object: &Bound<'py, PyAny>) -> Result<Value, Failure> {
-        Ok(if let Ok(capsule) = object.cast_exact::<PyCapsule>() {
-            self.blob(capsule, false)?.into()
+        Ok(if object.is_exact_instance_of::<PyCapsule>() {
+            self.blob(object, false)?.into()
         } else if let Ok(dict) = object.cast_exact::<PyDict>() {
-            self.count(dict.len(), 0)?;
-            let mut map = Map::new();
-            // A copy, since a hook may let another thread change the dict.
-            for (key, item) in dict.copy()?.iter() {
-                self.count(0, text_length(&key)?)?;
-                let key = key_of(&key, 0)?;
-                let value = self.value(&item).map_err(|failure| failure.under(&key))?;
-                map.insert(key, value)?;
-            }
-            map.into()
+            self.map(dict)?
         } else if let Ok(list) = object.cast_exact::<PyList>() {
             Value::List(self.items(list.iter())?)
         } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
@@ -261,12 +236,10 @@ impl<'a, 'py> Encoder<'a, 'py> {
                 (OWN, value) => Value::of_this_rank(value),
                 (tag, value) => Value::tagged(tag, value),
             }
-        } else if let Ok(strided) = object.cast_exact::<Strided>() {
-            let Strided { values, strides } = strided.get();
-            let mut blob = LazyBlob::from(&self.blob(values.bind(object.py()), false)?);
-            // A view with gaps or repeats comes back row-major.
-            drop(blob.set_strides(strides));
-            blob.into()
+        } else if let Ok(memory) = object.cast_exact::<Memory>() {
+            with_strides(LazyBlob::from(&self.blob(object, false)?), &memory.get().strides).into()
+        } else if let Ok(buffer) = object.cast_exact::<Buffer>() {
+            buffer.get().blob.clone().into()
         } else if let Ok(boxes) = object.cast_exact::<Boxes>() {
             let mut blobs = Vec::<(_, LazyBlob)>::new();
             for (origin, tensor) in &boxes.get().boxes {
@@ -279,6 +252,27 @@ impl<'a, 'py> Encoder<'a, 'py> {
         } else {
             self.value(&self.hook.call1((object,))?)?
         })
+    }
+
+    fn map(&mut self, dict: &Bound<'py, PyDict>) -> Result<Value, Failure> {
+        self.count(dict.len(), 0)?;
+        // A copy, since a hook may let another thread change the dict.
+        let entries = dict.copy()?;
+        let mut keys = Vec::with_capacity(entries.len());
+        for (key, _) in entries.iter() {
+            self.count(0, text_length(&key)?)?;
+            match key_of(&key, 0)? {
+                Some(key) => keys.push(key),
+                // The hook has a form for dicts with other keys.
+                None => return self.value(&self.hook.call1((entries,))?),
+            }
+        }
+        let mut map = Map::new();
+        for (key, (_, item)) in keys.into_iter().zip(entries.iter()) {
+            let value = self.value(&item).map_err(|failure| failure.under(&key))?;
+            map.insert(key, value)?;
+        }
+        Ok(map.into())
     }
 
     fn items(
@@ -307,7 +301,9 @@ fn text_length(object: &Bound<'_, PyAny>) -> PyResult<usize> {
 /// Only the exact types, since a subclass would come back as its base.
 fn scalar(object: &Bound<'_, PyAny>) -> PyResult<Option<Key>> {
     Ok(Some(if let Ok(text) = object.cast_exact::<PyString>() {
-        Key::Str(text.to_str()?.into())
+        // A lone surrogate is not UTF-8.
+        let Ok(text) = text.to_str() else { return Ok(None) };
+        Key::Str(text.into())
     } else if object.is_none() {
         Key::Null
     } else if let Ok(flag) = object.cast_exact::<PyBool>() {
@@ -337,27 +333,25 @@ fn is_numpy_scalar(object: &Bound<'_, PyAny>) -> PyResult<bool> {
         && "biufSU".contains(&object.getattr("dtype")?.getattr("kind")?.extract::<String>()?))
 }
 
-fn key_of(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Key> {
+/// `None` for an object that a map cannot have as a key.
+fn key_of(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Option<Key>> {
     match (scalar(object)?, object.cast_exact::<PyTuple>()) {
-        (Some(key), _) => Ok(key),
-        (_, Ok(tuple)) if depth < Limits::default().nesting => tuple
-            .iter()
-            .map(|item| key_of(&item, depth + 1))
-            .collect::<PyResult<_>>()
-            .map(Key::List),
-        // NumPy's scalars are the same keys as the Python values that they equal.
-        _ if depth < Limits::default().nesting && is_numpy_scalar(object)? => {
-            key_of(&object.call_method0("item")?, depth + 1)
+        (Some(key), _) => Ok(Some(key)),
+        _ if depth >= Limits::default().nesting => Ok(None),
+        (_, Ok(tuple)) => {
+            let keys = tuple.iter().map(|item| key_of(&item, depth + 1));
+            Ok(keys.collect::<PyResult<Option<_>>>()?.map(Key::List))
         }
-        _ => Err(PyTypeError::new_err(format!(
-            "a key of the type {} cannot be saved",
-            object.get_type().name()?
-        ))),
+        // NumPy's scalars are the same keys as the Python values that they equal.
+        _ if is_numpy_scalar(object)? => key_of(&object.call_method0("item")?, depth + 1),
+        _ => Ok(None),
     }
 }
 
 /// A key as it appears in a flat name.
 #[pyfunction]
 pub fn flat_part(key: &Bound<'_, PyAny>) -> PyResult<String> {
-    key_of(key, 0).map(|key| key.to_string())
+    let found = key_of(key, 0)?.map(|key| key.to_string());
+    let message = || format!("the key {key:?} cannot be part of a flat name");
+    found.ok_or_else(|| Error::new(ErrorKind::Unsupported, message())).raise()
 }

@@ -1,5 +1,6 @@
 //! The native half of the Python package: it converts, and calls the library.
 
+mod buffer;
 mod dlpack;
 mod errors;
 mod file;
@@ -7,23 +8,27 @@ mod from_python;
 mod pending;
 mod process;
 mod store;
+mod stream;
+mod tagged;
 mod to_python;
 mod waiting;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::dlpack::Buffer;
+    use crate::buffer::{Buffer, decode, fill};
     #[pymodule_export]
-    use crate::file::{File, save};
+    use crate::file::{File, diff, save};
     #[pymodule_export]
-    use crate::from_python::{Boxes, Strided, Tagged, flat_part};
+    use crate::from_python::{Boxes, Memory, flat_part};
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]
     use crate::process::fail_at_exit;
     #[pymodule_export]
     use crate::store::{Store, repair};
+    #[pymodule_export]
+    use crate::tagged::Tagged;
 
     #[allow(non_upper_case_globals)]
     #[pymodule_export]

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
-    Error, ErrorKind, Goal, Limits, NewStep, Repair, Resumed, Retention, Saved, Step, StoreOptions,
+    Error, ErrorKind, Goal, Limits, NewStep, Repair, Resumed, Retention, Saved, State, Step,
+    StoreOptions,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -34,12 +35,16 @@ struct Best {
     count: usize,
 }
 
+fn goal(higher_is_better: bool) -> Goal {
+    if higher_is_better { Goal::Max } else { Goal::Min }
+}
+
 impl From<Rules> for Retention {
     fn from(Rules { last, every, best }: Rules) -> Self {
         let rules = last.into_iter().fold(Self::new(), Self::last);
         let rules = every.into_iter().fold(rules, Self::every);
         best.into_iter().fold(rules, |rules, Best { metric, higher_is_better, count }| {
-            rules.best(metric, if higher_is_better { Goal::Max } else { Goal::Min }, count)
+            rules.best(metric, goal(higher_is_better), count)
         })
     }
 }
@@ -61,6 +66,7 @@ struct Settings {
 struct Label {
     step: u64,
     metrics: BTreeMap<String, f64>,
+    metadata: BTreeMap<String, String>,
     replace: bool,
     pin: bool,
 }
@@ -126,6 +132,14 @@ impl<T> ResumedFields<T> {
     }
 }
 
+/// The arguments of Python's `Verification`.
+#[derive(IntoPyObject)]
+struct VerificationFields {
+    steps: BTreeMap<u64, Vec<String>>,
+    roots: Vec<String>,
+    strays: Vec<String>,
+}
+
 /// Why a step did not load.
 #[derive(FromPyObject)]
 struct Loss {
@@ -149,6 +163,17 @@ impl Store {
             Some(store) => Ok(store.clone()),
             empty => Ok(empty.insert(Arc::new(self.options.open(&self.path).raise()?)).clone()),
         }
+    }
+
+    fn labelled(
+        &self,
+        object: &Bound<'_, PyAny>,
+        hook: &Bound<'_, PyAny>,
+        label: &Label,
+    ) -> PyResult<State> {
+        let mut state = to_state(object, hook, self.limits)?;
+        state.metadata_mut().clone_from(&label.metadata);
+        Ok(state)
     }
 
     fn with<T: Send>(
@@ -196,7 +221,7 @@ impl Store {
         hook: &Bound<'_, PyAny>,
         label: Label,
     ) -> PyResult<SavedFields> {
-        let state = to_state(object, hook, self.limits)?;
+        let state = self.labelled(object, hook, &label)?;
         let store = self.handle()?;
         let progress = progress();
         let step = NewStep::from(label).progress(&progress);
@@ -209,9 +234,9 @@ impl Store {
         hook: &Bound<'_, PyAny>,
         label: Label,
     ) -> PyResult<Pending> {
-        let state = to_state(object, hook, self.limits)?;
-        let pending = self.with(object.py(), |store| store.save_async(label, &state))?;
-        Ok(pending.into())
+        let state = self.labelled(object, hook, &label)?;
+        let store = self.handle()?;
+        Ok(interruptible(object.py(), || store.save_async(label, &state))?.into())
     }
 
     #[pyo3(signature = (object, hook, *, step, rank, ranks))]
@@ -307,6 +332,31 @@ impl Store {
     #[pyo3(signature = (step, *, pinned))]
     fn pin(&self, py: Python<'_>, step: u64, pinned: bool) -> PyResult<()> {
         self.with(py, |store| store.pin(step, pinned))
+    }
+
+    fn set_metrics(
+        &self,
+        py: Python<'_>,
+        step: u64,
+        metrics: BTreeMap<String, f64>,
+    ) -> PyResult<()> {
+        self.with(py, |store| store.set_metrics(step, metrics))
+    }
+
+    #[pyo3(signature = (metric, *, higher_is_better))]
+    fn best(
+        &self,
+        py: Python<'_>,
+        metric: &str,
+        higher_is_better: bool,
+    ) -> PyResult<Option<StepFields>> {
+        self.with(py, |store| Ok(store.best(metric, goal(higher_is_better))?.map(Step::into)))
+    }
+
+    fn verify(&self, py: Python<'_>) -> PyResult<VerificationFields> {
+        let found = self.reading(py, parablob::Store::verify)?;
+        let steps = found.steps.iter().map(|(step, damage)| (step.step, texts(damage))).collect();
+        Ok(VerificationFields { steps, roots: texts(&found.roots), strays: texts(&found.strays) })
     }
 
     fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<Vec<String>> {

@@ -1,4 +1,4 @@
-//! A loaded state tree to Python objects. A hook makes the tensors and the tagged values.
+//! A state tree to Python objects. A hook makes the tensors and the tagged values.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyInt, PyList, PyTuple};
 
-use crate::dlpack::Buffer;
+use crate::buffer::Buffer;
 use crate::errors::{Raise, exception};
 use crate::from_python::{PER_RANK, TUPLE, signed};
 
@@ -39,9 +39,9 @@ impl<'a, 'py> Decoder<'a, 'py> {
 
     fn convert(&mut self, value: &'a Value) -> PyResult<Bound<'py, PyAny>> {
         let py = self.hook.py();
-        let buffer = |blob: &LazyBlob| Buffer::read(blob).raise();
+        let buffer = |blob: &LazyBlob| Buffer::from(blob.clone());
         match value {
-            Value::Blob(blob) => self.hook.call1((py.None(), buffer(blob)?)),
+            Value::Blob(blob) => self.hook.call1((py.None(), buffer(blob))),
             Value::List(items) => PyList::new(py, self.items(items)?)?.into_bound_py_any(py),
             Value::PerRank(items) => self.hook.call1((PER_RANK, self.items(items)?)),
             Value::Map(map) => {
@@ -65,7 +65,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
                     PyTuple::new(py, self.items(items)?)?.into_bound_py_any(py)
                 }
                 // The tag may choose the framework.
-                Value::Blob(blob) => self.hook.call1((tag, buffer(blob)?)),
+                Value::Blob(blob) => self.hook.call1((tag, buffer(blob))),
                 inner => self.hook.call1((tag, self.convert(inner)?)),
             },
             scalar => key_object(py, &scalar.clone().try_into().raise()?),

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
-use parablob::Progress;
+use parablob::{Error, ErrorKind, Progress};
 use pyo3::prelude::*;
 
 use crate::errors::Raise;
@@ -48,4 +48,18 @@ pub fn interruptible<T: Send>(
         Watch::Raised(interruption) => Err(interruption),
         _ => outcome.raise(),
     }
+}
+
+/// Runs Python in the midst of [`interruptible`] work, on any of its threads. An exception fails
+/// the work; on the calling thread, where Ctrl-C lands, it is raised as it is.
+pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> parablob::Result<T> {
+    Python::attach(|py| {
+        call(py).map_err(|exception| {
+            let error = Error::new(ErrorKind::Io, exception.to_string());
+            if WATCH.with_borrow(|watch| matches!(watch, Watch::LookedAt(_))) {
+                WATCH.set(Watch::Raised(exception));
+            }
+            error
+        })
+    })
 }

@@ -1,17 +1,16 @@
 //! A file that is open for reading.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::base::error::{Error, IoContext, Result, ensure};
-use crate::flow::MayMap;
-use crate::flow::Scratch;
-use crate::flow::Wanted;
+use crate::base::sync::lock;
+use crate::flow::{MayMap, Scratch, Wanted};
 use crate::memory::{HostBuffer, resize_buffer};
 
 pub(crate) trait ReadFile: Send + Sync {
@@ -34,6 +33,17 @@ impl ReadFile for bytes::Bytes {
             self.get(offset..offset + to.len()).ok_or(io::ErrorKind::UnexpectedEof)?,
         );
         Ok(())
+    }
+}
+
+/// A user's stream, and where in it the file starts.
+struct Stream<R>(Mutex<R>, u64);
+
+impl<R: Read + Seek + Send> ReadFile for Stream<R> {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
+        let mut reader = lock(&self.0);
+        reader.seek(SeekFrom::Start(self.1 + offset as u64))?;
+        reader.read_exact(to)
     }
 }
 
@@ -65,6 +75,17 @@ impl Input {
     pub fn from_bytes(bytes: bytes::Bytes, path: impl Into<PathBuf>) -> Self {
         let len = bytes.len();
         Self::new(Box::new(bytes), len, path.into())
+    }
+
+    pub fn from_reader(
+        mut reader: impl Read + Seek + Send + 'static,
+        path: PathBuf,
+    ) -> Result<Self> {
+        let mut ends = || Ok((reader.stream_position()?, reader.seek(SeekFrom::End(0))?));
+        let ends: io::Result<_> = ends();
+        let (start, end) = ends.cannot("seek").map_err(|error| error.in_file(&path))?;
+        let len = end.saturating_sub(start) as usize;
+        Ok(Self::new(Box::new(Stream(Mutex::new(reader), start)), len, path))
     }
 
     /// Maps a local file that was just opened, if the user has allowed that.

@@ -114,10 +114,14 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
     blobs.iter().map(memory_of).collect()
 }
 
-/// Reads all of a blob into bytes of its size.
-pub(super) fn read_into(blob: &LazyBlob, to: &mut [u8]) -> Result<()> {
-    let readers = [BlobReader::open("", blob)?];
-    fill(load_threads(&readers, to.len()), readers.iter().zip([Destination::Host(to)]))
+/// Reads all of each blob into bytes of its size.
+pub(super) fn read_into<'a>(
+    blobs: &[Named<'_>],
+    to: impl IntoIterator<Item = &'a mut [u8], IntoIter: Send>,
+) -> Result<()> {
+    let readers = open_all(blobs.iter())?;
+    let threads = load_threads(&readers, blobs.iter().map(|(_, blob)| blob.size()).sum());
+    fill(threads, readers.iter().zip(to).map(|(reader, to)| (reader, Destination::Host(to))))
 }
 
 impl LazyBlob {
@@ -132,7 +136,7 @@ impl LazyBlob {
             .map_err(|_| err!(OutOfMemory, "cannot allocate {} bytes", self.size()))?;
         values.resize(self.count(), T::default());
         let blob = Blob::from(values);
-        read_into(self, &mut blob.untyped_alias().write_only_cpu_data()?)?;
+        read_into(&[(String::new(), self)], [&mut *blob.untyped_alias().write_only_cpu_data()?])?;
         blob.into_vec()
     }
 }

@@ -25,6 +25,7 @@ pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
 /// A snapshot of each blob. Ties stay, and memory that several blobs lead to is taken once.
 pub(crate) fn snapshot_all(blobs: &[Named<'_>], pool: &Arc<BufferPool>) -> Result<Vec<LazyBlob>> {
     let mut snapshots = Snapshots { pool, by_owner: copy_foreign(blobs, pool)? };
+    snapshots.by_owner.extend(compute(blobs, pool)?);
     blobs
         .iter()
         .map(|(name, blob)| snapshots.of(blob).map_err(|error| error.in_blob(name)))
@@ -52,6 +53,23 @@ fn copy_foreign(
     Ok(views.into_keys().zip(buffers.into_iter().map(SyncedMemory::from_host)).collect())
 }
 
+/// The values of the computed blobs, by their identities. They are asked for together too.
+fn compute(blobs: &[Named<'_>], pool: &Arc<BufferPool>) -> Result<Vec<(usize, SyncedMemory)>> {
+    let mut seen = HashSet::new();
+    let computed: Vec<_> = blobs
+        .iter()
+        .map(|(name, blob)| (name.clone(), blob.underlying()))
+        .filter(|(_, blob)| matches!(blob.backing, Backing::Computed(_)))
+        .filter(|(_, blob)| seen.insert(blob.identity()[0]))
+        .collect();
+    let sizes: Vec<_> = computed.iter().map(|(_, blob)| blob.size()).collect();
+    let mut buffers = pool.take_all(&sizes)?;
+    buffers.iter().for_each(|buffer| buffer.set_home(pool));
+    read_into(&computed, buffers.iter_mut().map(|buffer| buffer.bytes_mut()))?;
+    let owners = computed.iter().map(|(_, blob)| blob.identity()[0]);
+    Ok(owners.zip(buffers.into_iter().map(SyncedMemory::from_host)).collect())
+}
+
 struct Snapshots<'a> {
     pool: &'a Arc<BufferPool>,
     by_owner: HashMap<usize, SyncedMemory>,
@@ -71,12 +89,7 @@ impl Snapshots<'_> {
                 let memory = blob.memory()?;
                 self.once(memory.identity(), |pool| memory.snapshot(Some(pool)))?
             }
-            Backing::Computed(_) => self.once(blob.identity()[0], |pool| {
-                let mut buffer = pool.take(blob.size())?;
-                buffer.set_home(pool);
-                read_into(blob, buffer.bytes_mut())?;
-                Ok(SyncedMemory::from_host(buffer))
-            })?,
+            Backing::Computed(_) => self.by_owner[&blob.identity()[0]].alias(),
         };
         Ok(blob.in_memory(memory))
     }

@@ -6,6 +6,7 @@ mod extension;
 mod open;
 mod save;
 mod shards;
+mod step_name;
 mod writer;
 
 pub use background::PendingFile;

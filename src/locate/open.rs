@@ -1,8 +1,10 @@
 //! Opening a checkpoint of any format.
 
+use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::step_name::StepName;
 use crate::backend::{self, Directory, Input};
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::limits::Limits;
@@ -18,7 +20,7 @@ use crate::store::{Store, StoreOptions};
 /// Opens a checkpoint, whose format is told from its contents. Only its index is read.
 ///
 /// `path` may also be the folder of a Hugging Face model, or a step of a [`Store`], written
-/// `STORE@STEP` or `STORE@latest`.
+/// `STORE@STEP`, `STORE@latest` or `STORE@best:METRIC:min` (or `max`).
 ///
 /// ```
 /// # use parablob::{Blob, State};
@@ -130,15 +132,20 @@ impl OpenOptions {
         self.open_input(Input::from_bytes(bytes::Bytes::from_owner(bytes), "(memory)"), None)
     }
 
-    /// Opens `STORE@STEP` or `STORE@latest`. A file that really has such a name comes first.
+    /// Opens the file that starts at a reader's position and ends at its end. `name` is for
+    /// messages, and for the formats that are known by their extension.
+    pub fn open_reader(
+        &self,
+        reader: impl Read + Seek + Send + 'static,
+        name: impl Into<PathBuf>,
+    ) -> Result<Checkpoint> {
+        self.open_input(Input::from_reader(reader, name.into())?, None)
+    }
+
+    /// Opens `STORE@STEP` and the like. A file that really has such a name comes first.
     fn open_step(&self, path: &Path) -> Result<Option<Checkpoint>> {
-        let Some((store, step)) = path.to_str().and_then(|path| path.rsplit_once('@')) else {
-            return Ok(None);
-        };
-        if step != "latest" && step.parse::<u64>().is_err() || path.exists() {
-            return Ok(None);
-        }
-        StoreOptions::reading(&self.settings).open(store)?.open_listed(step.parse().ok()).map(Some)
+        let Some((store, step)) = StepName::split(path) else { return Ok(None) };
+        step.open(&StoreOptions::reading(&self.settings).open(store)?).map(Some)
     }
 
     fn open_input(

@@ -92,6 +92,20 @@ impl Store {
         self.edit_step(step, pin).map(drop)
     }
 
+    /// Adds figures to a step, or replaces those of the same names. The rules apply at the next save.
+    pub fn set_metrics(
+        &self,
+        step: u64,
+        metrics: impl IntoIterator<Item = (impl Into<String>, f64)>,
+    ) -> Result<()> {
+        let metrics = Vec::from_iter(metrics.into_iter().map(|(name, value)| (name.into(), value)));
+        let set = |change: &mut Change<'_>, at: usize| {
+            change.next.steps[at].info.metrics.extend(metrics.iter().cloned());
+            Ok(())
+        };
+        self.edit_step(step, set).map(drop)
+    }
+
     /// `edit` is given the step's position.
     fn edit_step(
         &self,
@@ -155,9 +169,8 @@ impl Engine {
                 return Ok(report);
             }
             change.sweep_temporaries();
-            let is_same = |(a, b): (&Entry, &Entry)| {
-                (a.info.pinned, a.is_damaged) == (b.info.pinned, b.is_damaged)
-            };
+            // As bytes, since a metric may be NaN.
+            let is_same = |(a, b): (&Entry, &Entry)| a.to_label(0) == b.to_label(0);
             if report.files == 0
                 && change.taken.is_empty()
                 && change.next.steps.iter().zip(&view.root.steps).all(is_same)

@@ -3,8 +3,9 @@
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, View, root_numbers};
+use super::retention::best_of;
 use super::survey::suggests_partial_copy;
-use super::{Step, Store, names};
+use super::{Goal, Step, Store, names};
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::checkpoint::Checkpoint;
 
@@ -65,6 +66,14 @@ impl Store {
     /// the one before: [`warnings`](Self::warnings) says so.
     pub fn steps(&self) -> Result<Vec<Step>> {
         Ok(self.engine.log.view()?.root.steps.into_iter().map(|entry| entry.info).collect())
+    }
+
+    /// The step with the best value of a metric, and of equals the earliest. NaN never wins, nor
+    /// does a step that is known to be damaged. `None` if no step is left.
+    pub fn best(&self, metric: &str, goal: Goal) -> Result<Option<Step>> {
+        self.wait()?;
+        let view = self.engine.log.view()?;
+        Ok(best_of(&view.root.steps, metric, goal).map(|entry| entry.info.clone()))
     }
 
     /// Why [`steps`](Self::steps) may not be the whole truth: a damaged root that is passed over,

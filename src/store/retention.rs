@@ -32,7 +32,21 @@ pub struct Retention(Vec<Rule>);
 enum Rule {
     Last(usize),
     Every(u64),
-    Best(String, Goal, usize),
+    Best(String, Goal, Tie, usize),
+}
+
+/// Which of two steps with one score is the better.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Tie {
+    Higher,
+    Lower,
+}
+
+/// The best step that is not known to be damaged, and of equals the earliest.
+pub(super) fn best_of<'a>(steps: &'a [Entry], metric: &str, goal: Goal) -> Option<&'a Entry> {
+    let rule = Rule::Best(metric.into(), goal, Tie::Lower, 1);
+    let good = steps.iter().filter(|entry| !entry.is_damaged && rule.rank(entry).is_some());
+    good.max_by_key(|entry| rule.rank(entry))
 }
 
 impl Retention {
@@ -51,10 +65,13 @@ impl Retention {
         self.with(Rule::Every(interval))
     }
 
-    /// Keeps the `count` best steps by a metric. The higher step wins a tie, and NaN never wins.
+    /// Keeps the `count` best steps by a metric. NaN never wins. Trainers disagree on which step
+    /// wins a tie, so both the highest and the lowest steps that would are kept.
     /// While no step has the metric, nothing is pruned: the name may be misspelt.
     pub fn best(self, metric: impl Into<String>, goal: Goal, count: usize) -> Self {
-        self.with(Rule::Best(metric.into(), goal, count))
+        let metric = metric.into();
+        let rule = |tie| Rule::Best(metric.clone(), goal, tie, count);
+        self.with(rule(Tie::Higher)).with(rule(Tie::Lower))
     }
 
     pub(super) fn keeps_all(&self) -> bool {
@@ -109,11 +126,13 @@ type Rank = (i64, u64);
 
 impl Rule {
     fn rank(&self, entry: &Entry) -> Option<Rank> {
-        let Self::Best(name, goal, _) = self else { return Some((0, entry.number())) };
+        let Self::Best(name, goal, tie, _) = self else { return Some((0, entry.number())) };
         let value = *entry.info.metrics.get(name).filter(|value| !value.is_nan())?;
-        let bits = if *goal == Goal::Min { -value } else { value }.to_bits() as i64;
+        // Adding zero makes the two zeros one.
+        let bits = (if *goal == Goal::Min { -value } else { value } + 0.0).to_bits() as i64;
         // The order of `f64::total_cmp`.
-        Some((if bits < 0 { bits ^ i64::MAX } else { bits }, entry.number()))
+        let score = if bits < 0 { bits ^ i64::MAX } else { bits };
+        Some((score, if *tie == Tie::Higher { entry.number() } else { !entry.number() }))
     }
 }
 

@@ -5,7 +5,9 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
+from ._checkpoint import Checkpoint, LazyTensor
 from ._errors import (
     DamagedError,
     Error,
@@ -22,18 +24,22 @@ from ._errors import (
     TruncatedError,
     UnsupportedError,
 )
-from ._files import Checkpoint, LazyTensor, LoadReport, load, load_into, open, save
+from ._files import Difference, diff, load, load_into, open, save
+from ._filling.nest import LoadReport
+from ._loader import Resumable
 from ._native import Tagged, __version__
-from ._random import capture_rng, restore_rng
-from ._store import PendingSave, RepairReport, Resumed, Step, Store
+from ._random import GlobalRandom, capture_rng, restore_rng
+from ._store import PendingSave, RepairReport, Resumed, Step, Store, Verification
 from ._types import RankValues, register
 
 __all__ = [
     "Checkpoint",
     "DamagedError",
+    "Difference",
     "Error",
     "ExistsError",
     "FormatError",
+    "GlobalRandom",
     "InvalidError",
     "LazyTensor",
     "LimitError",
@@ -45,6 +51,7 @@ __all__ = [
     "PendingSave",
     "RankValues",
     "RepairReport",
+    "Resumable",
     "Resumed",
     "Step",
     "StorageError",
@@ -53,8 +60,10 @@ __all__ = [
     "TooNewError",
     "TruncatedError",
     "UnsupportedError",
+    "Verification",
     "__version__",
     "capture_rng",
+    "diff",
     "load",
     "load_into",
     "open",
@@ -64,7 +73,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("dcp", "lightning"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from . import dcp as dcp
+    from . import lightning as lightning
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in ("dcp", "lightning"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

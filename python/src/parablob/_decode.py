@@ -2,59 +2,52 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
-from ._errors import DamagedError, Error, InvalidError, UnsupportedError
+from ._errors import DamagedError, Error, InvalidError
 from ._native import Buffer, Tagged
-from ._types import DECODERS, REGISTERED
+from ._types import DECODERS, Classes, full_name
+from ._values import arrays, classes, pickled, standard
+from ._values.dtypes import PLAIN
 
-Framework = Literal["torch", "numpy"]
+Framework = Literal["torch", "numpy", "jax"]
 
-_TORCH_TAGS = ("requires_grad", "torch.nn.Parameter", "torch.Size", "torch.dtype", "torch.device")
-
-
-def _suits_numpy(buffer: Buffer) -> bool:
-    return not buffer.dtype.startswith(("bf16", "f4", "f6_", "f8_"))
-
-
-def _array(buffer: Buffer) -> Any:
-    if not _suits_numpy(buffer):
-        raise UnsupportedError(f"NumPy has no type for {buffer.dtype}; load it with torch")
-    return np.from_dlpack(buffer)
+_OWN = standard.DECODERS | arrays.DECODERS
+_SCALAR_TYPES = {full_name(cls): cls for cls in (*standard.FACTORIES, *np.sctypeDict.values())}
+_KINDS = re.compile(r"parablob\.(object|enum|namedtuple|subclass|mapping|keywords):(.*)", re.DOTALL)
+_UNKNOWN_CALL = re.compile(r"(\S+) is not known, and was not run;")
 
 
-class _ArrayMaker:
-    """Gives arrays the order in memory that they were saved with. Tied ones are copied once."""
+def device_for(map_location: Any) -> Any:
+    """Files do not record devices, so a table or a function is asked about the CPU."""
+    if isinstance(map_location, Mapping):
+        return map_location.get("cpu")
+    if callable(map_location):
+        import torch
 
-    def __init__(self) -> None:
-        self._copies: dict[object, tuple[Any, Any]] = {}
-
-    def __call__(self, buffer: Buffer) -> Any:
-        array = _array(buffer)
-        strides = buffer.strides
-        if strides is None:
-            return array
-        key = (array.ctypes.data, array.dtype, array.shape, tuple(strides))
-        if key not in self._copies:
-            outermost_first = np.argsort(strides)[::-1]
-            laid_out = np.ascontiguousarray(array.transpose(outermost_first))
-            self._copies[key] = (array, laid_out.transpose(np.argsort(outermost_first)))
-        return self._copies[key][1]
+        return getattr(map_location(torch.UntypedStorage(1), "cpu"), "device", None)
+    return map_location
 
 
 class Decoder:
     """With no framework, arrays stay arrays, and other tensors are torch's if it is there."""
 
     def __init__(self, framework: Framework | None, device: Any) -> None:
-        if framework not in (None, "torch", "numpy"):
-            raise InvalidError(f"the framework is 'torch' or 'numpy', not {framework!r}")
+        if framework not in (None, "torch", "numpy", "jax"):
+            raise InvalidError(f"the framework is 'torch', 'numpy' or 'jax', not {framework!r}")
         if framework == "numpy" and device is not None and str(device) != "cpu":
             raise InvalidError(f"NumPy has no device {device!r}")
         self._framework, self._device = framework, device
-        self._array = _ArrayMaker()
+        self._array = arrays.ArrayMaker()
+
+    @functools.cached_property
+    def _classes(self) -> Classes:
+        return Classes()
 
     @functools.cached_property
     def _uses_torch(self) -> bool:
@@ -64,40 +57,117 @@ class Decoder:
 
     @functools.cached_property
     def _tensor(self) -> Callable[[Buffer], Any]:
+        if self._framework == "jax":
+            return lambda buffer: self._of_jax("parablob.jax.array", arrays.row_major(buffer))
         if not self._uses_torch:
             return self._array
-        from ._torch import tensor_maker
+        from ._values.tensors import tensor_maker
 
         return tensor_maker(self._device)
+
+    def _of_jax(self, tag: str, value: Any) -> Any:
+        import jax
+
+        from ._values import jax_types
+
+        device = self._device if self._framework == "jax" else None
+        return jax_types.decode(
+            tag, value, jax.devices(device)[0] if isinstance(device, str) else device
+        )
+
+    def still_apply(self, warnings: list[str]) -> list[str]:
+        """Leaves out the library's warnings of pickled classes that are known here."""
+
+        def is_known(name: str) -> bool:
+            return pickled.is_known(name) or self._classes.named(name) is not None
+
+        calls = ((warning, _UNKNOWN_CALL.search(warning)) for warning in warnings)
+        return [warning for warning, call in calls if not (call and is_known(call[1]))]
 
     def __call__(self, tag: str | None, value: Any) -> Any:
         if tag is None:
             return self._tensor(value)
-        if isinstance(value, Buffer):
-            # A cast may have given an array a type that only torch has.
-            if tag in ("numpy.generic", "numpy.ndarray") and not _suits_numpy(value):
-                return self._tensor(value)
-            if tag == "numpy.generic":
-                return _array(value)[()]
-            if tag == "numpy.ndarray":
-                return self._tensor(value) if self._framework == "torch" else self._array(value)
-            value = self._tensor(value)
-        if tag in REGISTERED:
-            return DECODERS[tag](value)
+        if tag in DECODERS:
+            return DECODERS[tag](self._tensor(value) if isinstance(value, Buffer) else value)
         try:
-            return self._built_in(tag, value)
+            if not isinstance(value, Buffer):
+                return self._built_in(tag, value)
+            if tag.startswith(("numpy.", "parablob.jax.")):
+                return self._of_array(tag, value)
+            return self._built_in(tag, self._tensor(value))
         except Error:
             raise
-        except (TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as cause:
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            re.error,
+        ) as cause:
+            raise DamagedError(f"a value tagged {tag!r} is not valid: {cause}") from cause
+        except RuntimeError as cause:
+            if isinstance(value, Buffer):
+                # Such as a device that is not there.
+                raise
             raise DamagedError(f"a value tagged {tag!r} is not valid: {cause}") from cause
 
-    def _built_in(self, tag: str, value: Any) -> Any:
-        if tag in DECODERS:
-            return DECODERS[tag](value)
-        if tag in _TORCH_TAGS and self._uses_torch:
-            from ._torch import decode
+    @property
+    def _uses_jax(self) -> bool:
+        return self._framework == "jax" or (self._framework is None and "jax" in sys.modules)
 
-            return decode(tag, value)
-        if tag in ("requires_grad", "torch.nn.Parameter"):
+    def _of_array(self, tag: str, buffer: Buffer) -> Any:
+        if tag == "numpy.bytes":
+            return arrays.row_major(buffer)
+        if tag.startswith("parablob.jax.") and self._uses_jax:
+            return self._of_jax(tag, arrays.row_major(buffer))
+        # A cast may have given an array a type that only torch has.
+        is_cast = tag in ("numpy.ndarray", "numpy.generic") and buffer.dtype not in PLAIN
+        if is_cast or not arrays.can_hold(buffer):
+            return self._tensor(buffer)
+        if tag == "numpy.generic":
+            return arrays.row_major(buffer)[()]
+        return self._tensor(buffer) if self._framework in ("torch", "jax") else self._array(buffer)
+
+    def _built_in(self, tag: str, value: Any) -> Any:
+        if tag in _OWN:
+            return _OWN[tag](value)
+        if tag == "class":
+            return self._class(value)
+        if found := _KINDS.fullmatch(tag):
+            return self._instance(tag, found[2], value)
+        if tag.startswith("pickle:"):
+            name = tag.removeprefix("pickle:")
+            return pickled.decode(name, value, self._classes.named(name), lambda: self._uses_torch)
+        if tag.startswith("parablob.jax.") and self._uses_jax:
+            return self._of_jax(tag, value)
+        if (tag == "requires_grad" or tag.startswith("torch.")) and self._uses_torch:
+            from ._values import torch_types
+
+            return torch_types.decode(tag, value, self._classes)
+        if tag in ("requires_grad", "torch.nn.Parameter", "parablob.jax.other"):
             return value
         return tuple(value) if tag == "torch.Size" else Tagged(tag, value)
+
+    def _class(self, name: str) -> Any:
+        usual = name.replace("__builtin__.", "builtins.")
+        if cls := self._classes.named(name) or _SCALAR_TYPES.get(usual):
+            return cls
+        if name.startswith("torch.") and name.count(".") == 1 and self._uses_torch:
+            from ._values.torch_types import CONSTANTS
+
+            # Pickle names memory formats and the like as it does classes.
+            return CONSTANTS.get(name.removeprefix("torch."), Tagged("class", name))
+        return ... if usual == "builtins.Ellipsis" else Tagged("class", name)
+
+    def _instance(self, tag: str, name: str, value: Any) -> Any:
+        cls = self._classes.named(name)
+        if cls is None and name.startswith("torch.return_types.") and self._uses_torch:
+            import torch
+
+            cls = {full_name(each): each for each in torch.return_types.all_return_types}.get(name)
+        if isinstance(cls, type):
+            return classes.rebuild(cls, tag, value)
+        is_fields = isinstance(value, dict) and not tag.startswith("parablob.namedtuple")
+        # JAX would take anything but a plain container for a leaf.
+        return value if is_fields and self._framework == "jax" else classes.as_data(tag, value)

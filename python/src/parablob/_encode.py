@@ -1,63 +1,55 @@
-"""The hook that the native code calls for each object that is not of a built-in type."""
+"""The hook that the native code calls for each object that it cannot store as it is."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from ._types import ENCODERS, Classes, Encoders, full_name
+from ._values import arrays, classes, standard
+from ._values.windows import Views
 
-from ._native import Strided, Tagged
-from ._types import ENCODERS, Encoders
 
-
-def array_capsule(array: np.ndarray[Any, Any]) -> object:
-    return array.__dlpack__(max_version=(1, 0))
+def is_stateful(obj: Any) -> bool:
+    """Whether it is saved through its `state_dict`."""
+    return not isinstance(obj, type) and callable(getattr(type(obj), "state_dict", None))
 
 
 class Encoder:
-    """One save's hook. It remembers the copies that it made, so that tied views stay tied."""
+    """One save's hook."""
 
     def __init__(self) -> None:
-        self._encoders: Encoders = dict(ENCODERS)
-        self._copies: dict[object, tuple[Any, Any]] = {}
+        self._encoders: Encoders = standard.ENCODERS | ENCODERS
+        self._views = Views()
+        self._classes = Classes()
 
     def __call__(self, obj: Any) -> Any:
         encode = self._encoders.get(type(obj))
         if encode is None:
-            encode = self._encoders[type(obj)] = self._choose(type(obj))
+            encode = self._encoders[type(obj)] = self._choose(obj)
         return encode(obj)
 
-    def _choose(self, cls: type) -> Callable[[Any], Any]:
-        if cls in (np.ndarray, np.memmap):
-            return lambda array: Tagged("numpy.ndarray", self._array(array))
-        if issubclass(cls, np.number | np.bool_):
-            return lambda scalar: Tagged("numpy.generic", self._array(np.asarray(scalar)))
-        # If torch has not been imported, the object cannot be one of its.
+    def _choose(self, obj: Any) -> Callable[[Any], Any]:
+        cls = type(obj)
+        if encode := arrays.encoder(cls, self._views):
+            return encode
+        # If a framework has not been imported, the object cannot be one of its.
         if "torch" in sys.modules:
-            from ._torch import encoders
+            from ._values import torch_types
 
-            if encode := encoders(self._copy_once).get(cls):
+            if encode := torch_types.encoder(cls, self._views):
                 return encode
-        remedy = "dcp" if hasattr(cls, "__create_write_items__") else "register"
+        if is_stateful(obj):
+            return lambda each: each.state_dict()
+        if "jax" in sys.modules:
+            from ._values import jax_types
+
+            if encode := jax_types.encoder(obj, self._views):
+                return encode
+        if encode := classes.encoder(cls, self._classes):
+            return encode
+        if any(full_name(base).endswith(".dataloader.DataLoader") for base in cls.__mro__):
+            raise TypeError("a DataLoader has no state to save; wrap it in parablob.Resumable")
         raise TypeError(
-            f"{cls.__module__}.{cls.__qualname__} cannot be saved; see parablob.{remedy}"
+            f"{full_name(cls)} cannot be saved; leave it out, give it a state_dict, "
+            "or see parablob.register"
         )
-
-    def _copy_once(self, key: object, original: Any, copy: Callable[[], Any]) -> Any:
-        if key not in self._copies:
-            # The original is kept, so that no other gets its address.
-            self._copies[key] = (original, copy())
-        return self._copies[key][1]
-
-    def _array(self, array: np.ndarray[Any, Any]) -> object:
-        if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
-            raise TypeError(f"an array of {array.dtype} cannot be saved")
-        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-            return array_capsule(array)
-        native = array.dtype.newbyteorder("=")
-        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-        values = array_capsule(self._copy_once(key, array, lambda: array.astype(native, order="C")))
-        size = array.itemsize
-        if array.flags.c_contiguous or any(stride < 0 or stride % size for stride in array.strides):
-            return values
-        return Strided(values, [stride // size for stride in array.strides])

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ._values.arrays import on_host
+
 _LAZY_DEVICES = ("cuda", "xpu")
 """The modules of torch that start on first use, and have a generator for each device."""
 
@@ -29,12 +31,6 @@ def capture_rng() -> dict[str, Any]:
 
 def restore_rng(state: dict[str, Any]) -> None:
     """Goes back to what `capture_rng` gave, whatever device or framework it was loaded to."""
-
-    def on_host(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: on_host(item) for key, item in value.items()}
-        return value.cpu().numpy() if hasattr(value, "cpu") else value
-
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(on_host(state["numpy"]))
@@ -57,3 +53,23 @@ def restore_rng(state: dict[str, Any]) -> None:
                     devices.set_rng_state(as_tensor(each), device)
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(as_tensor(state["mps"]))
+
+
+def is_captured(value: Any) -> bool:
+    """Whether `capture_rng` made it."""
+    known = {"python", "numpy", "torch", "mps", *_LAZY_DEVICES}
+    return (
+        type(value) is dict
+        and {"python", "numpy"} <= value.keys() <= known
+        and type(value["python"]) is tuple
+    )
+
+
+class GlobalRandom:
+    """Stands for the global generators among the objects of a save or a `resume_into`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return capture_rng()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        restore_rng(state)

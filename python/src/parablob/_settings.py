@@ -1,5 +1,9 @@
 """The records that the native code takes."""
 
+import math
+import numbers
+import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
@@ -51,6 +55,7 @@ class SaveSettings:
 class Label:
     step: int
     metrics: dict[str, float]
+    metadata: dict[str, str]
     replace: bool
     pin: bool
 
@@ -64,23 +69,92 @@ class Loss:
     """A file is missing or ends early, as in a store that was copied in part."""
 
 
-def rules(*, last: int | None, every: int | None, best: Best | Sequence[Best]) -> Rules:
-    several: Any = [best] if best and isinstance(best[0], str) else best
-    if any(len(rule) != 3 or rule[1] not in ("min", "max") for rule in several):
+def whole_number(value: Any, what: str) -> int:
+    """Takes a tensor or a float too, if it holds one."""
+    plain = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    try:
+        number = (
+            int(plain) if isinstance(plain, float) and plain.is_integer() else operator.index(plain)
+        )
+    except TypeError:
+        raise InvalidError(f"{what} is a whole number, not {value!r}") from None
+    if not 0 <= number < 1 << 64:
+        raise InvalidError(f"{what} cannot be negative or past 64 bits, as {number} is")
+    return number
+
+
+def step_number(step: Any) -> int:
+    return whole_number(step, "a step")
+
+
+def is_higher_better(goal: Any) -> bool:
+    if goal not in ("min", "max"):
+        raise InvalidError(f"the best is 'min' or 'max', not {goal!r}")
+    return bool(goal == "max")
+
+
+def rules(*, last: int | None, every: int | None, best: Best | Sequence[Best] | None) -> Rules:
+    is_one = not isinstance(best, Sequence | None) or (best and isinstance(best[0], str))
+    several: Any = [best] if is_one else best or []
+    if any(
+        not isinstance(rule, tuple | list) or len(rule) != 3 or rule[1] not in ("min", "max")
+        for rule in several
+    ):
         raise InvalidError("a rule for keep_best is as in ('loss', 'min', 3)")
     chosen = [
-        BestRule(metric=name, higher_is_better=goal == "max", count=count)
+        BestRule(
+            metric=str(name),
+            higher_is_better=is_higher_better(goal),
+            count=whole_number(count, "a count"),
+        )
         for name, goal, count in several
     ]
-    return Rules(last=last, every=every, best=chosen)
+    return Rules(
+        last=None if last is None else whole_number(last, "keep_last"),
+        every=None if every is None else whole_number(every, "keep_every"),
+        best=chosen,
+    )
 
 
-def step_number(step: int) -> int:
-    if not 0 <= step < 1 << 64:
-        raise InvalidError(f"a step cannot be negative or past 64 bits, as {step} is")
-    return step
+def texts(metadata: Mapping[str, Any] | None) -> dict[str, str]:
+    """Metadata is text. A number or a path is stored as it prints."""
+    if not isinstance(metadata, Mapping | None):
+        raise InvalidError("metadata is a dict of strings")
+    for name, value in (metadata or {}).items():
+        if not isinstance(value, str | numbers.Number | os.PathLike | None):
+            raise InvalidError(
+                f"the metadata {name!r} is not text; put it in the state, or use json.dumps"
+            )
+    return {
+        str(name): value if isinstance(value, str) else str(value)
+        for name, value in (metadata or {}).items()
+    }
 
 
-def label(step: int, *, metrics: Metrics | None, replace: bool, pin: bool) -> Label:
-    figures = {name: float(value) for name, value in (metrics or {}).items()}
-    return Label(step=step_number(step), metrics=figures, replace=replace, pin=pin)
+def figures(metrics: Metrics | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise InvalidError("metrics are a dict of numbers, as in {'loss': 0.3}")
+    found = {}
+    for name, value in (metrics or {}).items():
+        try:
+            found[str(name)] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InvalidError(f"the metric {name!r} is not one number, but {value!r}") from None
+    return found
+
+
+def label(
+    step: int,
+    *,
+    metrics: Metrics | None,
+    replace: bool,
+    pin: bool,
+    metadata: Mapping[str, Any] | None = None,
+) -> Label:
+    return Label(
+        step=step_number(step),
+        metrics=figures(metrics),
+        metadata=texts(metadata),
+        replace=bool(replace),
+        pin=bool(pin),
+    )

@@ -1,15 +1,31 @@
 """A store of training steps."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from . import _native, _pending
+from ._checkpoint import Checkpoint, load_whole, warn_of
 from ._decode import Decoder, Framework
 from ._encode import Encoder
-from ._files import Checkpoint, PathLike, warn_of
-from ._settings import Best, Limits, Metrics, StoreSettings, label, rules, step_number
+from ._errors import DamagedError, InvalidError, MissingError, NotFoundError, TruncatedError
+from ._files import Difference, diff
+from ._filling.nest import Choices, Nest
+from ._places import PathLike
+from ._settings import (
+    Best,
+    Limits,
+    Loss,
+    Metrics,
+    StoreSettings,
+    figures,
+    is_higher_better,
+    label,
+    rules,
+    step_number,
+    whole_number,
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +62,22 @@ class RepairReport:
     set_aside: dict[str, str]
 
 
+@dataclass(frozen=True)
+class Verification:
+    """What `Store.verify` found: each step's damage, that of the roots, and unlisted steps."""
+
+    steps: dict[int, list[str]]
+    roots: list[str]
+    strays: list[str]
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.roots and not any(self.steps.values())
+
+    def __bool__(self) -> bool:
+        return self.is_whole
+
+
 class PendingSave:
     """A background save. Unless its result is asked for, the store raises its failure."""
 
@@ -77,7 +109,7 @@ class Store:
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
-        keep_best: Best | Sequence[Best] = (),
+        keep_best: Best | Sequence[Best] | None = (),
         compress: bool = False,
         delta: bool = False,
         reuse: bool = True,
@@ -86,7 +118,9 @@ class Store:
         verify_reused: bool | None = None,
         limits: Limits | None = None,
     ) -> None:
-        self.path = os.fspath(path)
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise InvalidError(f"a store is a folder or an address, not {path!r}")
+        self.path = os.fsdecode(path)
         is_address = "://" in self.path or self.path.startswith("s3:/")
         # A later change of folder must not move the store.
         location = self.path if is_address or not self.path else os.path.abspath(self.path)
@@ -98,7 +132,7 @@ class Store:
             delta=delta,
             reuse=reuse,
             verify_reused=verify_reused,
-            memory_budget=memory_budget,
+            memory_budget=memory_budget and whole_number(memory_budget, "memory_budget"),
             limits=dict(limits or {}),
         )
         self.__setstate__((self.path, settings))
@@ -140,11 +174,12 @@ class Store:
         obj: Any,
         *,
         metrics: Metrics | None = None,
+        metadata: Mapping[str, Any] | None = None,
         replace: bool = False,
         pin: bool = False,
     ) -> Step:
         """Saves a step durably. A number that a good step has is refused, unless `replace`."""
-        named = label(step, metrics=metrics, replace=replace, pin=pin)
+        named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
         _pending.wait_for_all(self._owner)
         saved = self._store.save(obj, Encoder(), named)
         warn_of(saved["warnings"])
@@ -157,11 +192,12 @@ class Store:
         obj: Any,
         *,
         metrics: Metrics | None = None,
+        metadata: Mapping[str, Any] | None = None,
         replace: bool = False,
         pin: bool = False,
     ) -> PendingSave:
         """Copies the values into buffers that are reused, and saves them on another thread."""
-        named = label(step, metrics=metrics, replace=replace, pin=pin)
+        named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
         pending = PendingSave(self._store.save_async(obj, Encoder(), named), self._owner)
         _pending.report(self._owner, despite=f"step {step} is being saved")
         return pending
@@ -187,51 +223,144 @@ class Store:
         warn_of(found["skipped"] + found["warnings"])
         return Resumed(found["step"], found["state"], found["skipped"])
 
+    def resume_into(
+        self, objects: Any, *, strict: bool = True, cast: bool = False, device: Any = None
+    ) -> Resumed | None:
+        """Restores, in place, the objects that `save` was given. No steps give None.
+
+        Modules and tensors are filled as by `load_into`, other objects through `load_state_dict`,
+        and the global generators last. Plain values are replaced in their dict or list. The
+        result's `state` is the step, open, for whatever else it holds.
+        """
+        nest = Nest(objects, Choices(strict=strict, cast=cast, device=device, is_resume=True))
+
+        def fill(file: _native.File) -> _native.File:
+            nest.fill(file)
+            return file
+
+        found = self._resume_with(fill)
+        return found and Resumed(found.step, Checkpoint(found.state, None, None), found.skipped)
+
+    def _resume_with(self, load: Callable[[_native.File], Any]) -> Resumed | None:
+        """`load` is tried on each step from the highest down, while it meets damage."""
+        native, state = self._settled(), None
+
+        def attempt(step: int) -> Loss | None:
+            nonlocal state
+            file = None
+            try:
+                state = load(file := native.open(step))
+            except (DamagedError, NotFoundError, MissingError) as failure:
+                # Without a file, it is a value that cannot be rebuilt, and that loses no step.
+                is_pruned = isinstance(failure, MissingError) and file is None
+                if not is_pruned and (failure.file is None or isinstance(failure, MissingError)):
+                    raise
+                is_cut_short = isinstance(failure, TruncatedError) or not isinstance(
+                    failure, DamagedError
+                )
+                return Loss(message=str(failure), is_cut_short=is_cut_short)
+            return None
+
+        found = native.resume_with(attempt)
+        if found is None:
+            return None
+        warn_of(found["skipped"] + found["warnings"])
+        return Resumed(found["step"], state, found["skipped"])
+
+    def _number(self, step: int | str) -> int:
+        """Of a step that is named as after the `@` of `STORE@STEP`."""
+        if not isinstance(step, str):
+            return step_number(step)
+        if step.isdecimal():
+            return step_number(int(step))
+        if step == "latest":
+            self._settled()
+            if steps := self.steps():
+                return steps[-1]
+            raise MissingError(f"{self.path}: the store has no steps")
+        if not step.startswith("best:"):
+            raise InvalidError(f"a step is a number, 'latest' or 'best:METRIC:min', not {step!r}")
+        metric, _, goal = step.removeprefix("best:").rpartition(":")
+        if best := self._best(metric, goal):
+            return best.step
+        raise MissingError(f"{self.path}: no step has the metric {metric!r}")
+
     def load(
-        self, step: int | None = None, *, device: Any = None, framework: Framework | None = None
+        self,
+        step: int | str | None = None,
+        *,
+        device: Any = None,
+        framework: Framework | None = None,
+        like: Any = None,
     ) -> Any:
-        """What a step holds. With no step it resumes, and gives None for an empty store."""
-        if step is not None:
-            file = self._settled().open(step_number(step))
-            warn_of(file.warnings)
-            return file.load(Decoder(framework, device))
-        resumed = self.resume(device=device, framework=framework)
-        return resumed and resumed.state
+        """What a step holds. With no step it resumes, and gives None for an empty store.
+
+        Here and below, a step may be named "latest" or, say, "best:loss:min".
+        """
+        if step is None and like is None:
+            resumed = self.resume(device=device, framework=framework)
+            return resumed and resumed.state
+        if step is None:
+            resumed = self._resume_with(lambda file: load_whole(file, Decoder(None, None), like))
+            return resumed and resumed.state
+        file = self._settled().open(self._number(step))
+        warn_of(file.warnings)
+        return load_whole(file, Decoder(framework, device), like)
 
     def open(
-        self, step: int, *, device: Any = None, framework: Framework | None = None
+        self, step: int | str, *, device: Any = None, framework: Framework | None = None
     ) -> Checkpoint:
         """Opens a step, reading only its index."""
-        return Checkpoint(self._settled().open(step_number(step)), framework, device)
+        return Checkpoint(self._settled().open(self._number(step)), framework, device)
+
+    def _best(self, metric: str, goal: str) -> Step | None:
+        fields = self._settled().best(metric, higher_is_better=is_higher_better(goal))
+        return None if fields is None else Step(**fields)
+
+    def best(self, metric: str, goal: Literal["min", "max"] = "min") -> Step | None:
+        """The step with the best value of a metric, and of equals the earliest."""
+        return self._best(metric, goal)
+
+    def set_metrics(self, step: int | str, metrics: Metrics) -> None:
+        """Adds figures to a step, such as those of a later evaluation."""
+        self._settled().set_metrics(self._number(step), figures(metrics))
+
+    def verify(self) -> Verification:
+        """Reads and checks every step. The result is true if nothing is damaged."""
+        return Verification(**self._settled().verify())
+
+    def diff(self, a: int | str, b: int | str) -> list[Difference]:
+        """How two steps differ."""
+        return diff(self.open(a), self.open(b))
 
     def prune(
         self,
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
-        keep_best: Best | Sequence[Best] = (),
+        keep_best: Best | Sequence[Best] | None = (),
     ) -> list[int]:
         """Drops the steps that these rules do not keep, and returns their numbers."""
         return self._settled().prune(rules(last=keep_last, every=keep_every, best=keep_best))
 
-    def rewind(self, step: int) -> list[int]:
+    def rewind(self, step: int | str) -> list[int]:
         """Drops every step above this one, and returns their numbers."""
-        return self._settled().rewind(step_number(step))
+        return self._settled().rewind(self._number(step))
 
-    def remove(self, step: int) -> None:
+    def remove(self, step: int | str) -> None:
         """Drops one step."""
-        self._settled().remove(step_number(step))
+        self._settled().remove(self._number(step))
 
-    def pin(self, step: int, pinned: bool = True) -> None:
+    def pin(self, step: int | str, pinned: bool = True) -> None:
         """Sets whether a step is kept whatever the rules say."""
-        self._settled().pin(step_number(step), pinned=pinned)
+        self._settled().pin(self._number(step), pinned=pinned)
 
-    def export(self, step: int, path: PathLike) -> None:
+    def export(self, step: int | str, path: PathLike) -> None:
         """Writes a step as a file that stands alone, in the format that the extension names.
 
         It warns of what that format cannot hold.
         """
-        warn_of(self._settled().export(step_number(step), path))
+        warn_of(self._settled().export(self._number(step), path))
 
     def __enter__(self) -> "Store":
         return self

@@ -1,90 +1,100 @@
-"""Python's types to and from tagged values. docs/python.md lists the tags.
+"""The classes that the program has registered.
 
-A file chooses only among the decoders here and those that the program has registered, so loading
-never imports or calls anything that a file names.
+A file chooses only among our own decoders and these, so loading never imports or calls anything
+that a file names.
 """
 
-import argparse
-import collections
-import pathlib
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._errors import InvalidError
 from ._native import Tagged
 
-T = TypeVar("T")
+C = TypeVar("C", bound=Callable[..., Any])
 
 Encoders = dict[type, Callable[[Any], Any]]
+Decoders = dict[str, Callable[[Any], Any]]
 
 ENCODERS: Encoders = {}
-DECODERS: dict[str, Callable[[Any], Any]] = {}
-REGISTERED: dict[str, str] = {}
-"""For each of the program's own tags, the name of its class."""
-_RESERVED = re.compile(r"tuple|attribute|requires_grad|(parablob\.|pickle:|numpy\.|torch\.).*")
+DECODERS: Decoders = {}
+"""The program's own conversions. They come before ours."""
+_OWNERS: dict[str, str] = {}
+_CLASSES: dict[str, Any] = {}
+_STORED_NAMES: dict[str, str] = {}
+_RESERVED = re.compile(
+    r"tuple|set|frozenset|bytearray|complex|attribute|requires_grad|argparse\.Namespace"
+    r"|collections\.(OrderedDict|Counter)|pathlib\.Path|(parablob\.|pickle:|numpy\.|torch\.).*"
+)
+_SCRIPTS = ("__main__.", "__mp_main__.")
 
 
 class RankValues(list[Any]):
     """One value for each of the ranks that saved a step."""
 
 
+def full_name(cls: Any) -> str:
+    module = getattr(cls, "__module__", None) or type(cls).__module__
+    return f"{module}.{getattr(cls, '__qualname__', cls.__name__)}"
+
+
+def stored_name(cls: Any) -> str:
+    return _STORED_NAMES.get(full_name(cls), full_name(cls))
+
+
 def register(
-    cls: type[T], name: str, encode: Callable[[T], Any], decode: Callable[[Any], T]
-) -> None:
-    """Lets objects of exactly this class be saved and loaded.
+    cls: C,
+    name: str | None = None,
+    encode: Callable[[Any], Any] | None = None,
+    decode: Callable[[Any], Any] | None = None,
+) -> C:
+    """Lets objects of exactly this class, and the class itself, load as themselves.
 
+    An object is rebuilt from its attributes, as pickle would. For one that has more to it,
     `encode` gives anything that can be saved, and `decode` gets that back. `name` is stored, so
-    keep it stable. A program that has not registered it loads a `Tagged`.
+    give one if the class may move. The class is returned, so this can be a decorator.
     """
-    if name not in REGISTERED and (name in DECODERS or _RESERVED.fullmatch(name)):
-        raise InvalidError(f"the name {name!r} is one of parablob's own")
+    if not callable(cls) or (encode is None) != (decode is None):
+        raise InvalidError("register takes a class, and either both encode and decode or neither")
     # A notebook defines the same class again and again, so classes are told apart by name.
-    owner = f"{cls.__module__}.{cls.__qualname__}"
-    if REGISTERED.setdefault(name, owner) != owner:
-        raise InvalidError(f"the name {name!r} is that of {REGISTERED[name]}")
-    _add(cls, name, encode, decode)
+    owner = full_name(cls)
+    if (name or encode) and _RESERVED.fullmatch(name or owner):
+        raise InvalidError(f"the name {name or owner!r} is one of parablob's own")
+    name = name or owner
+    if _OWNERS.setdefault(name, owner) != owner:
+        raise InvalidError(f"the name {name!r} is that of {_OWNERS[name]}")
+    _CLASSES[name] = _CLASSES[owner] = cls
+    _STORED_NAMES[owner] = name
+    if encode and decode and isinstance(cls, type):
+        ENCODERS[cls] = lambda obj: Tagged(name, encode(obj))
+        DECODERS[name] = decode
+    return cls
 
 
-def _add(cls: type[T], name: str, encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
-    ENCODERS[cls] = lambda obj: Tagged(name, encode(obj))
-    DECODERS[name] = decode
+class Classes:
+    """Those that are registered now, with us or with torch's `add_safe_globals`."""
 
+    def __init__(self) -> None:
+        serialization = sys.modules.get("torch.serialization")
+        self._by_name: dict[str, Any] = {}
+        for entry in serialization.get_safe_globals() if serialization else ():
+            cls, name = entry if isinstance(entry, tuple) else (entry, None)
+            if hasattr(cls, "__name__"):
+                self._by_name[name or full_name(cls)] = cls
+        self._by_name |= _CLASSES
 
-def _entries_and_attributes(obj: collections.OrderedDict[Any, Any]) -> dict[Any, Any]:
-    attributes = {name: Tagged("attribute", value) for name, value in vars(obj).items()}
-    if both := attributes.keys() & obj.keys():
-        raise ValueError(f"{both.pop()!r} is both a key and an attribute")
-    return {**obj, **attributes}
+    def __contains__(self, cls: type) -> bool:
+        return full_name(cls) in self._by_name
 
-
-def _ordered_dict(entries: dict[Any, Any]) -> collections.OrderedDict[Any, Any]:
-    result: collections.OrderedDict[Any, Any] = collections.OrderedDict()
-    for key, value in entries.items():
-        if isinstance(value, Tagged) and value.tag == "attribute":
-            vars(result)[key] = value.value
-        else:
-            result[key] = value
-    return result
-
-
-def _namespace(entries: dict[str, Any]) -> argparse.Namespace:
-    result = argparse.Namespace()
-    vars(result).update(entries)
-    return result
-
-
-def _in_order(items: set[Any] | frozenset[Any]) -> list[Any]:
-    """A set's own order differs between processes."""
-    return sorted(items, key=repr)
-
-
-_add(set, "set", _in_order, set)
-_add(frozenset, "frozenset", _in_order, frozenset)
-_add(bytearray, "bytearray", bytes, lambda data: bytearray(memoryview(data)))
-_add(complex, "complex", lambda number: [number.real, number.imag], lambda parts: complex(*parts))
-_add(collections.OrderedDict, "collections.OrderedDict", _entries_and_attributes, _ordered_dict)
-_add(collections.Counter, "collections.Counter", dict, collections.Counter)
-_add(argparse.Namespace, "argparse.Namespace", vars, _namespace)
-_add(type(pathlib.Path()), "pathlib.Path", str, pathlib.Path)
-_add(RankValues, "parablob.per_rank", list, RankValues)
+    def named(self, name: str) -> Any:
+        """The class, or None. One that was defined in a script may since have been imported."""
+        if name not in self._by_name:
+            alike = {
+                cls
+                for known, cls in _CLASSES.items()
+                if name.endswith(f".{getattr(cls, '__qualname__', '')}")
+                and (name.startswith(_SCRIPTS) or known.startswith(_SCRIPTS))
+            }
+            self._by_name[name] = alike.pop() if len(alike) == 1 else None
+        return self._by_name[name]

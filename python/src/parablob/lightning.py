@@ -13,7 +13,8 @@ from lightning.fabric import plugins
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.fabric.utilities.data import AttributeDict
 
-from ._files import PathLike, load, save
+from ._files import load, save
+from ._places import PathLike
 from ._types import register
 
 register(AttributeDict, "lightning.AttributeDict", dict, AttributeDict)
@@ -40,9 +41,7 @@ class CheckpointIO(plugins.CheckpointIO):
         weights_only: bool | None = None,
         **others: Any,
     ) -> dict[str, Any]:
-        # A function or a mapping speaks of a pickle's devices. Lightning moves the values itself.
-        device = None if callable(map_location) or isinstance(map_location, dict) else map_location
-        checkpoint: dict[str, Any] = load(path, device=device)
+        checkpoint: dict[str, Any] = load(path, map_location)
         return checkpoint
 
     def remove_checkpoint(self, path: PathLike, **others: Any) -> None:

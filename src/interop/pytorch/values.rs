@@ -168,13 +168,21 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             } else {
                 key
             };
-            let value = self.child(&key, |this| this.value(pair[1]))?;
+            let value = match key == "_parent".into() && self.is_omegaconf(pair[1]) {
+                true => Value::Null,
+                false => self.child(&key, |this| this.value(pair[1]))?,
+            };
             match map.get_mut(key.clone()) {
                 Some(earlier) => *earlier = value,
                 None => map.insert(key, value)?,
             }
         }
         Ok(map)
+    }
+
+    /// Each node of such a config points back at its parent, which says nothing new.
+    fn is_omegaconf(&self, id: Id) -> bool {
+        self.pickle.call(id).is_some_and(|(callee, ..)| callee.starts_with("omegaconf."))
     }
 
     /// A dict's subclass: its entries may be in its arguments, and its attributes in its state.

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from .. import _pending
 from .._errors import InvalidError
 from .._store import Store
-from .._torch import dense_strides, has_address, view_key
+from .._values.tensors import dense_strides, has_address, view_key
 from ._ranks import Disconnected, is_distributed
 from ._saving import as_boxes
 from ._tree import PerRank, Sharded, map_leaves

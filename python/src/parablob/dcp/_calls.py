@@ -10,8 +10,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.stateful import Stateful
 
 from .. import _pending
+from .._checkpoint import warn_of
 from .._errors import MissingError
-from .._files import PathLike, warn_of
+from .._places import PathLike
 from .._settings import Metrics, step_number
 from .._store import Store
 from ._background import BACKGROUND, OWNER
@@ -150,15 +151,16 @@ def load(
     """Fills `state_dict` in place, on any number of ranks, and returns the step's number.
 
     With no step it resumes from the highest one that every rank can read and verify. A new or
-    empty store then gives None, and one with no good step raises. A saved value with no place,
-    under a top-level key that is loaded, is an error; with `strict=False` it is a warning.
+    empty store then gives None, and one with no good step raises. `path` may also be any other
+    checkpoint, whose number is 0. A saved value with no place, under a top-level key that is
+    loaded, is an error; with `strict=False` it is a warning.
     """
     _pending.wait_for_all(OWNER)
     _pending.report(OWNER)
     if isinstance(path, Store):
         path._settled()
 
-    def attempt(step: int) -> BaseException | None:
+    def attempt(step: int | None) -> BaseException | None:
         planner = LoadPlanner(cast=cast, strict=strict)
         planner._has_shards = any(map(_is_sharded_optimizer, state_dict.values()))
         reader = StorageReader(path, step)

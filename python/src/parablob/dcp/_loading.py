@@ -1,8 +1,10 @@
 """The load planner and the storage reader."""
 
+import contextlib
 import io
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +15,16 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.futures import Future
 
 from .. import _native
+from .._checkpoint import warn_of
 from .._decode import Decoder
-from .._errors import FormatError, InvalidError, MismatchError, MissingError, NotFoundError
-from .._files import PathLike, warn_of
+from .._errors import Error, FormatError, InvalidError, MismatchError, MissingError, NotFoundError
+from .._filling.saved import buffer_of, unread
+from .._filling.tensors import InFlight, TensorTarget
+from .._filling.transfer import Transfer
+from .._places import PathLike, open_file
 from .._store import Store
-from .._torch import Target
 from .._types import RankValues
+from .._values.tensors import view_key
 from ._saving import as_store
 from ._tree import PerRank, boxes_of, children, is_container, is_sharded
 
@@ -91,17 +97,23 @@ class _Load:
         self._file = file
         self._rank = rank
         self._ranks = ranks
-        self._cast = planner._cast
+        self._transfer = Transfer(cast=planner._cast)
+        self._in_flight = InFlight()
         self._template = planner._template
         self._has_shards = planner._has_shards or _has_shards(planner._template)
-        self._boxes: list[tuple[str, list[tuple[int, int]], object]] = []
+        self._absent: list[tuple[str, list[object]]] = []
+        """Tensors that have no saved value, and their boxes' views. They may be tied to others."""
         self._afterwards: list[Callable[[], None]] = []
         self._stateless: set[str] = set()
         """The entries of an optimizer's state whose parameters had none when it was saved."""
 
     def run(self) -> None:
         self._container(self._template, "")
-        self._file.load_boxes(self._boxes)
+        for name, views in self._absent:
+            if not all(view in self._transfer for view in views):
+                # This raises that there is no such name.
+                self._file.describe(name)
+        self._transfer.run()
         for action in self._afterwards:
             action()
 
@@ -164,8 +176,8 @@ class _Load:
             raise _cannot_be_sharded(name)
         return value
 
-    def _read(self, name: str, bounds: list[tuple[int, int]] | None = None) -> Any:
-        return self._file.read(Decoder(None, None), name, bounds)
+    def _read(self, name: str) -> Any:
+        return self._file.read(Decoder(None, None), name, None)
 
     def _own(self, marked: PerRank, name: str) -> None:
         ranks = self._file.ranks(name)
@@ -181,14 +193,18 @@ class _Load:
             )
 
     def _tensor(self, tensor: Any, name: str) -> None:
-        local, (_, shape) = boxes_of(name, tensor), self._file.describe(name)
+        local = boxes_of(name, tensor)
+        if name not in self._file and local.boxes:
+            self._absent.append((name, [view_key(values) for _, values in local.boxes]))
+            return
+        _, shape = self._file.describe(name)
         if local.dtype == getattr(torch, "float4_e2m1fn_x2", None):
             raise InvalidError(f"{name!r}: packed 4-bit tensors are loaded with parablob.load")
         if shape != local.shape:
             raise MismatchError(f"{name!r} has the shape {local.shape}, and was saved as {shape}")
-        saved = (
-            torch.as_tensor(self._read(name, [(0, 0)] * len(shape))).dtype if self._cast else None
-        )
+        source = buffer_of(self._file.tree(unread, name))
+        if source is None:
+            raise MismatchError(f"{name!r} was not saved as a plain tensor")
         for origin, values in local.boxes:
             if values.is_meta:
                 raise InvalidError(
@@ -197,9 +213,9 @@ class _Load:
             bounds = [
                 (start, start + length) for start, length in zip(origin, values.shape, strict=True)
             ]
-            target = Target(values, saved)
-            self._boxes.append((name, bounds, target.capsule))
-            self._afterwards.append(target.finish)
+            # Whole, it keeps its tie to the saved tensors that share its storage.
+            box = source if list(values.shape) == shape else source.slice(bounds)
+            self._transfer.add(name, box, TensorTarget(values, self._in_flight))
 
 
 class LoadPlanner(dcp.LoadPlanner):
@@ -241,8 +257,26 @@ class LoadPlanner(dcp.LoadPlanner):
         raise InvalidError("parablob's planner goes with parablob's storage reader")
 
 
+def other_source(path: Store | PathLike) -> _native.File | None:
+    """The checkpoint that the path names, unless it is a store or may become one."""
+    if isinstance(path, Store):
+        return None
+    with contextlib.suppress(Error):
+        Store(path, create=False)
+        return None
+    text = os.fspath(path)
+    is_named = os.path.isfile(text) or re.search(r"@(latest|\d+|best:.*)$", text) is not None
+    try:
+        return open_file(path)
+    except (NotFoundError, FormatError, InvalidError):
+        if is_named and not os.path.isdir(text):
+            raise
+        return None
+
+
 class StorageReader(dcp.StorageReader):
-    """Reads one step. With none, it reads the highest that the coordinator sees."""
+    """Reads one step, or any other checkpoint. With no step of a store, it reads the highest that
+    the coordinator sees."""
 
     def __init__(self, store: Store | PathLike, step: int | None = None) -> None:
         self._store, self._step = store, step
@@ -258,7 +292,9 @@ class StorageReader(dcp.StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._file: _native.File | None = None
+        self._file = None if self._step is not None else other_source(self._store)
+        if self._file is not None:
+            return
         try:
             self._opened = as_store(self._store, create=False)
         except (NotFoundError, FormatError) as error:
@@ -271,14 +307,17 @@ class StorageReader(dcp.StorageReader):
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        step = max(self._opened.steps(), default=None) if self._step is None else self._step
-        if step is None:
-            raise MissingError(f"{self._opened.path}: the store has no steps")
-        self._file = self._opened._store.open(step)
+        step = self._step
+        if self._file is None:
+            step = max(self._opened.steps(), default=None) if step is None else step
+            if step is None:
+                raise MissingError(f"{self._opened.path}: the store has no steps")
+            self._file = self._opened._store.open(step)
         if not self._is_searching:
             warn_of(self._file.warnings)
         requests = [plan.planner_data for plan in plans if isinstance(plan.planner_data, _Request)]
         _check_what_is_left(self._file, requests)
+        step = self._file.step
         return [dcp.LoadPlan([], (step, rank, len(plans))) for rank in range(len(plans))]
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
@@ -287,6 +326,8 @@ class StorageReader(dcp.StorageReader):
         step, rank, ranks = plan.storage_data
         file = self._opened._store.open(step) if self._file is None else self._file
         self._file = None
+        if file.step != step:
+            raise InvalidError(f"the ranks found the steps {step} and {file.step}; name one")
         _Load(file, rank, ranks, planner).run()
         done: Future[None] = Future()
         done.set_result(None)

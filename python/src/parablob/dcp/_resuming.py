@@ -9,23 +9,23 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import _native
 from .._errors import (
     DamagedError,
     FormatError,
-    InvalidError,
     MissingError,
     NotFoundError,
     TruncatedError,
     UnsupportedError,
 )
-from .._files import PathLike
+from .._places import PathLike, open_file
 from .._settings import Loss
 from .._store import Store
+from ._loading import other_source
 from ._ranks import is_distributed, portable
 
-Attempt = Callable[[int], BaseException | None]
-"""Loads a step on all the ranks, and returns a failure that all of them have heard of."""
+Attempt = Callable[[int | None], BaseException | None]
+"""Loads a step, or with none the path itself, on all the ranks. It returns a failure that all
+of them have heard of."""
 
 _CHECKPOINT = re.compile(r".*\.(metadata|distcp|pbroot|pblob|safetensors|pth?|ckpt)|.*model\.bin")
 
@@ -69,6 +69,10 @@ def _follow(attempt: Attempt, receive: Callable[[], Any]) -> Verdict:
 
 
 def _lead(path: Store | PathLike, attempt: Attempt) -> Verdict:
+    if (file := other_source(path)) is not None:
+        if failure := attempt(None):
+            raise failure
+        return Verdict(file.step or 0, file.warnings)
     store = path if isinstance(path, Store) else _existing(path)
     if isinstance(store, Verdict):
         return store
@@ -96,11 +100,8 @@ def _existing(path: PathLike) -> Store | Verdict:
     """The store, or else the verdict that the run is new. Nothing is created."""
     text = os.fspath(path)
     is_address = ":/" in text
-    if not os.path.lexists(text):
-        if re.search(r"@(latest|\d+)$", text):
-            raise InvalidError(f"{text}: give the store and the step apart")
-        if text and not is_address:
-            return Verdict()
+    if text and not is_address and not os.path.lexists(text):
+        return Verdict()
     try:
         return Store(path, create=False)
     except FormatError as error:
@@ -124,7 +125,7 @@ def _checkpoint_in(folder: Path) -> str | None:
 def _torch_checkpoint_at(address: str) -> str | None:
     try:
         metadata = f"{address.rstrip('/')}/.metadata"
-        _native.File(metadata, format=None, verify=False, mmap=False, limits={})
+        open_file(metadata, verify=False)
     except NotFoundError:
         return None
     except (FormatError, UnsupportedError, DamagedError):

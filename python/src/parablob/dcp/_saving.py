@@ -12,13 +12,14 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from .._checkpoint import warn_of
 from .._encode import Encoder
 from .._errors import Error, InvalidError
-from .._files import PathLike, warn_of
 from .._native import Boxes, Tagged
+from .._places import PathLike
 from .._settings import Metrics, label
 from .._store import Store
-from .._torch import view_key
+from .._values.tensors import view_key
 from ._ranks import of_rank, portable
 from ._tree import PerRank, Sharded, boxes_of, is_sharded, map_leaves
 

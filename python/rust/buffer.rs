@@ -1,0 +1,167 @@
+//! A blob as Python holds it: loaded, still in its file, or computed as it is saved.
+
+use std::ops::Range;
+
+use dlpark::ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
+use parablob::{DType, Error, ErrorKind, LazyBlob, Limits, State};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use crate::dlpack::{Borrowed, export};
+use crate::errors::Raise;
+use crate::from_python::{Encoder, to_state};
+use crate::to_python::to_object;
+use crate::waiting::{call_back, interruptible};
+
+/// A box, as a start and an end on each of the first axes.
+pub type Bounds = Vec<(usize, usize)>;
+
+pub fn slice(blob: &LazyBlob, bounds: Bounds) -> parablob::Result<LazyBlob> {
+    blob.slice(&Vec::<Range<_>>::from_iter(bounds.into_iter().map(|(start, end)| start..end)))
+}
+
+pub fn with_strides(mut blob: LazyBlob, strides: &Option<Vec<usize>>) -> LazyBlob {
+    if let Some(strides) = strides {
+        // A view with gaps or repeats comes back row-major.
+        drop(blob.set_strides(strides));
+    }
+    blob
+}
+
+/// Row-major values, which a framework takes over through DLPack.
+#[pyclass(frozen, module = "parablob._native")]
+pub struct Buffer {
+    pub blob: LazyBlob,
+    /// The type that DLPack is told.
+    told: DType,
+}
+
+impl From<LazyBlob> for Buffer {
+    fn from(blob: LazyBlob) -> Self {
+        Self { told: blob.dtype(), blob }
+    }
+}
+
+fn copy_from(capsule: &Bound<'_, PyCapsule>, to: &mut [u8]) -> parablob::Result<()> {
+    let part = Borrowed::from_capsule(capsule)?.into_blob(capsule)?;
+    if part.size() != to.len() {
+        return Err(Error::new(ErrorKind::Mismatch, "the tensor changed size during the save"));
+    }
+    capsule.py().detach(|| part.cpu_data().map(|bytes| to.copy_from_slice(&bytes)))
+}
+
+#[pymethods]
+impl Buffer {
+    /// Values that `read` gives as a capsule, for a range of bytes, on any thread.
+    #[staticmethod]
+    fn computed(
+        dtype: &str,
+        shape: Vec<usize>,
+        strides: Option<Vec<usize>>,
+        read: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let fill = move |start: usize, to: &mut [u8]| {
+            call_back(|py| {
+                let part = read.bind(py).call1((start, start + to.len()))?;
+                copy_from(part.cast::<PyCapsule>()?, to).raise()
+            })
+        };
+        let blob = LazyBlob::from_bytes_fn(dtype.parse().raise()?, shape, fill).raise()?;
+        Ok(with_strides(blob, &strides).into())
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.blob.dtype().name()
+    }
+
+    #[getter]
+    fn shape(&self) -> &[usize] {
+        self.blob.shape()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.blob.size()
+    }
+
+    /// Those that the framework should give the values.
+    #[getter]
+    fn strides(&self) -> Option<&[usize]> {
+        self.blob.strides()
+    }
+
+    /// The same for tied blobs.
+    #[getter]
+    fn storage(&self) -> u128 {
+        self.blob.storage_id()
+    }
+
+    fn slice(&self, bounds: Bounds) -> PyResult<Self> {
+        slice(&self.blob, bounds).map(Self::from).raise()
+    }
+
+    /// The same values, told to DLPack as a type that the framework can take.
+    fn told_as(&self, dtype: &str) -> PyResult<Self> {
+        Ok(Self { blob: self.blob.clone(), told: dtype.parse().raise()? })
+    }
+
+    fn has_the_values_of(&self, other: &Bound<'_, Self>) -> PyResult<bool> {
+        let [own, others] = [self, other.get()].map(|each| State::from_root(each.blob.clone()));
+        Ok(interruptible(other.py(), || parablob::diff(&own, &others))?.is_empty())
+    }
+
+    fn __dlpack_device__(&self) -> (u32, u32) {
+        (DLDeviceType::CPU.0, 0)
+    }
+
+    #[pyo3(signature = (*, max_version = None, **_others))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        max_version: Option<(u32, u32)>,
+        _others: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let values = self.blob.read().raise()?;
+        match max_version {
+            Some((1.., _)) => {
+                export::<DLManagedTensorVersioned>(values, self.told).raise()?.into_bound_py_any(py)
+            }
+            _ => export::<DLManagedTensor>(values, self.told).raise()?.into_bound_py_any(py),
+        }
+    }
+}
+
+/// Reads the buffers of a part of a file's tree, in one parallel pass, and decodes that part.
+#[pyfunction]
+pub fn decode<'py>(
+    tree: &Bound<'py, PyAny>,
+    hook: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    // The file's own limits have been applied.
+    let mut limits = Limits::default();
+    (limits.entries, limits.index_bytes) = (usize::MAX, usize::MAX);
+    let state = to_state(tree, &tree.py().None().into_bound(tree.py()), limits)?;
+    to_object(interruptible(tree.py(), || state.load())?.root(), hook)
+}
+
+/// Reads each buffer into the host memory beside it, all in one parallel pass.
+#[pyfunction]
+pub fn fill(
+    py: Python<'_>,
+    work: Vec<(String, Bound<'_, Buffer>, Bound<'_, PyAny>)>,
+) -> PyResult<()> {
+    let none = py.None().into_bound(py);
+    let mut encoder = Encoder::new(&none, Limits::default());
+    let mut sources = State::new();
+    let mut targets = Vec::new();
+    for (name, source, target) in work {
+        let is_taken = sources.value(&name).is_ok();
+        let label = if is_taken { format!("{name}#{}", targets.len()) } else { name };
+        sources.insert(&label, source.get().blob.clone()).raise()?;
+        let target = encoder.blob(&target, true).map_err(|error| error.in_blob(&label)).raise()?;
+        targets.push((label, target));
+    }
+    interruptible(py, || sources.load_into(targets.iter_mut().map(|(name, blob)| (&*name, blob))))
+}

@@ -1,0 +1,1 @@
+"""Loading into objects that exist."""

@@ -1,0 +1,153 @@
+"""A data loader that can go on from the middle of an epoch."""
+
+import contextlib
+import hashlib
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ._errors import InvalidError, MismatchError
+from ._values.arrays import on_host
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+def _streams() -> dict[str, Any]:
+    """The global generators that a loader draws from, which are those of the host."""
+    torch = sys.modules.get("torch")
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch and torch.get_rng_state().numpy(),
+    }
+
+
+def _set_streams(streams: dict[str, Any]) -> None:
+    random.setstate(streams["python"])
+    np.random.set_state(on_host(streams["numpy"]))
+    if streams["torch"] is not None:
+        torch = sys.modules["torch"]
+        torch.set_rng_state(torch.from_numpy(on_host(streams["torch"])))
+
+
+@contextlib.contextmanager
+def _drawing_from(streams: dict[str, Any]) -> Iterator[None]:
+    """Leaves the global generators as they were, and `streams` where the block got to."""
+    outer = _streams()
+    _set_streams(streams)
+    try:
+        yield
+    finally:
+        streams.update(_streams())
+        _set_streams(outer)
+
+
+def _derived(epoch: int) -> dict[str, Any]:
+    """New streams that follow from the global ones, and take nothing from them."""
+    streams = _streams()
+    with _drawing_from(streams):
+        torch = sys.modules.get("torch")
+        drawn = (
+            epoch,
+            random.random(),
+            np.random.random(),
+            torch and torch.rand((), device="cpu").item(),
+        )
+        seed = int.from_bytes(hashlib.sha256(repr(drawn).encode()).digest()[:4], "little")
+        random.seed(seed)
+        np.random.seed(seed ^ 1)
+        if torch:
+            torch.default_generator.manual_seed(seed ^ 2)
+    return streams
+
+
+class Resumable(Generic[T]):
+    """Gives any loader a `state_dict`. Iterate over this in its place.
+
+    It notes the random states from which an epoch started. To resume, it starts that epoch again
+    and discards the batches already seen, so that even the workers' augmentations are the same.
+    `epoch` counts the passes that are over; a sampler with `set_epoch` is told of it.
+    """
+
+    def __init__(self, loader: Iterable[T]) -> None:
+        if getattr(loader, "persistent_workers", False):
+            raise InvalidError(
+                "persistent workers carry random state between epochs; turn them off"
+            )
+        self.loader = loader
+        self.epoch = 0
+        self._start: dict[str, Any] | None = None
+        """The random states at the start of the pass that is under way."""
+        self._batches = 0
+        self._is_restored = False
+
+    def _parts(self) -> list[Any]:
+        batches = getattr(self.loader, "batch_sampler", None)
+        samplers = (getattr(owner, "sampler", None) for owner in (self.loader, batches))
+        return [self.loader, batches, *samplers, getattr(self.loader, "dataset", None)]
+
+    def _generators(self) -> list[Any]:
+        found = (getattr(part, "generator", None) for part in self._parts())
+        return [generator for generator in found if type(generator).__module__ == "torch._C"]
+
+    def _own_states(self) -> list[Any]:
+        return [generator.get_state() for generator in self._generators()]
+
+    def _set_own_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators(), states, strict=True):
+            generator.set_state(state.cpu())
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def _begin(self) -> tuple[Iterator[T], T, dict[str, Any]]:
+        """The order is drawn from the global generators, as it is without us."""
+        for part in self._parts():
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self.epoch)
+        batches = iter(self.loader)
+        return batches, next(batches, _END), _derived(self.epoch)
+
+    def __iter__(self) -> Iterator[T]:
+        seen = self._batches if self._is_restored else 0
+        if self._start is not None and self._is_restored:
+            self._set_own_states(self._start["own"])
+            with _drawing_from(dict(self._start["global"])):
+                batches, batch, streams = self._begin()
+        else:
+            # A pass that was left early is over too.
+            self.epoch += self._start is not None
+            self._start = {"global": _streams(), "own": self._own_states()}
+            batches, batch, streams = self._begin()
+        self._is_restored, self._batches = False, 0
+        while batch is not _END:
+            self._batches += 1
+            if self._batches > seen:
+                yield batch
+            # Later draws have streams of their own, so that they do not depend on the training's.
+            with _drawing_from(streams):
+                batch = next(batches, _END)
+        if self._batches < seen:
+            raise MismatchError(
+                f"the saved run had {seen} batches of this epoch, and there are {self._batches}"
+            )
+        self.epoch, self._start, self._batches = self.epoch + 1, None, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "batches": self._batches,
+            "start": self._start,
+            "own": self._own_states(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["own"]) != len(self._generators()):
+            raise MismatchError("the saved loader had another number of generators of its own")
+        self.epoch, self._batches, self._start = state["epoch"], state["batches"], state["start"]
+        self._set_own_states(state["own"])
+        self._is_restored = True

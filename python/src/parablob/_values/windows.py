@@ -1,0 +1,113 @@
+"""Values that do not lie in order in host memory, moved a window at a time."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+Bounds = list[tuple[int, int]]
+Array = np.ndarray[Any, Any]
+Read = Callable[[int, int], object]
+"""Gives a capsule of the bytes from a start to an end. The library calls it on several threads."""
+
+WINDOW_BYTES = 16 << 20
+
+
+def capsule(array: Array) -> object:
+    return array.__dlpack__(max_version=(1, 0))
+
+
+def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Bounds]:
+    """The few boxes that make up a range of row-major positions, in order."""
+    if start >= stop:
+        return
+    if stop - start == math.prod(shape):
+        yield []
+        return
+    row = math.prod(shape[1:])
+    (first, skipped), (last, extra) = divmod(start, row), divmod(stop, row)
+
+    def within(at: int, start: int, stop: int) -> Iterator[Bounds]:
+        return ([(at, at + 1), *inner] for inner in boxes(shape[1:], start, stop))
+
+    if skipped:
+        yield from within(first, skipped, extra if first == last else row)
+        first += 1
+    if first < last:
+        yield [(first, last)]
+    if first <= last:
+        yield from within(last, 0, extra)
+
+
+def part(values: Any, bounds: Bounds) -> Any:
+    return values[tuple(slice(*pair) for pair in bounds)] if bounds else values
+
+
+def gather(values: Any, start: int, to: Array, fetch: Callable[[Any], Array] = np.asarray) -> Array:
+    """Fills a flat array with the values from a row-major position on."""
+    at = 0
+    for bounds in boxes(values.shape, start, start + to.size):
+        box = fetch(part(values, bounds))
+        to[at : at + box.size].reshape(box.shape)[...] = box
+        at += box.size
+    return to
+
+
+def from_view(array: Array) -> Read:
+    size, native = array.itemsize, array.dtype.newbyteorder("=")
+
+    def read(start: int, stop: int) -> object:
+        return capsule(gather(array, start // size, np.empty((stop - start) // size, native)))
+
+    return read
+
+
+class Afar:
+    """Reads from devices on which each transfer costs a compilation, or which allow one thread.
+
+    It asks for large, aligned windows, one at a time, and keeps the last few.
+    """
+
+    _KEPT = 4
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._windows: dict[tuple[int, int], Array] = {}
+
+    def reader(self, values: Any, itemsize: int, fetch: Callable[[Any], Array]) -> Read:
+        """`fetch` gives a part of the values as an array of any type of their width."""
+        total, raw = math.prod(values.shape) * itemsize, np.dtype(f"V{itemsize}")
+
+        def window(start: int) -> Array:
+            key = (id(values), start)
+            with self._lock:
+                if key not in self._windows:
+                    if len(self._windows) == self._KEPT:
+                        del self._windows[next(iter(self._windows))]
+                    to = np.empty(min(WINDOW_BYTES, total - start) // itemsize, raw)
+                    gather(values, start // itemsize, to, lambda box: fetch(box).view(raw))
+                    self._windows[key] = to.view(np.uint8)
+                return self._windows[key]
+
+        def read(start: int, stop: int) -> object:
+            starts = range(start - start % WINDOW_BYTES, stop, WINDOW_BYTES)
+            parts = [window(at)[max(start - at, 0) : stop - at] for at in starts]
+            return capsule(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+        return read
+
+
+class Views:
+    """One save's computed blobs, so that the same view of the same memory is saved once."""
+
+    def __init__(self) -> None:
+        self.afar = Afar()
+        self._made: dict[object, tuple[Any, Any]] = {}
+
+    def once(self, key: object, original: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            # The original is kept, so that no other gets its address.
+            self._made[key] = (original, make())
+        return self._made[key][1]
