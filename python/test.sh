@@ -7,4 +7,5 @@ python_environment
 s3_server
 build_all
 cd python
+export JAX_PLATFORMS=cpu
 python -m pytest "$@"

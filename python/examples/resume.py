@@ -2,7 +2,8 @@
 
     python resume.py DIR --steps 40
 
-It has what makes resuming hard: tied weights, BatchNorm, dropout, AdamW and a scheduler.
+It has what makes resuming hard: tied weights, BatchNorm, dropout, AdamW, a scheduler, and a
+shuffled loader whose workers draw random numbers.
 """
 
 import argparse
@@ -32,10 +33,19 @@ class Model(torch.nn.Module):
         return self.head(self.body(self.embedding(words)))
 
 
+class Sentences(torch.utils.data.Dataset[torch.Tensor]):
+    def __len__(self) -> int:
+        return 52
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return (index + random.randrange(3) + torch.from_numpy(np.random.permutation(8))) % WORDS
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dir")
     parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
 
     for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -43,30 +53,32 @@ def main() -> None:
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [15, 30], gamma=0.5)
-    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    loader = parablob.Resumable(
+        torch.utils.data.DataLoader(Sentences(), 4, shuffle=True, num_workers=arguments.workers)
+    )
+    run = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    run |= {"rng": parablob.GlobalRandom()}
 
     with parablob.Store(arguments.dir, keep_last=2, keep_best=("loss", "min", 1)) as store:
-        start = 0
-        if resumed := store.resume():
-            for name, part in parts.items():
-                part.load_state_dict(resumed.state[name])
-            parablob.restore_rng(resumed.state["rng"])
-            start = resumed.step
-            print(f"resumed from step {start}")
+        step = 0
+        if resumed := store.resume_into(run):
+            step = resumed.step
+            print(f"resumed from step {step}")
 
-        for step in range(start + 1, arguments.steps + 1):
-            words = torch.from_numpy(np.random.randint(WORDS, size=random.randint(32, 64)))
-            loss = torch.nn.functional.cross_entropy(model(words), (words + 1) % WORDS)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            scheduler.step()
-            if step % 10 == 0 or step == arguments.steps:
-                state = {name: part.state_dict() for name, part in parts.items()}
-                store.save_async(
-                    step, state | {"rng": parablob.capture_rng()}, metrics={"loss": loss.item()}
-                )
-                print(f"step {step}: loss {loss.item():.3f}")
+        while step < arguments.steps:
+            for batch in loader:
+                words = batch.flatten()
+                loss = torch.nn.functional.cross_entropy(model(words), (words + 1) % WORDS)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                scheduler.step()
+                step += 1
+                if step % 2 == 0 or step == arguments.steps:
+                    store.save_async(step, run, metrics={"loss": loss})
+                    print(f"step {step}: loss {loss.item():.3f}", flush=True)
+                if step == arguments.steps:
+                    break
 
 
 if __name__ == "__main__":

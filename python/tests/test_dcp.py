@@ -243,8 +243,10 @@ def test_a_template_that_lacks_some_of_a_part_is_refused_or_warned_of(tmp_path, 
     assert_same([small()], short["q"])
     with pytest.raises(parablob.MismatchError, match="PerRank"):
         parablob.dcp.load({"own": 0}, tmp_path)
-    with pytest.raises(parablob.InvalidError, match="apart"):
-        parablob.dcp.load({}, f"{tmp_path}@1")
+    by_name = {"q": [torch.zeros_like(small())]}
+    with pytest.warns(UserWarning, match="not loaded"):
+        assert parablob.dcp.load(by_name, f"{tmp_path}@1", strict=False) == 1
+    assert_same([small()], by_name["q"])
     assert parablob.dcp.load({}, tmp_path / "new") is None and not (tmp_path / "new").exists()
 
 
@@ -356,7 +358,7 @@ def fail_in_each_way(path):
         parablob.dcp.save(state, path, 1)
     with pytest.raises(parablob.UnsupportedError, match=r"^rank 1: [^:]*x"):
         parablob.dcp.save(state | {"x": object() if rank else 0}, path, 2)
-    with pytest.raises(ValueError, match="float"):
+    with pytest.raises(ValueError, match="not one number"):
         parablob.dcp.save(state, path, 2, metrics={"loss": "high" if rank else 1})
     with pytest.raises(MemoryError, match="stage"):
         parablob.dcp.async_save(state | {"x": Uncopyable() if rank else 0}, path, 2).result()

@@ -90,8 +90,7 @@ def test_the_framework_and_the_device_can_be_chosen(path):
     assert type(parablob.load(path, framework="torch")[1]) is torch.Tensor
     assert parablob.load(path, device="meta")[0].is_meta
     parablob.save(torch.ones(1).bfloat16(), path)
-    with pytest.raises(parablob.UnsupportedError, match="bf16"):
-        parablob.load(path, framework="numpy")
+    assert str(parablob.load(path, framework="numpy").dtype) == "bfloat16"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -222,12 +221,12 @@ def test_what_cannot_be_saved_is_named_and_the_file_is_untouched(path):
         deep = [deep]
     cases = [
         object(),
-        print,
-        np.array(["a"]),
-        torch.eye(2).to_sparse(),
+        lambda: 1,
+        [].append,
+        torch.utils.data.DataLoader([1]),
+        torch._efficientzerotensor(3),
         torch.ones(1, device="meta"),
         {object(): 1},
-        "\ud800",
         cycle,
         deep,
     ]
@@ -290,7 +289,7 @@ def test_load_into_restores_extra_state_and_refuses_what_it_cannot_restore(path)
     parablob.save({"model": saved.state_dict()}, path)
     parablob.load_into(path, {"model": model})
     assert_same(saved.state_dict(), model.state_dict())
-    with pytest.raises(parablob.UnsupportedError, match="load_state_dict"):
+    with pytest.raises(parablob.MismatchError, match="sgd"):
         parablob.load_into(path, {"model": model, "sgd": torch.optim.SGD(model.parameters())})
     parablob.save([torch.zeros(2, 2), torch.ones(2, 2)], path)
     with pytest.raises(parablob.MismatchError, match="tied"):

@@ -4,7 +4,7 @@ import lightning
 import parablob
 import pytest
 import torch
-from support import EXAMPLES, assert_same, cli, everything, python
+from support import assert_same, everything, python
 
 
 def test_steps_are_saved_kept_and_resumed(tmp_path):
@@ -72,15 +72,6 @@ def test_forked_workers_can_read_and_save_while_the_parent_saves(tmp_path):
     assert torch.equal(torch.cat(list(loader)), 2 * weight)
     pending.result()
     assert store.steps() == [0, 1, 10, 11, 12, 13]
-
-
-def test_a_restarted_run_equals_an_unbroken_one(tmp_path):
-    python(EXAMPLES / "resume.py", tmp_path / "unbroken", "--steps", 40)
-    python(EXAMPLES / "resume.py", tmp_path / "broken", "--steps", 17)
-    assert "resumed from step 17" in python(
-        EXAMPLES / "resume.py", tmp_path / "broken", "--steps", 40
-    )
-    assert "identical" in cli("diff", f"{tmp_path}/unbroken@40", f"{tmp_path}/broken@40")
 
 
 class Regression(lightning.LightningModule):

@@ -61,7 +61,7 @@ fn retention_rules_combine() {
         let step = NewStep::new(step).metric("loss", loss).pinned(step == 1);
         assert!(store.save(step, &everything()).unwrap().warnings.is_empty());
     }
-    assert_eq!(numbers(&store), [1, 4, 5, 8, 9, 10]);
+    assert_eq!(numbers(&store), [1, 3, 4, 5, 8, 9, 10]);
     assert_fails(
         store.prune(&Retention::new().best("los", Goal::Min, 1)),
         ErrorKind::Missing,

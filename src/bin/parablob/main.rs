@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "A checkpoint is a file in any supported format, or STORE@STEP, or STORE@latest.\n\nExit status: 0 for success; 1 if diff finds a difference or verify finds damage; 2 for any other failure."
+    after_help = "A checkpoint is a file in any supported format, or STORE@STEP, STORE@latest or STORE@best:METRIC:min (or max).\n\nExit status: 0 for success; 1 if diff finds a difference or verify finds damage; 2 for any other failure."
 )]
 struct Arguments {
     #[command(subcommand)]

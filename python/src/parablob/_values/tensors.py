@@ -137,6 +137,8 @@ def blob(tensor: torch.Tensor, views: Views) -> object:
     """For a dense tensor of one of our types."""
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device has no values to save")
+    if tensor._is_zerotensor():
+        raise TypeError("a ZeroTensor has no memory; clone it")
     expect_memory(tensor)
     detached = tensor.detach() if tensor.requires_grad else tensor
     if not is_plain(tensor):

@@ -155,6 +155,9 @@ _ENCODERS: Encoders = {
         "torch.Generator", {"device": generator.device, "state": generator.get_state()}
     ),
     torch.UntypedStorage: lambda storage: Tagged("torch.UntypedStorage", _bytes_of(storage)),
+    torch.TypedStorage: lambda storage: Tagged(
+        "torch.TypedStorage", {"dtype": storage.dtype, "bytes": storage._untyped_storage}
+    ),
     type(torch.__version__): str.__str__,
 }
 
@@ -200,6 +203,9 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "torch.jagged": lambda parts: torch.nested.nested_tensor_from_jagged(**parts),
     "torch.Generator": from_generator,
     "torch.UntypedStorage": lambda data: data.clone().untyped_storage(),
+    "torch.TypedStorage": lambda parts: torch.TypedStorage(
+        wrap_storage=parts["bytes"], dtype=parts["dtype"], _internal=True
+    ),
     "torch.UninitializedParameter": lambda form: UninitializedParameter(**form),
     "torch.UninitializedBuffer": lambda form: UninitializedBuffer(**form),
 }
