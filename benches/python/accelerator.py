@@ -120,9 +120,8 @@ def compare(device: str, folder: Path, mebibytes: int) -> None:
         loads["safetensors"] = lambda: fill(load_file(theirs))
     else:
         print("SKIPPED safetensors: it is not installed")
-    print(
-        f"| {mebibytes} MiB on {device} | Median | Over ours | More host memory |\n|---|---|---|---|"
-    )
+    print(f"| {mebibytes} MiB on {device} | Median | Over ours | More host memory |")
+    print("|---|---|---|---|")
     measure(device, saves)
     measure(device, loads)
 

@@ -98,7 +98,7 @@ def path(tmp_path):
 
 
 def trained(name):
-    model = MAKERS[name.removeprefix("Lazy")]()
+    model = MAKERS[name.removeprefix("Lazy").replace("Instance", "Batch")]()
     with torch.no_grad():
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.add_(torch.rand(tensor.shape).add(1).to(tensor.dtype))
@@ -137,14 +137,15 @@ def test_what_is_missing_or_left_over_is_what_load_state_dict_reports(name, path
     parablob.save(state, path)
     ours = MAKERS[name]()
     theirs, before = copy.deepcopy(ours), copy.deepcopy(ours)
-    with pytest.raises(parablob.MismatchError, match="stray"):
-        parablob.load_into(path, ours)
-    if name not in ("hooked", "observer"):
-        assert_alike(ours, before)
     expected = theirs.load_state_dict(state, strict=False)
+    # An observer takes any keys.
+    if name != "observer":
+        with pytest.raises(parablob.MismatchError, match="stray"):
+            parablob.load_into(path, ours)
+        assert_same(dict(ours.named_parameters()), dict(before.named_parameters()))
     report = parablob.load_into(path, ours, strict=False)
     assert_alike(ours, theirs)
-    assert report.unexpected == expected.unexpected_keys
+    assert report.unused == expected.unexpected_keys
     assert report.missing == ([] if name == "tied" else expected.missing_keys)
 
 

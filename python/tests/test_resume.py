@@ -41,7 +41,7 @@ class Noisy(torch.utils.data.Dataset):
         return 10
 
     def __getitem__(self, index):
-        drawn = random.random() + np.random.rand() + torch.rand(()).item() if self.noise else 0
+        drawn = random.random() + np.random.rand() + torch.rand(()).item() if self.noise else 0.0
         return torch.tensor([index + drawn])
 
 
@@ -124,4 +124,4 @@ def test_a_store_offers_what_the_command_does(tmp_path):
     assert [(each.name, each.count, each.max) for each in store.diff(1, 3)] == [("w", 2, 2)]
     store.export(1, tmp_path / "model.safetensors")
     assert safetensors.torch.load_file(tmp_path / "model.safetensors")["w"].tolist() == [1, 1]
-    assert "accuracy" in cli("ls", f"{store.path}@best:speed:max", status=2)
+    assert "no step has" in cli("inspect", f"{store.path}@best:speed:max", status=2)

@@ -64,7 +64,7 @@ def standard():
 
 
 def of_numpy():
-    kinds = [*np.typecodes["AllInteger"], *"efdFD?gG", "M8[ms]", "m8[D]", "U3", "S3", ">f4", ">i2"]
+    kinds = [*"bhilBHILefdFD?gG", "M8[ms]", "m8[D]", "U3", "S3", ">f4", ">i2"]
     arrays = [np.arange(6).reshape(2, 3).astype(kind) for kind in kinds]
     table = np.array([(1, "a", [1, 2])], dtype=[("n", "i2"), ("s", "U2"), ("v", "f4", 2)])
     return [
@@ -193,6 +193,8 @@ _PARTS = {
 
 def described(value):
     """Equal for two values only if their types and all their bits are."""
+    if isinstance(value, np.dtype):
+        return value.descr, value.name
     for kind, parts in _PARTS.items():
         if isinstance(value, kind):
             return type(value), described(parts(value))

@@ -88,16 +88,3 @@ fn a_store_with_the_later_codecs_opens_whole() {
     let last = fixture("format-1-codecs").join(names_in(store.path()).pop().unwrap());
     assert_eq!(features(&std::fs::read(last).unwrap()).len(), 3);
 }
-
-#[test]
-#[ignore]
-fn make_it() {
-    let store = parablob::StoreOptions::new()
-        .compress(true)
-        .delta(true)
-        .open(fixture("format-1-codecs"))
-        .unwrap();
-    for number in 0..3 {
-        store.save(number as u64, &training_step(number, 40_001)).unwrap();
-    }
-}

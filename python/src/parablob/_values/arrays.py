@@ -54,7 +54,7 @@ def _description(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype:
         return (_description(dtype.base), dtype.shape)
     description = npy.dtype_to_descr(dtype)
-    if _described(description) != dtype:
+    if described(description) != dtype:
         raise TypeError(f"the type {dtype} has no description that NumPy can read back")
     return description
 
@@ -69,7 +69,7 @@ def _extended(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def _described(description: Any) -> np.dtype[Any]:
+def described(description: Any) -> np.dtype[Any]:
     if isinstance(description, dict):
         return np.dtypes.StringDType(**description)
     if isinstance(description, str) and description.startswith("ml_dtypes."):
@@ -172,7 +172,7 @@ def encoder(cls: type, views: Views) -> Callable[[Any], Any] | None:
 
 
 DECODERS: Decoders = {
-    "numpy.dtype": _described,
+    "numpy.dtype": described,
     "numpy.str_": lambda text: np.str_(str.__str__(text)),
     "numpy.bytes_": lambda data: np.bytes_(bytes(memoryview(data))),
     "numpy.scalar": lambda array: array[()],

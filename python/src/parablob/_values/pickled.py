@@ -66,19 +66,34 @@ def _dtype(call: Call) -> Any:
     if names is not None:
         formats, offsets = ([fields[name][at] for name in names] for at in (0, 1))
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if isinstance(code, Tagged) and code.value.startswith("ml_dtypes."):
+        return arrays.described(code.value)
     if subarray is not None:
         return np.dtype(subarray)
     if code in ("M8", "m8"):
         unit, count, *_ = more[0][1]
         code += "" if unit == b"generic" else f"[{count}{unit.decode()}]"
-    return np.dtype("O" if code in ("O4", "O8") else code).newbyteorder(order)
+    dtype = np.dtype("O" if code in ("O4", "O8") else code)
+    return dtype if dtype.newbyteorder(order).isnative else dtype.newbyteorder(order)
 
 
-def _array(call: Call) -> Any:
-    _, shape, dtype, is_column_major, data = call.state
+def _plain_array(shape: Any, dtype: Any, is_column_major: bool, data: Any) -> Any:
     if isinstance(data, list):
         return arrays.from_items(dtype, shape, data)
     return arrays.from_bytes(dtype, shape, data, "F" if is_column_major else "C")
+
+
+def _array(call: Call) -> Any:
+    return _plain_array(*call.state[1:])
+
+
+def _masked(call: Call) -> Any:
+    _, shape, dtype, is_column_major, data, mask, fill_value = call.state
+    return np.ma.MaskedArray(
+        _plain_array(shape, dtype, is_column_major, data),
+        _plain_array(shape, np.ma.make_mask_descr(dtype), is_column_major, mask),
+        fill_value=fill_value,
+    )
 
 
 def _bit_generator(state: Any) -> Any:
@@ -136,6 +151,12 @@ _KNOWN: dict[str, Rebuild] = {
     ),
     "uuid.UUID": _from_state(lambda state: uuid.UUID(int=state["int"])),
     "_io.BytesIO": _from_state(lambda state: standard.bytes_io(*state[:2])),
+    "_io.StringIO": _from_state(
+        lambda state: standard.DECODERS["parablob.StringIO"](
+            {"text": state[0], "position": state[2]}
+        )
+    ),
+    "numpy.ma.core._mareconstruct": ("arguments", _masked),
     "numpy.dtype": ("arguments", _dtype),
     "numpy._core.multiarray._reconstruct": ("arguments", _array),
     "numpy._core.multiarray.scalar": _called(
@@ -215,6 +236,10 @@ def _of_torch(name: str, value: Any) -> Any:
         parts = dict(zip(("scale", "zero", "axis"), scheme, strict=False))
         parts |= {"values": storage.as_strided(shape, strides, storage.storage_offset() + offset)}
         return torch_types.from_quantized(parts | {"dtype": dtypes[storage.dtype], "shape": shape})
+    if name == "torch._utils._rebuild_nested_tensor":
+        data, forms = value[0].clone(), value[1:]
+        views = zip(*(form.tolist() for form in forms), strict=True)
+        return torch.nested.nested_tensor([data.as_strided(*view) for view in views])
     if name == "torch._tensor._rebuild_from_type_v2":
         maker, cls, (_, dtype, shape, strides, *_), state = value
         if maker.value.endswith("._rebuild_wrapper_subclass") and issubclass(cls, torch.Tensor):
