@@ -63,13 +63,14 @@ pub fn save(
     })
 }
 
-/// Each name under which two files differ, how, and for elements their count, greatest and mean
-/// difference.
+/// A name, how it differs, and for elements their count, greatest and mean difference.
+type Difference = (String, &'static str, (u64, f64, f64));
+
 #[pyfunction]
 pub fn diff(
     a: &Bound<'_, File>,
     b: &File,
-) -> PyResult<Vec<(String, &'static str, (u64, f64, f64))>> {
+) -> PyResult<Vec<Difference>> {
     let first = &a.get().checkpoint;
     let found = interruptible(a.py(), || parablob::diff(first, &b.checkpoint))?;
     let described = found.into_iter().map(|difference| {

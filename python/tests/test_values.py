@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import datetime
 import io
+import zoneinfo
 import ipaddress
 import sys
 import types
@@ -55,12 +57,14 @@ def stays_tagged(value):
         return value.layout is torch.jagged or value.dtype in (torch.complex32, torch.quint4x2)
     if isinstance(value, np.ndarray):
         return value.dtype.kind == "T"
+    if isinstance(value, datetime.datetime):
+        return isinstance(value.tzinfo, zoneinfo.ZoneInfo)
     return isinstance(value, ipaddress.IPv4Network | collections.UserString)
 
 
 @pytest.mark.parametrize("kind", [*KINDS, values.of_classes])
 def test_values_in_torchs_own_files_come_back_too(kind, path, registered):
-    plainer = torch.TypedStorage | torch.UntypedStorage | np.recarray | np.str_
+    plainer = dict | str | torch.TypedStorage | torch.UntypedStorage | np.recarray
     unpicklable = types.MappingProxyType | torch.memory_format | torch.qscheme
     wrong = []
     for value in kind():

@@ -71,7 +71,7 @@ fn retention_rules_combine() {
     store.pin(1, false).unwrap();
     let rules = Retention::new().best("loss", Goal::Max, 2);
     let plan = store.plan_prune(&rules).unwrap();
-    assert_eq!((numbers(&store).len(), &plan.kept[..]), (6, &[1, 4, 10][..]));
+    assert_eq!((numbers(&store).len(), &plan.kept[..]), (7, &[1, 4, 10][..]));
     assert_eq!(store.prune(&rules).unwrap(), plan);
 }
 
@@ -319,4 +319,21 @@ fn the_commands_add_list_and_prune() {
     folder.run("store list absent", 2);
     folder.run("store add absent missing.pblob --step 1", 2);
     assert!(!folder.join("absent").exists());
+}
+
+#[test]
+fn the_best_step_is_the_earliest_of_equals_and_follows_later_metrics() {
+    let place = Place::new();
+    let store = StoreOptions::new().open(place.path()).unwrap();
+    for (step, loss) in (1..).zip([f64::NAN, 1.0, 1.0, 2.0]) {
+        store.save(NewStep::new(step).metric("loss", loss), &versioned(step)).unwrap();
+    }
+    let best = |goal| {
+        let name = format!("{}@best:loss:{goal}", place.path().display());
+        parablob::open(name).unwrap().load().unwrap()
+    };
+    assert_same(&versioned(2), &best("min"));
+    assert_same(&versioned(4), &best("max"));
+    store.set_metrics(3, [("loss", 0.5)]).unwrap();
+    assert_same(&versioned(3), &best("min"));
 }

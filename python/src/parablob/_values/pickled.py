@@ -131,7 +131,7 @@ _KNOWN: dict[str, Rebuild] = {
     "array.array": _called(array.array),
     "collections.ChainMap": _from_state(lambda state: collections.ChainMap(*state["maps"])),
     "collections.UserDict": _from_state(lambda state: collections.UserDict(state["data"])),
-    "UserDict.UserDict": _from_state(lambda state: collections.UserDict(state["data"])),
+    "UserDict.IterableUserDict": _from_state(lambda state: collections.UserDict(state["data"])),
     "UserList.UserList": _from_state(lambda state: collections.UserList(state["data"])),
     "datetime.date": _called(datetime.date),
     "datetime.datetime": _called(datetime.datetime),
