@@ -67,10 +67,7 @@ pub fn save(
 type Difference = (String, &'static str, (u64, f64, f64));
 
 #[pyfunction]
-pub fn diff(
-    a: &Bound<'_, File>,
-    b: &File,
-) -> PyResult<Vec<Difference>> {
+pub fn diff(a: &Bound<'_, File>, b: &File) -> PyResult<Vec<Difference>> {
     let first = &a.get().checkpoint;
     let found = interruptible(a.py(), || parablob::diff(first, &b.checkpoint))?;
     let described = found.into_iter().map(|difference| {

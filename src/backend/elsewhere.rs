@@ -30,8 +30,3 @@ pub fn has_extents(_: &File) -> bool {
 pub fn allocate(_: &File, _: Range<usize>) -> io::Result<()> {
     Err(Unsupported.into())
 }
-
-#[cfg(unix)]
-pub fn cache_in_huge_pages(_: &File, _: Range<usize>) -> io::Result<()> {
-    Ok(())
-}

@@ -6,11 +6,8 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use memmap2::MmapOptions;
 use rustix::fs::{self, Advice, AtFlags, CWD, Mode, OFlags, RenameFlags};
 use rustix::process::{Resource, getrlimit};
-
-use crate::memory::{HUGE_PAGE, resident_share};
 
 /// This doubles the kernel's read-ahead, which is what bounds a cold load.
 pub fn expect_sequential_reads(file: &File) {
@@ -42,8 +39,8 @@ pub fn set_direct(file: &File, direct: bool) -> io::Result<()> {
     Ok(fs::fcntl_setfl(file, flags)?)
 }
 
-/// Whether it is on ext4 or XFS. Allocating ahead and huge cached pages pay there, and on some other
-/// file systems they cost compression, or a request to a server.
+/// Whether it is on ext4 or XFS. Allocating ahead pays there, and on some other
+/// file systems it costs compression, or a request to a server.
 pub fn has_extents(file: &File) -> bool {
     fs::fstatfs(file).is_ok_and(|system| matches!(system.f_type, 0xef53 | 0x5846_5342))
 }
@@ -54,18 +51,4 @@ pub fn allocate(file: &File, bytes: Range<usize>) -> io::Result<()> {
         return Err(io::ErrorKind::Unsupported.into());
     }
     Ok(fs::fallocate(file, fs::FallocateFlags::empty(), bytes.start as u64, bytes.len() as u64)?)
-}
-
-/// Reads a range into the page cache, unless it is there. A plain read caches small pages, whose
-/// bookkeeping takes longer than a fast disk does; a fault in a mapping can ask for huge ones.
-/// Nothing looks at the mapping, so a file that is cut meanwhile raises no signal.
-pub fn cache_in_huge_pages(file: &File, bytes: Range<usize>) -> io::Result<()> {
-    let start = bytes.start / HUGE_PAGE * HUGE_PAGE;
-    let map =
-        MmapOptions::new().offset(start as u64).len(bytes.end - start).map_raw_read_only(file)?;
-    if resident_share(map.as_ptr().wrapping_add(map.len() - 1), 1) > 0.0 {
-        return Ok(());
-    }
-    map.advise(memmap2::Advice::HugePage)?;
-    map.advise(memmap2::Advice::PopulateRead)
 }

@@ -11,13 +11,16 @@ use std::time::SystemTime;
 use super::disk::{Access, Disk, DiskFile, Kind, Lock, Stat};
 use super::{ReadFile, descriptors, system};
 use crate::base::hash::hash;
+use crate::memory::HugePageWatch;
 
 pub(crate) struct RealDisk;
 
 struct RealFile {
     file: File,
     is_locked: AtomicBool,
-    has_extents: OnceLock<bool>,
+    is_direct: AtomicBool,
+    #[cfg_attr(windows, allow(dead_code))]
+    huge_pages: HugePageWatch,
 }
 
 fn or_current(folder: &Path) -> &Path {
@@ -48,7 +51,8 @@ impl Disk for RealDisk {
         Ok(Box::new(RealFile {
             file: file?,
             is_locked: false.into(),
-            has_extents: OnceLock::new(),
+            is_direct: AtomicBool::new(false),
+            huge_pages: HugePageWatch::default(),
         }))
     }
 
@@ -99,18 +103,9 @@ impl Disk for RealDisk {
     }
 }
 
-impl RealFile {
-    fn has_extents(&self) -> bool {
-        *self.has_extents.get_or_init(|| system::has_extents(&self.file))
-    }
-}
-
 impl ReadFile for RealFile {
     #[cfg(unix)]
     fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
-        if to.len() >= 256 << 10 && self.has_extents() {
-            drop(system::cache_in_huge_pages(&self.file, offset..offset + to.len()));
-        }
         std::os::unix::fs::FileExt::read_exact_at(&self.file, to, offset as u64)
     }
 
@@ -137,7 +132,17 @@ impl DiskFile for RealFile {
 
     #[cfg(unix)]
     fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        std::os::unix::fs::FileExt::write_all_at(&self.file, bytes, offset as u64)
+        use std::os::unix::fs::FileExt;
+        let write = |offset: usize, bytes| self.file.write_all_at(bytes, offset as u64);
+        if self.is_direct.load(Relaxed) {
+            return write(offset, bytes);
+        }
+        if !self.huge_pages.are_dear() {
+            return self.huge_pages.time(bytes.len(), || write(offset, bytes));
+        }
+        // The page cache takes pages as large as the write.
+        const PART: usize = 256 << 10;
+        (offset..).step_by(PART).zip(bytes.chunks(PART)).try_for_each(|(at, part)| write(at, part))
     }
 
     #[cfg(windows)]
@@ -152,7 +157,7 @@ impl DiskFile for RealFile {
     }
 
     fn allocate(&self, bytes: Range<usize>) -> io::Result<()> {
-        if !self.has_extents() {
+        if !system::has_extents(&self.file) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         system::allocate(&self.file, bytes)
@@ -163,7 +168,7 @@ impl DiskFile for RealFile {
     }
 
     fn set_direct(&self, direct: bool) -> io::Result<()> {
-        system::set_direct(&self.file, direct)
+        system::set_direct(&self.file, direct).map(|()| self.is_direct.store(direct, Relaxed))
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -6,11 +6,13 @@ use crate::base::error::{Result, err};
 use crate::base::parallel;
 use crate::blob::{Blob, RawBlob, expect_dtype};
 use crate::device::STAGING_BYTES;
-use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, SyncedMemory};
+use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, NewPages, SyncedMemory};
 use crate::types::element::Element;
 
 enum Destination<'a> {
     Host(&'a mut [u8]),
+    /// Host memory, whose pages may not be there yet.
+    New(&'a mut [u8], &'a NewPages),
     Device(&'a GpuViewMut<'a, u8>),
     /// The values are there already, and only need checking.
     Mapped(&'a [u8]),
@@ -29,6 +31,9 @@ fn fill<'a>(
             start = range.end;
             let part = match &mut rest {
                 Destination::Host(bytes) => Destination::Host(bytes.split_off_mut(..range.len())?),
+                Destination::New(bytes, pages) => {
+                    Destination::New(bytes.split_off_mut(..range.len())?, pages)
+                }
                 Destination::Device(view) => Destination::Device(view),
                 Destination::Mapped(bytes) => Destination::Mapped(&bytes[range.clone()]),
             };
@@ -42,6 +47,10 @@ fn fill<'a>(
             scratch.expect(batch.iter().map(|(reader, range, _)| (*reader, range.clone())));
             batch.into_iter().try_for_each(|(reader, range, part)| match part {
                 Destination::Host(bytes) => reader.read_at(range.start, bytes, scratch),
+                Destination::New(bytes, pages) => {
+                    pages.supply(bytes);
+                    reader.read_at(range.start, bytes, scratch)
+                }
                 Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
                 Destination::Device(view) if range.len() <= STAGING_BYTES => view
                     .upload_with(range.start, range.len(), |pinned| {
@@ -98,7 +107,7 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
     let threads = load_threads(&readers, touched.map(|(_, buffer)| buffer.len()).sum());
     let destinations = buffers.iter_mut().map(|buffer| {
         if buffer.is_writable() {
-            Destination::Host(buffer.bytes_mut())
+            Destination::New(buffer.bytes_mut(), &arena.pages)
         } else {
             Destination::Mapped(buffer.bytes())
         }

@@ -1,5 +1,6 @@
 //! New memory for many blobs at once, with as few page faults as there can be.
 
+use super::NewPages;
 use super::host::{ALIGNMENT, HostBuffer};
 use crate::base::error::Result;
 
@@ -16,6 +17,7 @@ pub(crate) struct Arena {
     rest: Option<HostBuffer>,
     bytes_to_come: usize,
     misses: usize,
+    pub pages: NewPages,
 }
 
 fn room_for(len: usize) -> Option<usize> {
@@ -26,14 +28,22 @@ impl Arena {
     /// Plans for buffers of these sizes.
     pub fn new(sizes: impl Iterator<Item = usize>) -> Self {
         let bytes_to_come = sizes.filter_map(room_for).fold(0, usize::saturating_add);
-        Self { rest: None, bytes_to_come, misses: 0 }
+        Self { rest: None, bytes_to_come, misses: 0, pages: NewPages::default() }
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<HostBuffer> {
+        let buffer = HostBuffer::zeroed(len)?;
+        if let Some(map) = buffer.pages() {
+            self.pages.add(map);
+        }
+        Ok(buffer)
     }
 
     pub fn zeroed(&mut self, len: usize) -> Result<HostBuffer> {
-        let Some(room) = room_for(len) else { return HostBuffer::zeroed(len) };
+        let Some(room) = room_for(len) else { return self.allocate(len) };
         let rest = match self.rest.take().filter(|rest| rest.len() >= room) {
             Some(rest) => rest,
-            None => HostBuffer::zeroed(self.bytes_to_come.clamp(room, SLAB))?,
+            None => self.allocate(self.bytes_to_come.clamp(room, SLAB))?,
         };
         self.bytes_to_come = self.bytes_to_come.saturating_sub(room);
         Ok(self.rest.insert(rest).split_off(len, room))
@@ -59,7 +69,7 @@ impl Arena {
 
 /// The share of the pages under these bytes that are in memory, or 0 if the system will not say.
 #[cfg(target_os = "linux")]
-pub(crate) fn resident_share(start: *const u8, len: usize) -> f32 {
+pub(super) fn resident_share(start: *const u8, len: usize) -> f32 {
     let page = rustix::param::page_size();
     let first = start.map_addr(|address| address / page * page);
     let len = start.addr() + len - first.addr();
@@ -71,6 +81,6 @@ pub(crate) fn resident_share(start: *const u8, len: usize) -> f32 {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn resident_share(_: *const u8, _: usize) -> f32 {
+pub(super) fn resident_share(_: *const u8, _: usize) -> f32 {
     0.0
 }

@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::{BufferPool, resident_share};
+use super::BufferPool;
+use super::arena::resident_share;
 use crate::base::error::{Error, Result, err};
 use crate::base::sync::lock;
 use crate::types::element::Element;
 
 pub(super) const ALIGNMENT: usize = 64;
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -93,6 +94,11 @@ impl HostBuffer {
         // A small page's fault costs three times its share of a huge one's.
         (resident_share(start, len) > 2.0 / 3.0)
             .then(|| Self::new(start, len, Origin::Owned, Arc::new(lines)))
+    }
+
+    /// The anonymous mapping that this buffer is a part of, if it is.
+    pub(super) fn pages(&self) -> Option<Arc<MmapMut>> {
+        self.owner.clone().downcast().ok()
     }
 
     /// Takes the first `room` bytes off this buffer, and gives `len` of them.

@@ -4,6 +4,7 @@ mod arena;
 mod channels;
 mod host;
 mod layout;
+mod new_pages;
 mod pool;
 mod sides;
 mod synced;
@@ -11,12 +12,11 @@ mod transpose;
 mod view;
 mod writes;
 
-pub(crate) use arena::{Arena, resident_share};
+pub(crate) use arena::Arena;
 pub use channels::ChannelLayout;
-#[cfg(target_os = "linux")]
-pub(crate) use host::HUGE_PAGE;
 pub(crate) use host::{HostBuffer, resize_buffer};
 pub use layout::Layout;
+pub(crate) use new_pages::{HugePageWatch, NewPages};
 pub(crate) use pool::BufferPool;
 pub use sides::Head;
 pub(crate) use sides::Intent;

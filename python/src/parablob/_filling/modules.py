@@ -146,12 +146,17 @@ def _before_hooks(module: torch.nn.Module, action: Callable[[], None]) -> Iterat
 
 
 def uncompiled(name: str) -> str:
+    if _COMPILED not in name:
+        return name
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
 def own_names(module: torch.nn.Module) -> Callable[[str], str]:
     """Gives a saved name the `_orig_mod` parts that this module's has, and no others."""
-    paths = {uncompiled(path): path for path, _ in module.named_modules(remove_duplicate=False)}
+    compiled = (path for path, _ in module.named_modules(remove_duplicate=False) if _COMPILED in path)
+    paths = {"": ""} | {uncompiled(path): path for path in compiled}
+    if paths == {"": ""}:
+        return uncompiled
 
     def own(name: str) -> str:
         path = name = uncompiled(name)
@@ -160,6 +165,37 @@ def own_names(module: torch.nn.Module) -> Callable[[str], str]:
         return ".".join(part for part in (paths[path], name[len(path) :].removeprefix(".")) if part)
 
     return own
+
+
+def _only_copies(module: torch.nn.Module) -> bool:
+    """Whether loading this module, without its children, is torch's own copy of each tensor."""
+    methods = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
+    return not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) and all(
+        getattr(type(module), name) is getattr(torch.nn.Module, name) and name not in vars(module)
+        for name in methods
+    )
+
+
+def _plain_targets(module: torch.nn.Module, entries: dict[str, Any]) -> dict[str, Any] | None:
+    """The tensor for each entry, if `load_state_dict` would do no more than copy them all.
+
+    Driving it takes as long as reading a small model does.
+    """
+    found: dict[str, Any] = {}
+    for path, each in module.named_modules(remove_duplicate=False):
+        if not _only_copies(each):
+            return None
+        for name, tensor in (*each._parameters.items(), *each._buffers.items()):
+            if tensor is not None and name not in each._non_persistent_buffers_set:
+                found[f"{path}.{name}" if path else name] = tensor
+    fits = found.keys() == entries.keys() and all(
+        isinstance(entries[key], Buffer)
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and is_dense(tensor)
+        and list(tensor.shape) == list(form_of(entries[key])[0])
+        for key, tensor in found.items()
+    )
+    return found if fits else None
 
 
 def load(
@@ -174,6 +210,11 @@ def load(
 
     `entries` holds buffers, and other values as they are to be given.
     """
+    if targets := _plain_targets(module, entries):
+        in_flight = InFlight()
+        for key, tensor in targets.items():
+            transfer.add(prefix + key, entries[key], TensorTarget(tensor, in_flight, device))
+        return [], []
     mode = _Deferred(transfer, device)
     state: Any = OrderedDict(
         (key, mode.placeholder(prefix + key, value) if isinstance(value, Buffer) else value)
