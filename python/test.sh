@@ -7,5 +7,5 @@ python_environment
 s3_server
 build_all
 cd python
-export JAX_PLATFORMS=cpu
+export JAX_PLATFORMS=cpu HF_HUB_OFFLINE=1
 python -m pytest "$@"

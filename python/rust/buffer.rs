@@ -1,5 +1,6 @@
 //! A blob as Python holds it: loaded, still in its file, or computed as it is saved.
 
+use parablob::{Format, SaveOptions};
 use std::ops::Range;
 
 use dlpark::ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
@@ -164,4 +165,15 @@ pub fn fill(
         targets.push((label, target));
     }
     interruptible(py, || sources.load_into(targets.iter_mut().map(|(name, blob)| (&*name, blob))))
+}
+
+/// Reads the blobs, and so verifies them, in bounded memory.
+#[pyfunction]
+pub fn check(py: Python<'_>, blobs: Vec<(String, Bound<'_, Buffer>)>) -> PyResult<()> {
+    let mut sources = State::new();
+    for (name, source) in blobs {
+        sources.insert(name, source.get().blob.clone()).raise()?;
+    }
+    let discard = || SaveOptions::new().export_to(&sources, std::io::sink(), Format::Pblob);
+    interruptible(py, discard).map(drop)
 }

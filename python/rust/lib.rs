@@ -16,7 +16,7 @@ mod waiting;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::buffer::{Buffer, decode, fill};
+    use crate::buffer::{Buffer, check, decode, fill};
     #[pymodule_export]
     use crate::file::{File, diff, save};
     #[pymodule_export]

@@ -4,10 +4,10 @@ import collections
 import dataclasses
 import datetime
 import io
-import zoneinfo
 import ipaddress
 import sys
 import types
+import zoneinfo
 
 import hypothesis
 import numpy as np

@@ -1,10 +1,15 @@
 //! A run of a file's bytes, in memory that a disk can take as it lies.
 
 use crate::base::error::Result;
+use crate::base::sync::PerProcess;
 use crate::memory::HostBuffer;
 
 /// What direct writes need of addresses, offsets and lengths.
 pub(crate) const PAGE: usize = 4096;
+
+/// Full blocks that earlier saves have left. New ones can cost a third of a small model's save.
+static SPARE: PerProcess<Vec<HostBuffer>> = PerProcess::new();
+const MOST_SPARE: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Block {
@@ -24,7 +29,8 @@ impl Block {
         if self.capacity() < bytes {
             let capacity = if bytes < Self::WORTH_A_WRITE { bytes } else { bytes.max(Self::FULL) };
             self.buffer = None;
-            self.buffer = Some(HostBuffer::zeroed(capacity)?);
+            let spare = if capacity == Self::FULL { SPARE.lock().pop() } else { None };
+            self.buffer = Some(spare.map_or_else(|| HostBuffer::zeroed(capacity), Ok)?);
         }
         Ok(())
     }
@@ -54,5 +60,16 @@ impl Block {
 
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take_if(|buffer| buffer.len() == Self::FULL) {
+            let mut spare = SPARE.lock();
+            if spare.len() < MOST_SPARE {
+                spare.push(buffer);
+            }
+        }
     }
 }

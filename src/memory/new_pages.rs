@@ -52,6 +52,10 @@ impl NewPages {
         self.maps.insert(map.as_ptr().addr(), map);
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.maps.values().map(|map| map.len()).sum()
+    }
+
     /// Call this just before writing `bytes`, so that their zeroing is still in this core's cache.
     /// It is all advice: if the kernel refuses it, the writes fault.
     #[cfg(target_os = "linux")]

@@ -1,5 +1,6 @@
 //! Host buffers kept between background saves, since new memory costs more than a copy.
 
+use crate::base::parallel;
 use std::collections::HashMap;
 use std::sync::Mutex;
 
@@ -33,7 +34,22 @@ impl BufferPool {
         let idle: Vec<_> = sizes.iter().map(|&len| (len, self.idle(len))).collect();
         let mut arena =
             Arena::new(idle.iter().filter(|(_, idle)| idle.is_none()).map(|(len, _)| *len));
-        idle.into_iter().map(|(len, idle)| idle.map_or_else(|| arena.zeroed(len), Ok)).collect()
+        let buffers =
+            idle.into_iter().map(|(len, idle)| idle.map_or_else(|| arena.zeroed(len), Ok));
+        let buffers = buffers.collect::<Result<Vec<_>>>()?;
+        let bytes = arena.pages.len();
+        if bytes > 0 {
+            let parts = buffers.iter().flat_map(|buffer| buffer.bytes().chunks(1 << 20));
+            parallel::for_each(
+                parallel::threads_for_reading(0, bytes),
+                parts,
+                |part, _: &mut ()| {
+                    arena.pages.supply(part);
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(buffers)
     }
 
     pub(super) fn put(&self, buffer: HostBuffer) {

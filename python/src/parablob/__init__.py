@@ -1,6 +1,7 @@
 """Checkpoints that are fast, verified, crash-safe and free of pickle.
 
-`parablob.dcp` and `parablob.lightning` need torch, and are imported when they are first used.
+`parablob.dcp`, `.transformers`, `.accelerate` and `.lightning` need those libraries, and are
+imported when they are first used.
 """
 
 import importlib
@@ -74,11 +75,13 @@ __all__ = [
 
 
 if TYPE_CHECKING:
+    from . import accelerate as accelerate
     from . import dcp as dcp
     from . import lightning as lightning
+    from . import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("dcp", "lightning"):
+        if name in ("accelerate", "dcp", "lightning", "transformers"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

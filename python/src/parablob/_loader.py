@@ -16,7 +16,7 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-def _streams() -> dict[str, Any]:
+def host_streams() -> dict[str, Any]:
     """The global generators that a loader draws from, which are those of the host."""
     torch = sys.modules.get("torch")
     return {
@@ -26,7 +26,7 @@ def _streams() -> dict[str, Any]:
     }
 
 
-def _set_streams(streams: dict[str, Any]) -> None:
+def set_host_streams(streams: dict[str, Any]) -> None:
     random.setstate(streams["python"])
     np.random.set_state(on_host(streams["numpy"]))
     if streams["torch"] is not None:
@@ -35,21 +35,21 @@ def _set_streams(streams: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _drawing_from(streams: dict[str, Any]) -> Iterator[None]:
+def drawing_from(streams: dict[str, Any]) -> Iterator[None]:
     """Leaves the global generators as they were, and `streams` where the block got to."""
-    outer = _streams()
-    _set_streams(streams)
+    outer = host_streams()
+    set_host_streams(streams)
     try:
         yield
     finally:
-        streams.update(_streams())
-        _set_streams(outer)
+        streams.update(host_streams())
+        set_host_streams(outer)
 
 
 def _derived(epoch: int) -> dict[str, Any]:
     """New streams that follow from the global ones, and take nothing from them."""
-    streams = _streams()
-    with _drawing_from(streams):
+    streams = host_streams()
+    with drawing_from(streams):
         torch = sys.modules.get("torch")
         drawn = (
             epoch,
@@ -116,12 +116,12 @@ class Resumable(Generic[T]):
         seen = self._batches if self._is_restored else 0
         if self._start is not None and self._is_restored:
             self._set_own_states(self._start["own"])
-            with _drawing_from(dict(self._start["global"])):
+            with drawing_from(dict(self._start["global"])):
                 batches, batch, streams = self._begin()
         else:
             # A pass that was left early is over too.
             self.epoch += self._start is not None
-            self._start = {"global": _streams(), "own": self._own_states()}
+            self._start = {"global": host_streams(), "own": self._own_states()}
             batches, batch, streams = self._begin()
         self._is_restored, self._batches = False, 0
         while batch is not _END:
@@ -129,7 +129,7 @@ class Resumable(Generic[T]):
             if self._batches > seen:
                 yield batch
             # Later draws have streams of their own, so that they do not depend on the training's.
-            with _drawing_from(streams):
+            with drawing_from(streams):
                 batch = next(batches, _END)
         if self._batches < seen:
             raise MismatchError(

@@ -1,26 +1,52 @@
-"""A plugin that makes Lightning's checkpoints .pblob files.
+"""Lightning's checkpoints as .pblob files, or as the steps of a store.
 
-trainer = Trainer(plugins=[parablob.lightning.CheckpointIO()])
+The classes serve `lightning`, `pytorch_lightning` and Fabric, whichever are installed.
 """
 
 import contextlib
+import dataclasses
+import importlib
+import importlib.util
 import io
 import os
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
-from lightning.fabric import plugins
-from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.fabric.utilities.data import AttributeDict
 
+from . import _training
+from ._errors import ExistsError, UnsupportedError
 from ._files import load, save
 from ._places import PathLike
+from ._random import capture_rng, restore_rng
+from ._store import Store
 from ._types import register
 
-register(AttributeDict, "lightning.AttributeDict", dict, AttributeDict)
+__all__ = ["CheckpointIO", "StoreCheckpoint", "load_from_checkpoint"]
 
 
-class CheckpointIO(plugins.CheckpointIO):
+def _installed(*names: str) -> list[Any]:
+    present = [name for name in names if importlib.util.find_spec(name.partition(".")[0])]
+    return [importlib.import_module(name) for name in present or names[:1]]
+
+
+_FABRICS = _installed("lightning.fabric", "lightning_fabric")
+_PLUGINS: Any = [fabric.plugins.CheckpointIO for fabric in _FABRICS]
+_CALLBACKS: Any = [
+    each.callbacks.Checkpoint for each in _installed("lightning.pytorch", "pytorch_lightning")
+]
+
+_AttributeDict = _FABRICS[0].utilities.AttributeDict
+register(_AttributeDict, "lightning.AttributeDict", dict, _AttributeDict)
+
+
+@dataclasses.dataclass
+class _ToStore:
+    save: Callable[[dict[str, Any]], object]
+
+
+class CheckpointIO(*_PLUGINS):  # type: ignore[misc]
     """Each checkpoint is a file that stands alone. Those of `torch.save` load too."""
 
     def __init__(self, *, compress: bool = False) -> None:
@@ -30,6 +56,9 @@ class CheckpointIO(plugins.CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None, **others: Any
     ) -> None:
+        if isinstance(storage_options, _ToStore):
+            storage_options.save(checkpoint)
+            return
         if "://" not in os.fspath(path):
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         save(checkpoint, path, self._compress, format="pblob")
@@ -45,9 +74,126 @@ class CheckpointIO(plugins.CheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: PathLike, **others: Any) -> None:
-        filesystem = get_filesystem(os.fspath(path))
+        filesystem = _FABRICS[0].utilities.cloud_io.get_filesystem(os.fspath(path))
         with contextlib.suppress(FileNotFoundError):
             filesystem.rm(os.fspath(path))
+
+
+class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
+    """Keeps a store, in the place of `ModelCheckpoint`'s files. Steps are saved in the background.
+
+    It saves after each epoch, and after every so many steps if asked. The best step by `monitor` is
+    kept too. Other arguments are those of `parablob.Store`.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        *,
+        every_n_train_steps: int | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        **store_options: Any,
+    ) -> None:
+        best: dict[str, Any] = {"keep_best": (monitor, mode, 1)} if monitor else {}
+        self.store = Store(path, **best | store_options)
+        self._every = every_n_train_steps
+        self._last_step = 0
+        self._state: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
+
+    def resume_path(self) -> str | None:
+        """The highest step that verifies, for `fit(..., ckpt_path=)`. No steps give None."""
+        step = _training.newest_whole(self.store)
+        return None if step is None else f"{self.store.path}@{step}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        strategy = trainer.strategy
+        kinds = {cls.__name__ for cls in type(strategy).__mro__}
+        if not kinds & {"SingleDeviceStrategy", "DDPStrategy"} or "DeepSpeedStrategy" in kinds:
+            raise UnsupportedError(f"{type(strategy).__name__} writes checkpoints of its own")
+        if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
+            strategy.checkpoint_io = CheckpointIO()
+        if not isinstance(strategy.checkpoint_io, CheckpointIO):
+            raise UnsupportedError("StoreCheckpoint works only with parablob's CheckpointIO")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def _restore_rng(self) -> None:
+        if len(every_rank := self._saved.get("rng", ())) == _training.ranks():
+            restore_rng(every_rank[_training.rank()])
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """This is the last hook before Lightning starts the loader, which draws."""
+        self._restore_rng()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        loaders = trainer.fit_loop._combined_loader.flattened
+        if self._every and not all(hasattr(loader, "state_dict") for loader in loaders):
+            raise UnsupportedError(
+                "Lightning would start a plain loader's epoch again; to save every n steps, "
+                "wrap it in parablob.Resumable"
+            )
+        step = self._last_step = trainer.global_step
+        _training.on_first_rank(lambda: self._go_on_from(step))
+        # In mid-epoch, those draws had been made before the save.
+        if self._saved.get("is_mid_epoch"):
+            self._restore_rng()
+        self._saved = {}
+
+    def _go_on_from(self, step: int) -> None:
+        """Steps of two runs must not mix, since a resume takes the highest."""
+        steps = self.store.steps()
+        if step in steps:
+            if dropped := self.store.rewind(step):
+                warnings.warn(
+                    f"{self.store.path}: the later steps {dropped} are dropped", stacklevel=2
+                )
+        elif steps and steps[-1] > step:
+            raise ExistsError(
+                f"{self.store.path} has a run that reached step {steps[-1]}; "
+                "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
+            )
+
+    def _save(self, trainer: Any, *, is_mid_epoch: bool) -> None:
+        if trainer.fast_dev_run:
+            return
+        step = self._last_step = trainer.global_step
+        metrics = {
+            name: value for name, value in trainer.callback_metrics.items() if value.numel() == 1
+        }
+        self._state = {"rng": _training.gathered(capture_rng()), "is_mid_epoch": is_mid_epoch}
+        to_store = _ToStore(
+            lambda state: self.store.save_async(step, state, metrics=metrics, replace=True)
+        )
+        try:
+            trainer.save_checkpoint(
+                f"{self.store.path}@{step}", weights_only=False, storage_options=to_store
+            )
+        finally:
+            self._state = {}
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        step = trainer.global_step
+        if (
+            self._every
+            and step // self._every > self._last_step // self._every
+            and not trainer.is_last_batch
+        ):
+            self._save(trainer, is_mid_epoch=True)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._save(trainer, is_mid_epoch=not trainer.is_last_batch)
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        _training.on_first_rank(self.store.wait)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.store.wait()
 
 
 def load_from_checkpoint(cls: Any, path: PathLike, **arguments: Any) -> Any:

@@ -1,9 +1,12 @@
 use std::io::{self, BufWriter, IsTerminal};
 use std::path::PathBuf;
 
-use parablob::{DType, Error, ErrorKind, Format, Progress, Result, SaveOptions, escape};
+use parablob::{
+    DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
+};
 
 use crate::bar::with_bar;
+use crate::model_folder::ModelFolder;
 use crate::patterns::Patterns;
 use crate::source::{Reading, total_bytes};
 use crate::{Outcome, text};
@@ -20,9 +23,12 @@ pub struct Convert {
     compress: bool,
     #[command(flatten)]
     reading: Reading,
-    /// Write this format, whatever the extension
-    #[arg(long, value_name = "FORMAT")]
-    to: Option<Format>,
+    /// Write this format, whatever the extension. With transformers, DST is a folder for from_pretrained
+    #[arg(long, value_name = "FORMAT", value_parser = parse_target)]
+    to: Option<Target>,
+    /// Take only this part, such as model
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
     /// Cast every float blob to this type, rounding to the nearest
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
@@ -39,15 +45,71 @@ pub struct Convert {
     salvage: bool,
 }
 
+#[derive(Clone, Copy)]
+enum Target {
+    File(Format),
+    Transformers,
+}
+
+fn parse_target(text: &str) -> Result<Target> {
+    if text == "transformers" { Ok(Target::Transformers) } else { text.parse().map(Target::File) }
+}
+
+fn usage(message: String) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
 impl Convert {
     pub fn run(self) -> Result<Outcome> {
+        match self.to {
+            Some(Target::Transformers) => self.write_folder(),
+            Some(Target::File(format)) => self.write_file(Some(format)),
+            None => self.write_file(None),
+        }
+    }
+
+    fn in_source(&self, error: &Error) -> Error {
+        match error.file() {
+            Some(_) => Error::new(error.kind(), error.to_string()),
+            None => Error::new(error.kind(), format!("{}: {error}", self.src.display())),
+        }
+    }
+
+    /// The cast comes first, since it tells counts and scales by the names that they came with.
+    fn changed(&self, state: State) -> Result<(State, Overflows)> {
+        let (state, overflows) = match self.dtype {
+            Some(dtype) => state.cast(dtype)?,
+            None => (state, Default::default()),
+        };
+        Ok((self.patterns.apply(state)?, overflows))
+    }
+
+    fn write_folder(self) -> Result<Outcome> {
+        if self.compress || self.salvage || self.template.is_some() || self.key.is_some() {
+            return Err(usage(
+                "--to transformers takes no --compress, --salvage, --template or --key".into(),
+            ));
+        }
+        let step = self.reading.open(&self.src, &Progress::new())?.into_state();
+        let plan = ModelFolder::plan(&step, &self.dst).map_err(|error| self.in_source(&error))?;
+        let options = SaveOptions::new().limits(crate::limits::chosen());
+        let mut overflows = Vec::new();
+        plan.write(&self.dst, self.shard_size, &options, |state| {
+            let (state, each) = self.changed(state)?;
+            overflows.push(each);
+            Ok(state)
+        })?;
+        overflows.iter().for_each(note_overflows);
+        Ok(Outcome::default())
+    }
+
+    fn write_file(self, format: Option<Format>) -> Result<Outcome> {
         let to_stdout = self.dst.as_os_str() == "-";
-        let usage = |message: String| Error::new(ErrorKind::InvalidInput, message);
         if to_stdout && io::stdout().is_terminal() {
             return Err(usage("a checkpoint is not for a terminal; redirect the output".into()));
         }
         let format =
-            self.to.or(Format::from_extension(&self.dst)).or(to_stdout.then_some(Format::Pblob));
+            format.or(Format::from_extension(&self.dst)).or(to_stdout.then_some(Format::Pblob));
         let format = format.ok_or_else(|| {
             usage(format!(
                 "{}: the extension names no format; end it in .pblob, or give --to",
@@ -60,6 +122,10 @@ impl Convert {
         let source = self.reading.open(&self.src, &Progress::new())?;
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
+        let state = match &self.key {
+            Some(key) => part_of(&state, key).map_err(|error| self.in_source(&error))?,
+            None => state,
+        };
         lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
         if !lost.is_empty() {
             if state.blobs().is_empty() {
@@ -76,12 +142,7 @@ impl Convert {
                 )));
             }
         }
-        // The cast comes first, since it tells counts and scales by the names that they came with.
-        let (state, overflows) = match self.dtype {
-            Some(dtype) => state.cast(dtype)?,
-            None => (state, Default::default()),
-        };
-        let state = self.patterns.apply(state)?;
+        let (state, overflows) = self.changed(state)?;
         let progress = Progress::new();
         let options = SaveOptions::new()
             .limits(crate::limits::chosen())
@@ -98,14 +159,36 @@ impl Convert {
                     None => options.export(&state, &self.dst, format),
                 }
             })?;
-        overflows
-            .warnings()
-            .iter()
-            .for_each(|warning| text::note(format_args!("warning: {warning}")));
+        note_overflows(&overflows);
         note_list(&format!("{format} cannot hold these, so they are left out"), &report.left_out);
         note_list("these keep the template's values", &report.kept_from_template);
         Ok(Outcome::default())
     }
+}
+
+/// The value of this name, or else those whose names start with it, as in a flat file.
+fn part_of(state: &State, key: &str) -> Result<State> {
+    let mut part = match state.value(key) {
+        Ok(value) => State::from_root(value.clone()),
+        Err(missing) => {
+            let mut part = State::new();
+            for (name, blob) in state.blobs() {
+                if let Some(rest) = name.strip_prefix(key).and_then(|rest| rest.strip_prefix('.')) {
+                    part.insert(rest, blob.clone())?;
+                }
+            }
+            if part.blobs().is_empty() {
+                return Err(missing);
+            }
+            part
+        }
+    };
+    part.metadata_mut().clone_from(state.metadata());
+    Ok(part)
+}
+
+fn note_overflows(overflows: &Overflows) {
+    overflows.warnings().iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
 }
 
 fn note_list(heading: &str, names: &[String]) {

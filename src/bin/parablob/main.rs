@@ -6,6 +6,7 @@ mod devices;
 mod diff;
 mod inspect;
 mod limits;
+mod model_folder;
 mod patterns;
 mod repair;
 mod source;

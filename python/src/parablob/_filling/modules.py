@@ -153,7 +153,9 @@ def uncompiled(name: str) -> str:
 
 def own_names(module: torch.nn.Module) -> Callable[[str], str]:
     """Gives a saved name the `_orig_mod` parts that this module's has, and no others."""
-    compiled = (path for path, _ in module.named_modules(remove_duplicate=False) if _COMPILED in path)
+    compiled = (
+        path for path, _ in module.named_modules(remove_duplicate=False) if _COMPILED in path
+    )
     paths = {"": ""} | {uncompiled(path): path for path in compiled}
     if paths == {"": ""}:
         return uncompiled

@@ -1,0 +1,77 @@
+"""Batches that are the same after a resume, though the data draws random numbers.
+
+The stock Trainer jumps over the batches that were seen. That loses the workers' random states, and
+the batch that its loader had fetched ahead. So where the data draws, as a collator for masked words
+does, the epoch is read again from the random states that it had.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._loader import drawing_from, host_streams, set_host_streams
+from .._random import capture_rng, restore_rng
+
+_PROBED = 16
+
+
+def _fingerprint(streams: dict[str, Any]) -> object:
+    numpy = streams["numpy"]
+    return streams["python"], repr(numpy), numpy["state"].get("pos"), streams["torch"].tobytes()
+
+
+def _draws(loader: Any) -> bool:
+    """Whether fetching may use a global generator. A stream is read again in any case."""
+    data = loader.dataset
+    if isinstance(data, torch.utils.data.IterableDataset):
+        return True
+    streams = host_streams()
+    before = _fingerprint(streams)
+    with drawing_from(streams):
+        loader.collate_fn([data[at] for at in range(0, len(data), len(data) // _PROBED + 1)])
+    return _fingerprint(streams) != before
+
+
+class Batches:
+    """Stands between the Trainer and the iterator of each epoch."""
+
+    def __init__(self, saved: dict[str, Any] | None) -> None:
+        self._saved = saved
+        """This rank's state, until it is restored."""
+        self._stock: Iterator[Any] = iter(())
+        self._iterator = self._stock
+        self._place: dict[str, Any] = {}
+
+    def state(self) -> dict[str, Any]:
+        return {"rng": capture_rng(), "place": dict(self._place)}
+
+    def restore_rng(self) -> None:
+        """The Trainer calls this before an epoch, or else just after its first fetch."""
+        if self._saved:
+            restore_rng(self._saved["rng"])
+        self._saved = None
+
+    def _replay(self, loader: Any, epoch: int, place: dict[str, Any]) -> None:
+        loader.set_epoch(epoch)
+        self._iterator = iter(loader)
+        earlier = place["fetched"] - place["last"]
+        for streams, count in ((place["start"], earlier), (place["before_last"], place["last"])):
+            set_host_streams(streams)
+            for _ in itertools.islice(self._iterator, count):
+                pass
+        self.restore_rng()
+
+    def source(self, stock: Iterator[Any], count: int, loader: Any, epoch: int) -> Iterator[Any]:
+        """The iterator from which to take `count` batches."""
+        if stock is not self._stock:
+            self._stock = self._iterator = stock
+            self._place = {"start": host_streams(), "fetched": 0}
+            if self._saved:
+                self._place = self._saved["place"]
+                if _draws(loader):
+                    self._replay(loader, epoch, self._place)
+        fetched = self._place["fetched"] + count
+        self._place |= {"before_last": host_streams(), "fetched": fetched, "last": count}
+        return self._iterator

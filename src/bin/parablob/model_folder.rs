@@ -1,0 +1,130 @@
+//! `convert --to transformers`: the folder that `save_pretrained` would have written.
+//!
+//! A step of our Trainer has `files`, from a name to its bytes, and `weights`, from the name of a
+//! safetensors file to a map from each name in it to a flat name of the step.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use parablob::{Error, ErrorKind, Format, Key, Result, SaveOptions, State, Value, escape};
+
+/// If one of these is left from another model, transformers may load that.
+const DECISIVE: [&str; 3] =
+    ["model.safetensors", "model.safetensors.index.json", "adapter_config.json"];
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+fn entries<'a>(map: &'a Value, what: &str) -> Result<Vec<(&'a str, &'a Value)>> {
+    let named = |(key, value): (&'a Key, &'a Value)| match key {
+        Key::Str(name) => Some((name.as_str(), value.untagged())),
+        _ => None,
+    };
+    match map.untagged() {
+        Value::Map(map) => map.iter().map(named).collect(),
+        _ => None,
+    }
+    .ok_or_else(|| invalid(format!("\"{}\" is not a map of names", escape(what))))
+}
+
+fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
+    let is_plain =
+        |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']);
+    match name.split('/').all(is_plain) {
+        true => Ok(folder.join(name)),
+        false => Err(invalid(format!("the file name \"{}\" would leave the folder", escape(name)))),
+    }
+}
+
+fn at(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |cause| Error::new(ErrorKind::Io, format!("{}: {cause}", escape(&path.to_string_lossy())))
+}
+
+fn make_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(at(parent)))
+}
+
+/// By a rename, so that a link that lies there, as in the Hub's cache, is not followed.
+fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let mut partial = path.as_os_str().to_owned();
+    partial.push(format!(".{}.partial", std::process::id()));
+    let mut file = fs::File::create_new(&partial)?;
+    let written = file.write_all(bytes).and_then(|()| file.sync_all());
+    written
+        .and_then(|()| fs::rename(&partial, path))
+        .inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+pub struct ModelFolder {
+    files: Vec<(PathBuf, Vec<u8>)>,
+    weights: Vec<(PathBuf, State)>,
+}
+
+impl ModelFolder {
+    /// Checks every name, and writes nothing.
+    pub fn plan(step: &State, folder: &Path) -> Result<Self> {
+        let part = |name| match step.value(name) {
+            Ok(map) => entries(map, name),
+            Err(_) => Err(invalid(
+                "it is no step of parablob.transformers.Trainer, so it has no config".into(),
+            )),
+        };
+        let mut plan = Self { files: Vec::new(), weights: Vec::new() };
+        for (name, bytes) in part("files")? {
+            let Value::Blob(bytes) = bytes else {
+                return Err(invalid(format!("the file \"{}\" is not a blob", escape(name))));
+            };
+            plan.files.push((inside(folder, name)?, bytes.read()?.into_typed::<u8>()?.into_vec()?));
+        }
+        let blobs: std::collections::HashMap<_, _> = step.blobs().into_iter().collect();
+        for (file, names) in part("weights")? {
+            let mut weights = State::new();
+            weights.metadata_mut().insert("format".into(), "pt".into());
+            for (name, source) in entries(names, file)? {
+                let blob = if let Value::Str(flat) = source { blobs.get(flat) } else { None };
+                let blob = blob.ok_or_else(|| {
+                    invalid(format!("\"{}\" is not a plain tensor", escape(name)))
+                })?;
+                weights.insert(name, (*blob).clone())?;
+            }
+            plan.weights.push((inside(folder, file)?, weights));
+        }
+        Ok(plan)
+    }
+
+    pub fn write(
+        self,
+        folder: &Path,
+        shard_size: Option<u64>,
+        options: &SaveOptions,
+        mut change: impl FnMut(State) -> Result<State>,
+    ) -> Result<()> {
+        // PEFT reads no shards.
+        let shards = |path: &Path| shard_size.filter(|_| path == folder.join(DECISIVE[0]));
+        let written =
+            |path: &PathBuf| shards(path).map_or(path.clone(), |_| folder.join(DECISIVE[1]));
+        let weights = self.weights.iter().map(|(path, _)| written(path));
+        let ours: Vec<_> = weights.chain(self.files.iter().map(|(path, _)| path.clone())).collect();
+        let mut decisive = DECISIVE.iter().map(|name| folder.join(name));
+        if let Some(other) = decisive.find(|path| path.exists() && !ours.contains(path)) {
+            return Err(invalid(format!(
+                "{} is there, and would be loaded instead",
+                other.display()
+            )));
+        }
+        for (path, weights) in self.weights {
+            make_parent(&path)?;
+            let weights = change(weights)?;
+            match shards(&path) {
+                Some(size) => options.export_shards(&weights, &path, size as usize)?,
+                None => options.export(&weights, &path, Format::Safetensors)?,
+            };
+        }
+        self.files.iter().try_for_each(|(path, bytes)| {
+            make_parent(path)?;
+            replace(path, bytes).map_err(at(path))
+        })
+    }
+}
