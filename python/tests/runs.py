@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import sys
+import time
 
 import parablob
 import torch
@@ -191,7 +192,7 @@ def main(kind, folder, tool, kill_at=-1, when="after"):
     def after_step(step):
         if step == int(kill_at):
             while when == "after" and not parablob.Store(folder + "/checkpoints").steps():
-                pass
+                time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 
     run = lit if "lightning" in kind else accelerated if kind == "accelerate" else hugging_face

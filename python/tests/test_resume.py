@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import parablob
 import pytest
+import runs
 import safetensors.torch
 import torch
 from support import EXAMPLES, assert_same, cli, python
@@ -125,3 +126,17 @@ def test_a_store_offers_what_the_command_does(tmp_path):
     store.export(1, tmp_path / "model.safetensors")
     assert safetensors.torch.load_file(tmp_path / "model.safetensors")["w"].tolist() == [1, 1]
     assert "no step has" in cli("inspect", f"{store.path}@best:speed:max", status=2)
+
+
+def test_accelerate_resumes_all_that_it_has_prepared(tmp_path):
+    def stop(step):
+        if step == 7:
+            raise InterruptedError
+
+    expected = runs.accelerated("", str(tmp_path / "stock"), False, lambda _: None)
+    with pytest.raises(InterruptedError):
+        runs.accelerated("", str(tmp_path), True, stop)
+    seen = []
+    resumed = runs.accelerated("", str(tmp_path), True, seen.append)
+    assert seen[0] == 7
+    assert_same(resumed.state_dict(), expected.state_dict())

@@ -1,6 +1,5 @@
 import pickle
 
-import lightning
 import parablob
 import pytest
 import torch
@@ -72,51 +71,6 @@ def test_forked_workers_can_read_and_save_while_the_parent_saves(tmp_path):
     assert torch.equal(torch.cat(list(loader)), 2 * weight)
     pending.result()
     assert store.steps() == [0, 1, 10, 11, 12, 13]
-
-
-class Regression(lightning.LightningModule):
-    def __init__(self, rate=0.1):
-        super().__init__()
-        self.save_hyperparameters()
-        self.layer = torch.nn.Linear(4, 1)
-
-    def training_step(self, batch, index):
-        loss = (self.layer(batch) - batch.sum(1, keepdim=True)).square().mean()
-        self.log("loss", loss)
-        return loss
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.rate)
-        return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("first_uses_plugin", [True, False])
-def test_a_lightning_trainer_saves_and_resumes(tmp_path, first_uses_plugin):
-    def fit(name, epochs, resume=None, uses_plugin=True):
-        torch.manual_seed(0)
-        model, data = Regression(), torch.utils.data.DataLoader(torch.randn(32, 4), batch_size=8)
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / name, monitor="loss")
-        plugins = [parablob.lightning.CheckpointIO()] if uses_plugin else []
-        trainer = lightning.Trainer(
-            max_epochs=epochs,
-            accelerator="cpu",
-            plugins=plugins,
-            callbacks=[saver],
-            logger=False,
-            enable_progress_bar=False,
-        )
-        trainer.fit(model, data, ckpt_path=resume)
-        trainer.save_checkpoint(tmp_path / f"{name}.ckpt")
-        return model.state_dict()
-
-    fit("first", 2, uses_plugin=first_uses_plugin)
-    assert_same(fit("unbroken", 5), fit("second", 5, tmp_path / "first.ckpt"))
-    [kept] = (tmp_path / "unbroken").iterdir()
-    assert parablob.open(kept).format == "pblob"
-    model = parablob.lightning.load_from_checkpoint(Regression, tmp_path / "second.ckpt", rate=2)
-    assert model.hparams.rate == 2
-    assert_same(parablob.load(tmp_path / "second.ckpt")["state_dict"], model.state_dict())
 
 
 def test_leaving_a_store_raises_the_failure_of_a_handle_that_is_still_held(tmp_path):

@@ -86,12 +86,16 @@ class Resumable(Generic[T]):
         self._is_restored = False
 
     def _parts(self) -> list[Any]:
-        batches = getattr(self.loader, "batch_sampler", None)
-        samplers = (getattr(owner, "sampler", None) for owner in (self.loader, batches))
-        return [self.loader, batches, *samplers, getattr(self.loader, "dataset", None)]
+        owners = [self.loader]
+        while (batches := getattr(owners[-1], "batch_sampler", None)) is not None:
+            owners.append(batches)
+        samplers = (getattr(owner, "sampler", None) for owner in owners)
+        return [*owners, *samplers, getattr(self.loader, "dataset", None)]
 
     def _generators(self) -> list[Any]:
-        found = (getattr(part, "generator", None) for part in self._parts())
+        # accelerate's seedable sampler makes its generator late, and seeds it for each epoch.
+        parts = (part for part in self._parts() if not hasattr(part, "initial_seed"))
+        found = (getattr(part, "generator", None) for part in parts)
         return [generator for generator in found if type(generator).__module__ == "torch._C"]
 
     def _own_states(self) -> list[Any]:

@@ -88,7 +88,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
     def __init__(
         self,
-        path: str,
+        path: str | os.PathLike[str],
         *,
         every_n_train_steps: int | None = None,
         monitor: str | None = None,

@@ -68,7 +68,7 @@ class _Timing(transformers.TrainerCallback):
             run.parts().state()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """A resume from an epoch's last step would skip its evaluation, so the save follows that."""
+        """A resume from an epoch's last step would skip its evaluation, so the save waits."""
         if control.should_save and args.eval_strategy == "epoch" and state.epoch % 1 == 0:
             control.should_save, self._is_due = False, True
 
