@@ -9,7 +9,8 @@ step() { printf '\n== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 # The one Python environment, in which `import parablob` gives the package in python/src.
 python_environment() {
     [ -x target/env/bin/uv ] || { python3 -m venv target/env && python -m pip install --quiet uv; }
-    uv pip install --quiet --python "$PYO3_PYTHON" -r python/requirements-test.txt
+    # Where Python may not write bytecode, each of the tests' many processes would compile torch anew.
+    uv pip install --quiet --compile-bytecode --python "$PYO3_PYTHON" -r python/requirements-test.txt
     echo "$PWD/python/src" >"$(python -c 'import site; print(site.getsitepackages()[0])')/parablob.pth"
 }
 
