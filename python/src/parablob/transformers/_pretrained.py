@@ -1,5 +1,6 @@
 """Models and tokenizers from a step."""
 
+import os
 import tempfile
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -23,7 +24,7 @@ def _inside(folder: str, name: Any, source: object) -> Path:
     return path
 
 
-def _from_weights(cls: Any, folder: str, read: Any, arguments: dict[str, Any]) -> Any:
+def _from_weights(cls: Any, name: str, folder: str, read: Any, arguments: dict[str, Any]) -> Any:
     is_auto = not issubclass(cls, transformers.PreTrainedModel)
     trust = {key: arguments[key] for key in ("trust_remote_code",) if key in arguments}
     if (config := arguments.pop("config", None)) is None:
@@ -40,6 +41,7 @@ def _from_weights(cls: Any, folder: str, read: Any, arguments: dict[str, Any]) -
     given = arguments.pop("generation_config", None)
     loaded = cls.from_pretrained(None, config=config, state_dict=read(), **arguments)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
+    model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and Path(folder, "generation_config.json").exists():
         model.generation_config = given or transformers.GenerationConfig.from_pretrained(folder)
     return loaded
@@ -66,7 +68,9 @@ def from_pretrained(cls: Any, source: PathLike, **arguments: Any) -> Any:
 
         is_model = issubclass(cls, transformers.PreTrainedModel) or "Model" in cls.__name__
         if is_model and WEIGHTS in weights:
-            return _from_weights(cls, folder, lambda: tensors(WEIGHTS), arguments)
+            return _from_weights(
+                cls, os.fsdecode(source), folder, lambda: tensors(WEIGHTS), arguments
+            )
         for file in weights if is_model else ():
             path = _inside(folder, file, source)
             save(
