@@ -329,7 +329,7 @@ fn the_best_step_is_the_earliest_of_equals_and_follows_later_metrics() {
         store.save(NewStep::new(step).metric("loss", loss), &versioned(step)).unwrap();
     }
     let best = |goal| {
-        let name = format!("{}@best:loss:{goal}", place.path().display());
+        let name = format!("{}@best:loss:{goal}", place.path());
         parablob::open(name).unwrap().load().unwrap()
     };
     assert_same(&versioned(2), &best("min"));
