@@ -129,3 +129,28 @@ def test_the_command_line_resumes_from_a_step_or_a_file(tmp_path, monkeypatch):
     fit(LightningCLI, 2, f"--ckpt_path={tmp_path}/run@latest").save_checkpoint(tmp_path / "a.ckpt")
     fit(CLI, 3, f"--ckpt_path={tmp_path}/a.ckpt")
     assert parablob.Store(tmp_path / "run").steps() == [2, 4, 6]
+
+
+class Validated(WithData):
+    val_dataloader = test_dataloader = WithData.train_dataloader
+
+    def validation_step(self, batch):
+        self.log("val", self.global_step)
+
+    def test_step(self, batch):
+        self.log("weight", self.layer.weight[0, 0])
+
+
+def test_a_step_has_only_the_figures_that_it_earned(tmp_path):
+    def trainer(**settings):
+        saver = parablob.lightning.StoreCheckpoint(tmp_path, monitor="val", keep_last=9)
+        return lightning.Trainer(max_epochs=5, callbacks=[saver], **QUIET, **settings)
+
+    with pytest.raises(parablob.UnsupportedError, match="val_check_interval"):
+        trainer(val_check_interval=1).fit(Validated())
+    run = trainer(check_val_every_n_epoch=2)
+    run.fit(Validated())
+    figures = [step.metrics.get("val") for step in parablob.Store(tmp_path).history()]
+    assert figures == [None, 4, None, 8, None]
+    best = parablob.load(f"{tmp_path}@4")["state_dict"]["layer.weight"][0, 0]
+    assert run.test(ckpt_path="best") == [{"weight": pytest.approx(best.item())}]

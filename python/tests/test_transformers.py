@@ -1,5 +1,6 @@
 """Our Trainer beside the stock one, in one process."""
 
+import functools
 import json
 import os
 
@@ -129,6 +130,43 @@ def test_two_runs_never_mix_in_one_store(tmp_path):
     assert parablob.Store(tmp_path / "checkpoints.1").steps()[-1] == 12
 
 
+@pytest.mark.parametrize("first", ["stock", "smaller batches", "own loader"])
+def test_no_sample_is_repeated_after_a_change_of_tool_or_of_batches(first, tmp_path):
+    seen = []
+
+    class Noting:
+        def training_step(self, model, inputs, *rest):
+            words = inputs["input_ids"].where(inputs["labels"] < 0, inputs["labels"])
+            seen.extend(map(tuple, words.tolist()))
+            return super().training_step(model, inputs, *rest)
+
+        def get_train_dataloader(self):
+            if first == "own loader":
+                return torch.utils.data.DataLoader(self.train_dataset, 4, collate_fn=masking())
+            return super().get_train_dataloader()
+
+    def make(cls, folder, **settings):
+        settings |= {"collator": masking(), "save_steps": 1, "max_steps": 5}
+        return runs.trainer(type("Noted", (Noting, cls), {}), folder, **settings)
+
+    stopped(make, transformers.Trainer if first == "stock" else Trainer, tmp_path, 2, None)
+    smaller = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    later = functools.partial(make, **smaller) if first == "smaller batches" else make
+    stopped(later, Trainer, tmp_path, 3)
+    trained(later, Trainer, tmp_path, True)
+    assert len(seen) == len(set(seen)) == 20
+
+
+def test_a_finished_run_can_be_run_again_and_made_longer(tmp_path):
+    for steps in (7, 7, 12):
+        trainer = runs.trainer(Trainer, tmp_path, max_steps=steps, save_strategy="epoch")
+        assert trainer.train(True).global_step == steps
+    best = BEST | {"save_strategy": "best", "metric_for_best_model": "loss"}
+    for _ in range(2):
+        runs.trainer(Trainer, tmp_path / "best", greater_is_better=True, **best).train()
+    assert parablob.Store(tmp_path / "best/checkpoints.1").steps()
+
+
 def test_save_only_model_and_the_metrics_of_a_step(tmp_path):
     runs.trainer(Trainer, tmp_path, max_steps=2, save_only_model=True, **BEST).train()
     [step] = parablob.Store(tmp_path / "checkpoints").history()
@@ -191,6 +229,8 @@ def test_a_step_is_a_model(kind, settings, tmp_path):
         assert_alike(loaded, model)
         assert load(transformers.AutoTokenizer)("w1 w2").input_ids == [4, 5]
     assert from_pretrained(type(model), step, dtype=torch.bfloat16).dtype == torch.bfloat16
+    cli("convert", step, tmp_path / "half", "--to", "transformers", "--dtype", "bf16")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "half", dtype="auto").dtype.itemsize == 2
     assert "instead" in cli("convert", step, tmp_path / "shards", "--to", "transformers", status=2)
 
 

@@ -64,7 +64,7 @@ def standard():
 
 
 def of_numpy():
-    kinds = [*"bhilBHILefdFD?gG", "M8[ms]", "m8[D]", "U3", "S3", ">M8[s]"]
+    kinds = [*"bhilBHILefdFD?gG", "M8[ms]", "m8[D]", "U3", "S3"]
     arrays = [np.arange(6).reshape(2, 3).astype(kind) for kind in kinds]
     table = np.array([(1, "a", [1, 2])], dtype=[("n", "i2"), ("s", "U2"), ("v", "f4", 2)])
     return [

@@ -97,7 +97,9 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
     ) -> None:
         best: dict[str, Any] = {"keep_best": (monitor, mode, 1)} if monitor else {}
         self.store = Store(path, **best | store_options)
-        self._every = every_n_train_steps
+        self._every, self._monitor, self._mode = every_n_train_steps, monitor, mode
+        self._before_validation: set[str] = set()
+        self._validated_at: dict[str, int] = {}
         self._last_step = 0
         self._state: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
@@ -106,6 +108,14 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         """The highest step that verifies, for `fit(..., ckpt_path=)`. No steps give None."""
         step = _training.newest_whole(self.store)
         return None if step is None else f"{self.store.path}@{step}"
+
+    @property
+    def best_model_path(self) -> str:
+        """For `ckpt_path="best"`. With nothing monitored it is the last step, as in Lightning."""
+        self.store.wait()
+        best = self.store.best(self._monitor, self._mode) if self._monitor else None
+        steps = [best.step] if best else self.store.steps()
+        return f"{self.store.path}@{steps[-1]}" if steps else ""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
@@ -138,6 +148,12 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
                 "Lightning would start a plain loader's epoch again; to save every n steps, "
                 "wrap it in parablob.Resumable"
             )
+        is_mid_epoch = trainer.val_check_batch not in (trainer.num_training_batches, float("inf"))
+        if self._monitor and trainer.enable_validation and is_mid_epoch:
+            raise UnsupportedError(
+                "no step is saved after a validation in mid-epoch, so the best would be missed; "
+                "leave out monitor or val_check_interval"
+            )
         step = self._last_step = trainer.global_step
         _training.on_first_rank(lambda: self._go_on_from(step))
         # In mid-epoch, those draws had been made before the save.
@@ -164,7 +180,9 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
             return
         step = self._last_step = trainer.global_step
         metrics = {
-            name: value for name, value in trainer.callback_metrics.items() if value.numel() == 1
+            name: value
+            for name, value in trainer.callback_metrics.items()
+            if value.numel() == 1 and self._validated_at.get(name, step) == step
         }
         self._state = {"rng": _training.gathered(capture_rng()), "is_mid_epoch": is_mid_epoch}
         to_store = _ToStore(
@@ -176,6 +194,15 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
             )
         finally:
             self._state = {}
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._before_validation = set(trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning goes on showing these figures, which later weights have not earned."""
+        for name in trainer.callback_metrics:
+            if name in self._validated_at or name not in self._before_validation:
+                self._validated_at[name] = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         step = trainer.global_step

@@ -91,7 +91,11 @@ impl Convert {
             ));
         }
         let step = self.reading.open(&self.src, &Progress::new())?.into_state();
-        let plan = ModelFolder::plan(&step, &self.dst).map_err(|error| self.in_source(&error))?;
+        let mut plan =
+            ModelFolder::plan(&step, &self.dst).map_err(|error| self.in_source(&error))?;
+        if let Some(dtype) = self.dtype {
+            plan.declare(dtype);
+        }
         let options = SaveOptions::new().limits(crate::limits::chosen());
         let mut overflows = Vec::new();
         plan.write(&self.dst, self.shard_size, &options, |state| {

@@ -7,11 +7,18 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use parablob::{Error, ErrorKind, Format, Key, Result, SaveOptions, State, Value, escape};
+use parablob::{DType, Error, ErrorKind, Format, Key, Result, SaveOptions, State, Value, escape};
 
 /// If one of these is left from another model, transformers may load that.
 const DECISIVE: [&str; 3] =
     ["model.safetensors", "model.safetensors.index.json", "adapter_config.json"];
+
+const TORCH_NAMES: [(DType, &str); 4] = [
+    (DType::F64, "float64"),
+    (DType::F32, "float32"),
+    (DType::F16, "float16"),
+    (DType::BF16, "bfloat16"),
+];
 
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
@@ -92,6 +99,22 @@ impl ModelFolder {
             plan.weights.push((inside(folder, file)?, weights));
         }
         Ok(plan)
+    }
+
+    /// transformers casts the weights to the type that the config names.
+    pub fn declare(&mut self, dtype: DType) {
+        let Some((_, new)) = TORCH_NAMES.iter().find(|(known, _)| *known == dtype) else { return };
+        for (_, bytes) in self.files.iter_mut().filter(|(path, _)| path.ends_with("config.json")) {
+            // A config may hold `Infinity`, which no JSON reader of ours takes.
+            let mut text = String::from_utf8_lossy(bytes).into_owned();
+            for key in ["dtype", "torch_dtype"] {
+                let entry = |name| format!("\"{key}\": \"{name}\"");
+                for (_, old) in TORCH_NAMES {
+                    text = text.replace(&entry(old), &entry(new));
+                }
+            }
+            *bytes = text.into_bytes();
+        }
     }
 
     pub fn write(

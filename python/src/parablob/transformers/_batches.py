@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from .._loader import drawing_from, host_streams, set_host_streams
 from .._random import capture_rng, restore_rng
@@ -37,7 +38,9 @@ def _draws(loader: Any) -> bool:
 class Batches:
     """Stands between the Trainer and the iterator of each epoch."""
 
-    def __init__(self, saved: dict[str, Any] | None) -> None:
+    def __init__(self, saved: dict[str, Any] | None, *, is_resumed: bool) -> None:
+        self._is_skipping = is_resumed
+        """Whether the next iterator may start in mid-epoch."""
         self._saved = saved
         """This rank's state, until it is restored."""
         self._stock: Iterator[Any] = iter(())
@@ -51,10 +54,11 @@ class Batches:
         """The Trainer calls this before an epoch, or else just after its first fetch."""
         if self._saved:
             restore_rng(self._saved["rng"])
-        self._saved = None
+        self._saved, self._is_skipping = None, False
 
     def _replay(self, loader: Any, epoch: int, place: dict[str, Any]) -> None:
-        loader.set_epoch(epoch)
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
         self._iterator = iter(loader)
         earlier = place["fetched"] - place["last"]
         for streams, count in ((place["start"], earlier), (place["before_last"], place["last"])):
@@ -63,15 +67,31 @@ class Batches:
                 pass
         self.restore_rng()
 
-    def source(self, stock: Iterator[Any], count: int, loader: Any, epoch: int) -> Iterator[Any]:
+    def _go_on(self, loader: Any, epoch: int) -> None:
+        """A place is of use only if it was counted from its epoch's start, in the same batches."""
+        place = self._saved["place"] if self._saved else {}
+        if place.get("start") is None or place["sizes"] != self._place["sizes"]:
+            self._place["start"] = None
+            return
+        self._place = place
+        if _draws(loader):
+            self._replay(loader, epoch, place)
+
+    def source(self, stock: Iterator[Any], count: int, trainer: Any) -> Iterator[Any]:
         """The iterator from which to take `count` batches."""
         if stock is not self._stock:
+            loader = trainer.callback_handler.train_dataloader
+            length = len(loader) if transformers.trainer_utils.has_length(loader) else None
+            sizes = [
+                length,
+                trainer.args.train_batch_size,
+                trainer.args.gradient_accumulation_steps,
+            ]
             self._stock = self._iterator = stock
-            self._place = {"start": host_streams(), "fetched": 0}
-            if self._saved:
-                self._place = self._saved["place"]
-                if _draws(loader):
-                    self._replay(loader, epoch, self._place)
+            self._place = {"start": host_streams(), "fetched": 0, "sizes": sizes}
+            if self._is_skipping:
+                self._go_on(loader, int(trainer.state.epoch or 0))
+            self._is_skipping = False
         fetched = self._place["fetched"] + count
         self._place |= {"before_last": host_streams(), "fetched": fetched, "last": count}
         return self._iterator

@@ -18,6 +18,9 @@ from .._store import Store
 from ._batches import Batches
 from ._model_files import ModelParts
 
+_FINISHED = "run_finished"
+"""A metric of the last step of a run that came to its end."""
+
 
 def _metrics(state: Any) -> dict[str, float]:
     latest = itertools.takewhile(
@@ -40,8 +43,7 @@ def _make_room(path: str, above: int) -> None:
     store = Store(path)
     if not (steps := store.steps()) or steps[-1] <= above:
         return
-    last = store.open(steps[-1])
-    if not last.get("finished"):
+    if _FINISHED not in store.history()[-1].metrics:
         raise ExistsError(
             f"{path} has a run that stopped at step {steps[-1]}; go on with "
             "resume_from_checkpoint=True, or remove that folder, or choose another output_dir"
@@ -65,7 +67,9 @@ class Run:
         self._tidying: Future[None] | None = None
         self._steps = set(_training.on_first_rank(self._store.steps))
         self._is_first_save = True
-        self.batches = Batches(self._own_state())
+        self.batches = Batches(
+            self._own_state(), is_resumed=self.saved is not None or bool(self.stock_folder)
+        )
 
     def _choose(self, resume: Any) -> None:
         path = self._path
@@ -173,6 +177,8 @@ class Run:
     def save(self) -> None:
         trainer, state = self._trainer, self._trainer.state
         step, model = state.global_step, self._model
+        if self.saved is not None and self.saved.step == step:
+            return
         is_split, is_first = _training.has_shards(model), _training.rank() == 0
         if self._is_first_save and self.saved is not None:
             self._steps = {each for each in self._steps if each <= (self.saved.step or 0)}
@@ -190,10 +196,7 @@ class Run:
                 described["scaler"] = trainer.accelerator.scaler.state_dict()
         state.stateful_callbacks = _exported([*trainer.callback_handler.callbacks, trainer.control])
         fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-        described |= {
-            "trainer": json.dumps(fields),
-            "finished": trainer.control.should_training_stop,
-        }
+        described["trainer"] = json.dumps(fields)
         self._raise_failure(wait=False)
         contents = tensors | described if is_first else tensors
         if self._is_first_save and is_first:
@@ -238,6 +241,11 @@ class Run:
         """Every rank waits until the steps are durable."""
         _training.on_first_rank(lambda: self._raise_failure(wait=True))
         self._raise_failure(wait=True)
+
+    def finish(self) -> None:
+        self.settle()
+        if _training.rank() == 0 and self._store.steps():
+            self._store.set_metrics("latest", {_FINISHED: 1})
 
     def close(self) -> None:
         """After a failure too, so it uses no collective."""

@@ -111,7 +111,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                     Path(folder, "trainer_state.json").write_text(run.saved["trainer"], "utf-8")
                 start = run.stock_folder if run.saved is None else folder
                 result = super().train(start, trial, *rest, **named)
-            run.settle()
+            run.finish()
             return result
         finally:
             self._run = None
@@ -151,9 +151,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             run.find_best()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if run := self._resumed():
-            run.batches.restore_rng()
-        else:
+        if self._run:
+            self._run.batches.restore_rng()
+        if not self._resumed():
             super()._load_rng_state(checkpoint)
 
     def _load_best_model(self) -> None:
@@ -180,8 +180,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             self.control.should_training_stop = True
             return [], None
         if self._run:
-            loader, epoch = self.callback_handler.train_dataloader, int(self.state.epoch or 0)
-            epoch_iterator = self._run.batches.source(epoch_iterator, num_batches, loader, epoch)
+            epoch_iterator = self._run.batches.source(epoch_iterator, num_batches, self)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
 
