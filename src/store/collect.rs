@@ -39,6 +39,8 @@ pub(super) struct Change<'a> {
     pub warnings: Vec<Error>,
     /// Until `condemn` has run, nothing at all is deleted.
     may_delete: bool,
+    /// Files that an earlier root abandoned. They stay condemned, and are not deleted this time.
+    withheld: HashSet<String>,
 }
 
 impl<'a> Change<'a> {
@@ -51,7 +53,15 @@ impl<'a> Change<'a> {
             entry.is_damaged = engine.is_damaged(entry);
         }
         lock(&engine.seen_whole).retain(|name| view.names.contains(name));
-        Self { engine, view, next, taken: Vec::new(), warnings: Vec::new(), may_delete: false }
+        Self {
+            engine,
+            view,
+            next,
+            taken: Vec::new(),
+            warnings: Vec::new(),
+            may_delete: false,
+            withheld: HashSet::new(),
+        }
     }
 
     /// What a damaged root listed is unknown, so all that it might have listed is kept for good.
@@ -118,6 +128,7 @@ impl<'a> Change<'a> {
         let inherited =
             self.view.root.dropped.iter().filter(|name| self.view.names.contains(*name));
         let has_candidates = !strays.is_empty() && !rules.keeps_all();
+        let has_candidates = has_candidates || !self.next.abandoned.is_empty();
         if has_candidates || !self.taken.is_empty() || inherited.clone().next().is_some() {
             self.check_counted(rules, Care::Glance)?;
         }
@@ -138,7 +149,7 @@ impl<'a> Change<'a> {
             // Its label has the number of the root that it hoped for. A step that got that came later.
             let entry =
                 Entry { commit: stray.entry.commit.saturating_sub(1), ..stray.entry.clone() };
-            stray.store_id != Some(self.next.store_id) || verdict.keeps(&entry)
+            !is_sound || stray.store_id != Some(self.next.store_id) || verdict.keeps(&entry)
         });
         let mut kept = self.next.live_files();
         kept.extend(self.next.spared.iter().map(String::as_str));
@@ -156,6 +167,9 @@ impl<'a> Change<'a> {
             dropped.into_iter().filter(|name| !kept.contains(name)).map(String::from).collect();
         let abandoned: Vec<_> =
             abandoned.into_iter().filter(|name| !kept.contains(&name[..])).cloned().collect();
+        // That root may have been written in another folder, where nothing needed them.
+        let is_needed = |name: &&String| !is_sound || kept.contains(&name[..]);
+        self.withheld = self.view.root.abandoned.iter().filter(is_needed).cloned().collect();
         self.next.dropped.extend(dropped);
         self.next.abandoned.extend(abandoned);
         self.may_delete = true;
@@ -181,7 +195,8 @@ impl<'a> Change<'a> {
 
     /// The files that `collect` deletes, but for old roots and temporary files.
     pub fn condemned(&self) -> impl Iterator<Item = &String> {
-        self.next.dropped.iter().chain(&self.next.abandoned).filter(|_| self.may_delete)
+        let abandoned = self.next.abandoned.iter().filter(|name| !self.withheld.contains(*name));
+        self.next.dropped.iter().chain(abandoned).filter(|_| self.may_delete)
     }
 
     /// Publishes the root. On a full disk it first makes room, in the ways that risk least.

@@ -142,8 +142,12 @@ impl World {
                             root.step(saved.step).is_none() && root.step(other.step).is_some()
                         })
                 };
+                // A store lists one step of each number, and the rules count that one.
+                let listed = root.as_ref().and_then(|root| root.step(saved.step));
+                let has_its_place = listed
+                    .is_some_and(|entry| entry.file == other.file && entry.file != saved.file);
                 other.run == run
-                    && other.step > saved.step
+                    && (other.step > saved.step || has_its_place)
                     && (self.verifies(folder, &after, other) || was_better())
             });
             let is_destroyed = !left.iter().any(|other| other.file == saved.file);
@@ -297,8 +301,25 @@ impl World {
             before.keys().all(|name| after.contains_key(name)),
             "the repair deleted a file",
         );
-        let warnings = self.store(folder).unwrap().warnings().unwrap();
+        let store = self.store(folder).unwrap();
+        let warnings = store.warnings().unwrap();
         self.require(warnings.is_empty(), format_args!("after a repair: {warnings:?}"));
+        // The whole file of a save that failed is a step like any other once it is adopted.
+        let root = store.engine.log.view().unwrap().root;
+        for step in report.unwrap().adopted {
+            let file = &root.step(step.step).unwrap().file;
+            if !self.acknowledged.iter().any(|saved| saved.file == *file) {
+                let own = store.engine.step_file(file).unwrap();
+                self.acknowledged.push(Acknowledged {
+                    step: step.step,
+                    file: file.clone(),
+                    files: own.files().map(|name| (name.clone(), after[name].clone())).collect(),
+                    pinned: step.pinned,
+                    run: root.store_id,
+                    is_given_up: false,
+                });
+            }
+        }
     }
 
     fn rewind(&mut self, folder: usize) {
