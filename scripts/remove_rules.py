@@ -33,7 +33,12 @@ RULES = [
         ".flat_map(|file| file.files())",
         ".map(|file| &file.entry.file)",
     ),
-    ("a copy keeps what its source abandoned", "store/collect.rs", "!self.withheld.contains(*name)", "true"),
+    (
+        "a copy keeps what its source abandoned",
+        "store/collect.rs",
+        "!self.withheld.contains(*name)",
+        "true",
+    ),
     ("half a copy drops nothing", "store/collect.rs", "if is_sound {", "if true {"),
     (
         "a lock counts only where it was taken",
