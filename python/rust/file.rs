@@ -97,7 +97,12 @@ impl File {
     }
 
     fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
-        let Some(bounds) = bounds else { return self.checkpoint.value(name).cloned() };
+        let Some(bounds) = bounds else {
+            return Ok(match self.checkpoint.value(name)? {
+                Value::Tagged(tag, inner) if tag == "parablob.companion" => (**inner).clone(),
+                value => value.clone(),
+            });
+        };
         let slice = slice(&self.checkpoint.get(name)?, bounds)?;
         Ok(match self.checkpoint.value(name)? {
             Value::Tagged(tag, _) if ARRAYS.contains(&&tag[..]) => Value::tagged(tag, slice),

@@ -47,6 +47,19 @@ impl<R: Read + Seek + Send> ReadFile for Stream<R> {
     }
 }
 
+/// A stretch of another file.
+struct Window(Input, usize);
+
+impl ReadFile for Window {
+    fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
+        self.0.0.file.read_at(self.1 + offset, to)
+    }
+
+    fn read_ahead(&self) -> usize {
+        self.0.read_ahead()
+    }
+}
+
 /// Clones share the open file. Errors name it.
 #[derive(Clone)]
 pub(crate) struct Input(Arc<Opened>);
@@ -86,6 +99,12 @@ impl Input {
         let (start, end) = ends.cannot("seek").map_err(|error| error.in_file(&path))?;
         let len = end.saturating_sub(start) as usize;
         Ok(Self::new(Box::new(Stream(Mutex::new(reader), start)), len, path))
+    }
+
+    /// A file that lies inside this one. Errors have this one's name.
+    pub fn window(&self, offset: usize, len: usize) -> Result<Self> {
+        self.check_range(offset, len)?;
+        Ok(Self::new(Box::new(Window(self.clone(), offset)), len, self.path().into()))
     }
 
     /// Maps a local file that was just opened, if the user has allowed that.

@@ -1,4 +1,4 @@
-//! Where files live: a `Directory` is a local folder or a prefix of a bucket.
+//! Where files live: a `Directory` is a local folder, a prefix of a bucket or a folder on the web.
 
 mod block;
 mod descriptors;
@@ -10,8 +10,8 @@ mod input;
 mod liveness;
 mod new_file;
 mod real;
-#[cfg(feature = "s3")]
-mod s3;
+#[cfg(feature = "remote")]
+mod remote;
 mod sibling;
 #[cfg(test)]
 pub(crate) mod simulated;
@@ -44,6 +44,10 @@ pub(crate) trait Directory: Send + Sync {
     /// fails if it has changed.
     fn open_one_of_many(&self, name: &Path) -> Result<Input> {
         self.open(name)
+    }
+
+    fn subfolder(&self, name: &str) -> Result<Arc<dyn Directory>> {
+        directory(&self.locate(name.as_ref()))
     }
 
     /// The same directory, for a save: a child that is forked meanwhile keeps none of its files open.
@@ -143,6 +147,10 @@ pub(crate) enum WriterLock {
 
 /// Splits a path into the directory that holds it and its name there.
 pub(crate) fn resolve(path: &Path) -> Result<(Arc<dyn Directory>, PathBuf)> {
+    #[cfg(feature = "remote")]
+    if matches!(url(path), Some(("http" | "https", _))) {
+        return remote::on_the_web(path);
+    }
     let (parent, name) = match path.to_str().filter(|_| is_remote(path)) {
         Some(url) => url
             .rsplit_once('/')
@@ -166,6 +174,25 @@ pub(crate) fn is_remote(path: &Path) -> bool {
     url(path).is_some()
 }
 
+/// Whether an `@` in the path is the address's own.
+pub(crate) fn is_on_the_web(path: &Path) -> bool {
+    matches!(url(path), Some(("hf" | "http" | "https", _)))
+}
+
+/// Whether the path can only mean a folder. An address may be either, until it is tried.
+pub(crate) fn is_folder(path: &Path) -> bool {
+    match url(path) {
+        None => path.is_dir(),
+        Some(("http" | "https", _)) => false,
+        Some((scheme, rest)) => {
+            let is_typed = scheme == "hf" && (rest.starts_with("datasets/") || rest.starts_with("spaces/"));
+            let is_reference = rest.contains("@refs/pr/") || rest.contains("@refs/convert/");
+            let own_slashes = usize::from(scheme == "hf") + usize::from(is_typed) + 2 * usize::from(is_reference);
+            rest.ends_with('/') || rest.matches('/').count() <= own_slashes
+        }
+    }
+}
+
 /// The threads to read with, where 0 is the default. Requests mostly wait, so more than the cores pay.
 pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
     if requested == 0 && is_remote(path) { 32 } else { requested }
@@ -174,18 +201,17 @@ pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
 pub(crate) fn directory(path: &Path) -> Result<Arc<dyn Directory>> {
     match url(path) {
         // Path libraries fold the two slashes, and the checkpoints would land on the local disk.
-        None if path.starts_with("s3:") => Err(err!(
+        None if ["s3:", "gs:", "az:", "hf:", "http:", "https:"].iter().any(|scheme| path.starts_with(scheme)) => Err(err!(
             InvalidInput,
-            "an S3 address needs both slashes of s3://; pass it as text, not as a path object"
+            "an address needs both slashes, as in s3://; pass it as text, not as a path object"
         )
         .in_file(path)),
         None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
-        #[cfg(feature = "s3")]
-        Some(("s3", location)) => Ok(Arc::new(s3::Prefix::new(location)?)),
-        #[cfg(not(feature = "s3"))]
-        Some(("s3", _)) => Err(err!(Unsupported, "this build lacks the s3 feature").in_file(path)),
+        #[cfg(feature = "remote")]
+        Some((scheme, rest)) => remote::directory(scheme, rest),
+        #[cfg(not(feature = "remote"))]
         Some((scheme, _)) => {
-            Err(err!(Unsupported, "{scheme}:// is not supported; only local paths and s3:// are"))
+            Err(err!(Unsupported, "this build lacks the remote feature, which {scheme}:// needs").in_file(path))
         }
     }
 }

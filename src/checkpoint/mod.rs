@@ -56,6 +56,10 @@ impl Checkpoint {
         }
     }
 
+    pub(crate) fn into_imported(self) -> Imported {
+        self.imported
+    }
+
     pub(crate) fn warn(&mut self, warning: String) {
         self.imported.warnings.push(warning);
     }

@@ -43,12 +43,7 @@ impl Access {
             }
             Backing::Computed(reader) => Ok(Self::Stored(reader.clone())),
             Backing::Stored(source, slot) => source.clone().reader(*slot).map(Self::Stored),
-            Backing::Derived(derived) => {
-                Ok(Self::Stored((derived.wrap)(match Self::open(&derived.input)? {
-                    Self::Stored(reader) => reader,
-                    in_memory => Arc::new(in_memory),
-                })))
-            }
+            Backing::Derived(derived) => Ok(Self::Stored((derived.wrap)(derived.input.reader()?))),
         }
     }
 }
@@ -65,6 +60,16 @@ impl Reader for Access {
             Self::Stored(reader) => reader.read_at(offset, to, scratch)?,
         }
         Ok(())
+    }
+}
+
+impl LazyBlob {
+    /// For a blob that is made of others. It counts no progress, and checks no values.
+    pub(crate) fn reader(&self) -> Result<Arc<dyn Reader>> {
+        Ok(match Access::open(self)? {
+            Access::Stored(reader) => reader,
+            in_memory => Arc::new(in_memory),
+        })
     }
 }
 

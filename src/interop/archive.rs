@@ -18,7 +18,8 @@ use crate::base::error::{Error, Result, ensure, err};
 use crate::base::sync::lock;
 use crate::flow::Wanted;
 use crate::flow::{Reader, Scratch};
-use crate::memory::HostBuffer;
+use crate::base::limits::Limits;
+use crate::memory::{HostBuffer, resize_buffer};
 
 const LOCAL_NAME_OFFSET: usize = 30;
 /// Deflate cannot do better.
@@ -28,7 +29,7 @@ const MOST_KEPT: usize = 64 << 20;
 
 #[derive(Clone)]
 pub(super) struct Entry {
-    input: Input,
+    pub input: Input,
     offset: usize,
     stored: usize,
     pub len: usize,
@@ -143,6 +144,25 @@ impl Entry {
         }
     }
 
+    /// A small entry, checked.
+    pub fn read(&self, limits: &Limits) -> Result<Vec<u8>> {
+        limits.check_index_bytes(self.len)?;
+        self.data(0).read(0..self.len)
+    }
+
+    /// The entry as a file of its own. A deflated one cannot be read out of order, so it is
+    /// inflated into memory.
+    pub fn open(&self, importer: &mut Importer<'_>) -> Result<Input> {
+        if !self.is_deflated {
+            return self.input.window(self.offset, self.len);
+        }
+        importer.expand(self.len)?;
+        let mut bytes = Vec::new();
+        let to = resize_buffer(&mut bytes, self.len)?;
+        self.data(0).reader.read_at(0, to, &mut Scratch::default())?;
+        Ok(Input::from_bytes(bytes.into(), self.input.path()))
+    }
+
     fn check(&self, found: u32) -> Result<()> {
         ensure!(self.crc.is_none_or(|crc| crc == found), Damaged, "the zip entry fails its CRC");
         Ok(())
@@ -166,9 +186,10 @@ struct Progress {
 impl Stored {
     fn sum(&self, range: std::ops::Range<usize>) -> Result<crc32fast::Hasher> {
         let mut crc = crc32fast::Hasher::new();
-        let mut buffer = vec![0; range.len().min(1 << 18)];
-        for start in range.clone().step_by(1 << 18) {
-            let part = &mut buffer[..(range.end - start).min(1 << 18)];
+        let step = 4 * self.entry.input.read_ahead();
+        let mut buffer = vec![0; range.len().min(step)];
+        for start in range.clone().step_by(step) {
+            let part = &mut buffer[..(range.end - start).min(step)];
             self.entry.input.read_at(self.entry.offset + start, part)?;
             crc.update(part);
         }

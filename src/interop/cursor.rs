@@ -28,7 +28,10 @@ impl<'a> Cursor<'a> {
         let len = len.min(self.left());
         let end = self.buffer_start + self.buffer.len();
         if self.position < self.buffer_start || self.position + len > end {
-            let wanted = len.max(self.input.read_ahead() / 8).min(self.left());
+            // After a jump, the next header is most likely short, and a payload follows it.
+            let follows = (self.buffer_start..=end + self.buffer.len()).contains(&self.position);
+            let ahead = if follows { 2 * self.buffer.len() } else { 0 };
+            let wanted = len.max(ahead.min(self.input.read_ahead()).max(1024)).min(self.left());
             (self.buffer, self.buffer_start) =
                 (self.input.read_vec(self.position, wanted)?, self.position);
         }

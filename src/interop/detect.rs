@@ -9,8 +9,8 @@ use crate::base::error::{Result, ensure, err};
 
 /// Formats that we know and do not read: where their magic is, the magic, and what to call them.
 const UNREAD: [(usize, &[u8], &str); 8] = [
-    (0, b"\x89HDF\r\n\x1a\n", "HDF5"),
-    (0, b"GGUF", "GGUF"),
+    (0, b"\x89HDF\r\n\x1a\n", "HDF5, as Keras and h5py write it"),
+    (0, b"lmgg", "GGML, which GGUF has replaced"),
     (4, b"TFL3", "TensorFlow Lite"),
     (257, b"ustar", "a tar archive"),
     (0, b"\x1f\x8b\x08", "gzip (unpack it first)"),
@@ -58,15 +58,15 @@ pub(crate) fn detect(opening: &Opening<'_>) -> Result<Format> {
     let head = &probe.head;
     let unread =
         |what: &str| Err(err!(Unsupported, "this is {what}, which parablob does not read"));
-    if let Some([first, ..]) = probe.zip_names()? {
+    if probe.zip_names()?.is_some_and(|names| names.iter().any(|name| name.ends_with(".h5"))) {
+        unread("a Keras archive, whose weights are HDF5")
+    } else if let Some([first, ..]) = probe.zip_names()? {
         unread(&format!("a zip archive that holds \"{first}\" (unpack it first)"))
     } else if let Some((.., what)) = UNREAD
         .iter()
         .find(|(at, magic, _)| head.get(*at..).is_some_and(|rest| rest.starts_with(magic)))
     {
         unread(what)
-    } else if matches!(head[..], [0x80, 2..=5, ..]) {
-        unread("a pickle that torch.save did not write")
     } else if let Some(description) = describe_text(head) {
         Err(err!(Foreign, "{description}"))
     } else {

@@ -19,7 +19,7 @@ pub(crate) struct Flat<'a> {
 impl<'a> Flat<'a> {
     pub fn new(state: &'a State, settings: &WriteSettings) -> Result<Self> {
         check_limits(state, &settings.limits)?;
-        let blobs = state.blobs();
+        let blobs = state.own_blobs();
         let mut names = HashSet::with_capacity(blobs.len());
         if let Some((name, _)) = blobs.iter().find(|(name, _)| !names.insert(name)) {
             return Err(err!(AlreadyExists, "two blobs have this flat name").in_blob(name));
@@ -53,8 +53,11 @@ impl<'a> Flat<'a> {
     }
 
     pub fn left_out(&self, format: Format) -> Vec<String> {
-        let mut left_out: Vec<_> =
-            self.state.plain_values().into_iter().map(|(name, _)| name).collect();
+        let own = self.state.without_companions();
+        let mut left_out: Vec<_> = own.plain_values().into_iter().map(|(name, _)| name).collect();
+        left_out.extend(self.state.companions().iter().map(|(key, _)| key.to_string()));
+        let quantized = own.quantized_blobs().into_iter();
+        left_out.extend(quantized.map(|(name, kind)| format!("the type {} of {name}", kind.name())));
         left_out.extend(
             self.blobs
                 .iter()

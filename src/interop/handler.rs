@@ -10,6 +10,8 @@ use crate::format::{WriteSettings, is_pblob};
 
 pub(super) struct Handler {
     pub known_by: KnownBy,
+    /// For a format that is a folder: the file to start from, if these are the names in one.
+    pub in_folder: fn(&[String]) -> Option<&String>,
     pub read: fn(&Opening<'_>) -> Result<Imported>,
     pub write: Writing,
     pub compresses: bool,
@@ -23,6 +25,8 @@ pub(super) enum KnownBy {
     Contents(fn(&Probe<'_>) -> Result<bool>),
     /// The fields of its protobuf message, which has no magic.
     Fields(Signature),
+    /// Only the folder that its files lie in.
+    Folder,
 }
 
 pub(super) enum Writing {
@@ -44,6 +48,7 @@ impl Handler {
     ) -> Self {
         Self {
             known_by,
+            in_folder: |_| None,
             read,
             write,
             compresses: false,
@@ -51,6 +56,11 @@ impl Handler {
             holds_versions: false,
             holds_metadata: false,
         }
+    }
+
+    /// A format that holds plain values too, and is only read.
+    pub const fn of_trees(known_by: KnownBy, read: fn(&Opening<'_>) -> Result<Imported>) -> Self {
+        Self { holds_plain_values: true, ..Self::new(known_by, read, Writing::No) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! What every reader of a foreign format is given, and what it gives back.
 
+use crate::base::listing::some_of;
 use std::sync::Arc;
 
 use super::readers::Data;
@@ -19,6 +20,16 @@ pub(crate) struct Opening<'a> {
 }
 
 impl Opening<'_> {
+    /// The names in this file's folder.
+    pub(super) fn siblings(&self) -> Result<Vec<String>> {
+        self.directory.ok_or_else(|| err!(NotFound, "it needs the folder that it lies in"))?.list()
+    }
+
+    /// Another file, to be read with the same settings.
+    pub(crate) fn of<'b>(&'b self, input: &'b Input) -> Opening<'b> {
+        Opening { input, ..*self }
+    }
+
     /// Opens a file that this one names, if the name stays inside this one's folder.
     pub(super) fn open_sibling(&self, name: &str) -> Result<Input> {
         let path = backend::confined(name)?;
@@ -42,7 +53,7 @@ pub(super) struct Importer<'a> {
     pub input: &'a Input,
     pub limits: Limits,
     origin: Arc<Origin>,
-    warnings: indexmap::IndexSet<String>,
+    pub warnings: indexmap::IndexSet<String>,
     blobs: usize,
     name_bytes: usize,
     expanded: usize,
@@ -99,6 +110,19 @@ impl<'a> Importer<'a> {
         }
     }
 
+    /// Names tensors that the file holds and the state does not list.
+    pub fn warn_of_unlisted(&mut self, why: &str, names: &[String]) {
+        if !names.is_empty() {
+            self.warn(format!("these tensors are {why}, and are not listed: {}", some_of(names)));
+        }
+    }
+
+    /// Takes over what a file inside or beside this one gave.
+    pub fn adopt(&mut self, file: &str, imported: Imported) -> State {
+        imported.warnings.iter().for_each(|warning| self.warn(format!("{file}: {warning}")));
+        imported.state
+    }
+
     /// Stands for something that is no blob of ours, so that an export lists it as left out.
     pub fn unreadable(&mut self, name: &str, what: impl std::fmt::Display) -> Value {
         self.warn(format!("\"{name}\" is not read: {what}"));
@@ -106,8 +130,12 @@ impl<'a> Importer<'a> {
     }
 
     pub fn finish(self, root: impl Into<Value>) -> Imported {
+        self.finish_with(State::from_root(root))
+    }
+
+    pub fn finish_with(self, state: State) -> Imported {
         Imported {
-            state: State::from_root(root),
+            state,
             warnings: self.warnings.into_iter().collect(),
             has_checksums: false,
         }

@@ -20,8 +20,7 @@ pub(super) fn expect_one_archive(input: &Input) -> Result<()> {
     ensure!(
         magic.is_none_or(|magic| magic != END),
         Unsupported,
-        "this is several zip archives in a row, which parablob does not read; if it is a .distcp part, \
-         convert its folder with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`"
+        "this is several zip archives in a row, which parablob does not read; if it is a .distcp part, open its folder"
     );
     Ok(())
 }

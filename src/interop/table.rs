@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::handler::{self, Handler, Writing};
 use super::protobuf::{caffe, onnx, singa};
-use super::{mxnet, numpy, pytorch, safetensors};
+use super::{gguf, mxnet, numpy, pytorch, safetensors};
 use crate::base::error::{Error, Result, err};
 
 macro_rules! formats {
@@ -65,6 +65,20 @@ formats! {
     Pytorch = "pytorch", ["pt", "pth", "ckpt", "torch"], pytorch::HANDLER;
     /// An ONNX model's weights. They are only read.
     Onnx = "onnx", ["onnx"], onnx::HANDLER;
+    /// A TorchScript module's state dict. It is only read.
+    TorchScript = "torchscript", [], pytorch::script::HANDLER;
+    /// The state dict in an archive of `torch.export`. It is only read.
+    TorchExport = "pt2", [], pytorch::exported::HANDLER;
+    /// A zip archive of `torch.save`'s files. It is only read.
+    TorchZip = "torch-zip", [], pytorch::bundle::HANDLER;
+    /// A folder of `torch.distributed.checkpoint`. It is only read.
+    TorchDistributed = "dcp", [], pytorch::distributed::HANDLER;
+    /// A folder of DeepSpeed's ZeRO. It is only read.
+    DeepSpeed = "zero", [], pytorch::zero::HANDLER;
+    /// A plain pickle, or a file of `torch.save` with its modules as they were pickled. It is only read.
+    Pickle = "pickle", [], pytorch::plain::HANDLER;
+    /// A GGUF file, or all of a split one. It is only read.
+    Gguf = "gguf", ["gguf"], gguf::HANDLER;
 }
 
 impl Format {
@@ -79,6 +93,11 @@ impl Format {
     /// Whether the format holds numbers, strings and other plain values, and not only blobs.
     pub fn holds_plain_values(self) -> bool {
         self.handler().holds_plain_values
+    }
+
+    /// The format that a folder with these names is in, and the file to start from.
+    pub(crate) fn of_folder(names: &[String]) -> Option<(Self, &String)> {
+        Self::ALL.iter().find_map(|&format| Some((format, (format.handler().in_folder)(names)?)))
     }
 
     /// Whether this other format can be written from a state alone, with no template.

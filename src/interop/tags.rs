@@ -19,3 +19,5 @@ pub const DTYPE: &str = "torch.dtype";
 pub const DEVICE: &str = "torch.device";
 pub const PARAMETER: &str = "torch.nn.Parameter";
 pub const REQUIRES_GRAD: &str = "requires_grad";
+/// An array of a type that NumPy has only through the package ml_dtypes.
+pub const ML_DTYPES: &str = "numpy.ml_dtypes";

@@ -3,7 +3,9 @@
 mod background;
 mod export;
 mod extension;
+mod folder;
 mod open;
+mod weights;
 mod save;
 mod shards;
 mod step_name;

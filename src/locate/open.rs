@@ -4,9 +4,10 @@ use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::folder::Folder;
 use super::step_name::StepName;
 use crate::backend::{self, Directory, Input};
-use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::error::{ErrorKind, Result};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
 use crate::checkpoint::Checkpoint;
@@ -15,12 +16,13 @@ use crate::flow::ReadSettings;
 use crate::format::PblobFile;
 use crate::interop::{self, Format, Opening};
 use crate::state::State;
-use crate::store::{Store, StoreOptions};
+use crate::store::StoreOptions;
 
 /// Opens a checkpoint, whose format is told from its contents. Only its index is read.
 ///
-/// `path` may also be the folder of a Hugging Face model, or a step of a [`Store`], written
-/// `STORE@STEP`, `STORE@latest` or `STORE@best:METRIC:min` (or `max`).
+/// `path` may also be the folder of a model or of a distributed checkpoint, or a step of a
+/// [`Store`](crate::Store), written `STORE@STEP`, `STORE@latest` or `STORE@best:METRIC:min` (or `max`).
+/// With the feature `remote` it may start with `s3://`, `gs://`, `az://`, `hf://` or `https://`.
 ///
 /// ```
 /// # use parablob::{Blob, State};
@@ -57,7 +59,7 @@ pub unsafe fn open_mapped(path: impl AsRef<Path>) -> Result<Checkpoint> {
 #[must_use]
 pub struct OpenOptions {
     pub(crate) settings: ReadSettings,
-    format: Option<Format>,
+    pub(super) format: Option<Format>,
 }
 
 impl OpenOptions {
@@ -102,15 +104,25 @@ impl OpenOptions {
         if let Some(step) = self.open_step(path)? {
             return Ok(step);
         }
-        let (directory, name) = backend::resolve(&model_file(path)?)?;
-        let input = directory.open(&name).map_err(|error| match error.kind() {
-            ErrorKind::NotFound if Store::exists(path) => whole_store(path),
-            _ => error,
-        })?;
-        let threads = backend::reading_threads(path, self.settings.threads);
-        self.clone()
-            .threads(threads)
-            .open_input(input.mapped_if(self.settings.map)?, Some(directory))
+        let options = self.clone().threads(backend::reading_threads(path, self.settings.threads));
+        if backend::is_folder(path) {
+            let directory = backend::directory(path)?;
+            return Folder::new(&options, directory.list()?, directory).open();
+        }
+        let (directory, name) = backend::resolve(path)?;
+        let missing = match directory.open(&name) {
+            Err(error) if error.kind() == ErrorKind::NotFound && backend::is_remote(path) => error,
+            input => return options.open_file(input?, &directory),
+        };
+        let folder = backend::directory(path)?;
+        match folder.list() {
+            Ok(names) if !names.is_empty() => Folder::new(&options, names, folder).open(),
+            _ => Err(missing),
+        }
+    }
+
+    pub(super) fn open_file(&self, input: Input, directory: &Arc<dyn Directory>) -> Result<Checkpoint> {
+        self.open_input(input.mapped_if(self.settings.map)?, Some(directory.clone()))
     }
 
     /// Opens a file so that its uncompressed blobs are the file's own pages, with no copy.
@@ -168,32 +180,3 @@ impl OpenOptions {
     }
 }
 
-/// The file to open for a path that may be a model's folder.
-fn model_file(path: &Path) -> Result<PathBuf> {
-    // In the order of transformers, so that both read the same weights.
-    const USUAL: [&str; 8] = [
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "pytorch_model.bin",
-        "pytorch_model.bin.index.json",
-        "adapter_model.safetensors",
-        "diffusion_pytorch_model.safetensors.index.json",
-        "diffusion_pytorch_model.safetensors",
-        "model.pblob",
-    ];
-    if !path.is_dir() {
-        return Ok(path.to_owned());
-    }
-    let found = USUAL.iter().map(|name| path.join(name)).find(|file| file.exists());
-    found.ok_or_else(|| match Store::exists(path) {
-        true => whole_store(path),
-        false => {
-            err!(Foreign, "this is a folder, and holds none of {}", USUAL.join(", ")).in_file(path)
-        }
-    })
-}
-
-fn whole_store(path: &Path) -> Error {
-    err!(InvalidInput, "this is a store; name a step, as in {}@latest", path.display())
-        .in_file(path)
-}

@@ -16,7 +16,7 @@ pub(super) enum StepName<'a> {
 impl<'a> StepName<'a> {
     /// The store and the step, unless a file has this very name.
     pub fn split(path: &'a Path) -> Option<(&'a str, Self)> {
-        let text = path.to_str()?;
+        let text = path.to_str().filter(|_| !crate::backend::is_on_the_web(path))?;
         // A metric may hold an `@`, as `recall@5` does.
         let found = match (text.rsplit_once("@best:"), text.rsplit_once('@')?) {
             (Some((store, rule)), _) => (store, Self::Best(rule)),

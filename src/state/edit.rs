@@ -15,7 +15,7 @@ impl State {
     /// the old one. A blob that was tied to it stays as it was.
     pub fn replace(&mut self, name: &str, value: impl Into<Value>) -> Result<Value> {
         let path = self.path_to(name)?;
-        Ok(std::mem::replace(descend(&mut self.root, &path), value.into()))
+        Ok(std::mem::replace(descend(self.root_mut(), &path), value.into()))
     }
 
     /// Takes out the value, or the subtree, with this flat name. In a list, null takes its place,
@@ -23,11 +23,11 @@ impl State {
     pub fn remove(&mut self, name: &str) -> Result<Value> {
         let path = self.path_to(name)?;
         if let Some((&at, above)) = path.split_last()
-            && let Value::Map(map) = untagged_mut(descend(&mut self.root, above))
+            && let Value::Map(map) = untagged_mut(descend(self.root_mut(), above))
         {
             return Ok(map.entries.shift_remove_index(at).expect("it was just found").1);
         }
-        Ok(std::mem::replace(descend(&mut self.root, &path), Value::Null))
+        Ok(std::mem::replace(descend(self.root_mut(), &path), Value::Null))
     }
 
     /// The same tree with other blobs. `change` is called once for each storage, with its first
@@ -65,7 +65,7 @@ impl State {
     /// ```
     pub fn rename_keys(&self, mut new_key: impl FnMut(&str, &str) -> String) -> Result<State> {
         let mut state = self.clone();
-        rename_under(&mut state.root, "", &mut new_key).map(|()| state)
+        rename_under(state.root_mut(), "", &mut new_key).map(|()| state)
     }
 
     /// A state whose values stay as they are now, whatever becomes of the blobs in this one.
@@ -79,7 +79,7 @@ impl State {
     /// The position at each level of the value with this flat name.
     fn path_to(&self, name: &str) -> Result<Vec<usize>> {
         let mut path = Vec::new();
-        find_path(&self.root, self.value(name)?, &mut path);
+        find_path(&self.root, names::find(&self.root, name)?, &mut path);
         Ok(path)
     }
 }

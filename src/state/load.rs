@@ -38,12 +38,8 @@ impl State {
         let references: Vec<_> = blobs.iter().map(|(_, blob)| *blob).collect();
         let (storages, ties) = distinct(blobs);
         let memories = read_all(&storages)?;
-        Ok(self.with_blobs(
-            references
-                .iter()
-                .zip(ties)
-                .map(|(blob, storage)| blob.in_memory(memories[storage].alias())),
-        ))
+        let loaded = references.iter().zip(ties).map(|(blob, storage)| blob.in_memory(memories[storage].alias()));
+        Ok(Self { unlisted: self.unlisted.clone(), ..self.with_blobs(loaded) })
     }
 
     /// Fills blobs or slices that you already have, by flat name, and sets their versions.
@@ -111,7 +107,7 @@ impl State {
         }
         // A second name for a storage that is loaded anyway is not left out.
         let used: HashSet<_> = pairs.iter().map(|(_, blob, _)| blob.identity()).collect();
-        let all = self.blobs();
+        let all = self.own_blobs();
         report.unused = all
             .iter()
             .filter(|(_, blob)| !used.contains(&blob.identity()))

@@ -1,5 +1,6 @@
 //! The tree of values that a checkpoint holds.
 
+mod companions;
 mod convert;
 mod edit;
 mod extract;
@@ -16,7 +17,9 @@ mod target;
 mod value;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+pub(crate) use companions::COMPANION;
 pub use extract::FromValue;
 pub use int::Int;
 
@@ -26,7 +29,7 @@ pub(crate) use shard::Share;
 pub use target::Target;
 pub use value::{Key, Map, Value};
 
-use crate::base::error::{Result, err};
+use crate::base::error::{ErrorKind, Result, err};
 use crate::flow::{LazyBlob, Named};
 
 /// Named blobs and plain values, nested to any shape, with string metadata.
@@ -55,6 +58,9 @@ use crate::flow::{LazyBlob, Named};
 pub struct State {
     root: Value,
     metadata: BTreeMap<String, String>,
+    /// What a foreign file gives by name and does not list, such as a pickled module's own
+    /// attributes. An edit drops it, since it would still show the old values.
+    unlisted: Option<Arc<Value>>,
 }
 
 impl Default for State {
@@ -71,7 +77,16 @@ impl State {
 
     /// A state whose root is any value.
     pub fn from_root(root: impl Into<Value>) -> Self {
-        Self { root: root.into(), metadata: BTreeMap::new() }
+        Self { root: root.into(), metadata: BTreeMap::new(), unlisted: None }
+    }
+
+    pub(crate) fn with_unlisted(self, unlisted: Value) -> Self {
+        Self { unlisted: Some(unlisted.into()), ..self }
+    }
+
+    /// Another tree with this state's metadata.
+    pub(crate) fn with_root(&self, root: impl Into<Value>) -> Self {
+        Self { metadata: self.metadata.clone(), ..Self::from_root(root) }
     }
 
     /// The whole tree.
@@ -81,6 +96,7 @@ impl State {
 
     /// The whole tree, to change.
     pub fn root_mut(&mut self) -> &mut Value {
+        self.unlisted = None;
         &mut self.root
     }
 
@@ -108,7 +124,10 @@ impl State {
     /// The value with this flat name. None is [`Missing`](crate::ErrorKind::Missing), and several
     /// are [`InvalidInput`](crate::ErrorKind::InvalidInput): `get_at` reaches each of those.
     pub fn value(&self, name: &str) -> Result<&Value> {
-        names::find(&self.root, name)
+        names::find(&self.root, name).or_else(|error| match &self.unlisted {
+            Some(unlisted) if error.kind() == ErrorKind::Missing => names::find(unlisted, name),
+            _ => Err(error),
+        })
     }
 
     /// The value with this flat name, as a blob, a number, a string or another [`FromValue`].
@@ -185,7 +204,7 @@ impl State {
     pub(crate) fn with_blobs(&self, blobs: impl IntoIterator<Item = LazyBlob>) -> Self {
         let mut state = self.clone();
         let mut blobs = blobs.into_iter();
-        state.root.each_blob_mut(&mut |blob| *blob = blobs.next().expect("one for each blob"));
+        state.root_mut().each_blob_mut(&mut |blob| *blob = blobs.next().expect("one for each blob"));
         state
     }
 }

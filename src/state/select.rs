@@ -13,7 +13,7 @@ impl State {
         });
         let root =
             kept(&self.root, &mut decisions.into_iter()).unwrap_or_else(|| Map::new().into());
-        State { root, metadata: self.metadata.clone() }
+        self.with_root(root)
     }
 
     /// A *flat* map of the same blobs and plain values under new names; [`rename_keys`](Self::rename_keys)
@@ -21,10 +21,36 @@ impl State {
     pub fn rename(&self, mut new_name: impl FnMut(&str) -> String) -> Result<State> {
         let mut map = Map::new();
         let mut outcome = Ok(());
-        names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
+        names::visit_leaves(&self.without_companions().root, &mut String::new(), true, &mut |name, value| {
             outcome = outcome.clone().and_then(|()| map.insert(new_name(name), value.clone()));
         });
-        outcome.map(|()| State { root: map.into(), metadata: self.metadata.clone() })
+        outcome?;
+        for (key, companion) in self.companions() {
+            map.insert(key.clone(), companion.clone())?;
+        }
+        Ok(self.with_root(map))
+    }
+
+    /// The same tree, with the tagged blobs for which `change` gives something else replaced.
+    pub(crate) fn replace_tagged(&self, change: &mut impl FnMut(&str, &Value) -> Result<Option<Value>>) -> Result<State> {
+        let mut changes = Vec::new();
+        for (name, value) in self.tagged_blobs() {
+            changes.push(change(&name, value)?);
+        }
+        let mut state = self.clone();
+        apply(state.root_mut(), &mut changes.into_iter());
+        Ok(state)
+    }
+
+    /// The blobs that have tags, with them.
+    pub(crate) fn tagged_blobs(&self) -> Vec<(String, &Value)> {
+        let mut found = Vec::new();
+        names::visit_leaves(&self.root, &mut String::new(), true, &mut |name, value| {
+            if is_tagged_blob(value) {
+                found.push((name.to_owned(), value));
+            }
+        });
+        found
     }
 }
 
@@ -57,5 +83,19 @@ fn kept(value: &Value, decisions: &mut impl Iterator<Item = bool>) -> Option<Val
             keeps_any.then(|| rest.into())
         }
         leaf => decisions.next().unwrap_or(true).then(|| leaf.clone()),
+    }
+}
+
+fn is_tagged_blob(value: &Value) -> bool {
+    matches!(value, Value::Tagged(..)) && matches!(value.untagged(), Value::Blob(_))
+}
+
+fn apply(value: &mut Value, changes: &mut impl Iterator<Item = Option<Value>>) {
+    match value {
+        _ if is_tagged_blob(value) => changes.next().flatten().into_iter().for_each(|new| *value = new),
+        Value::Tagged(_, inner) => apply(inner, changes),
+        Value::List(items) | Value::PerRank(items) => items.iter_mut().for_each(|item| apply(item, changes)),
+        Value::Map(map) => map.entries.values_mut().for_each(|item| apply(item, changes)),
+        _ => {}
     }
 }

@@ -86,6 +86,11 @@ impl Store {
         let names = backend::directory(path.as_ref())
             .and_then(|directory| directory.list())
             .unwrap_or_default();
+        Self::is_among(&names)
+    }
+
+    /// Whether a folder with these names is a store.
+    pub(crate) fn is_among(names: &[String]) -> bool {
         names.iter().any(|name| names::kind(name).is_some())
     }
 

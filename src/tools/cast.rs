@@ -16,7 +16,8 @@ use crate::types::numbers::{BLOCK_BYTES, power_of_two, widen};
 use crate::types::shape::Form;
 
 impl State {
-    /// The same tree, in which each float blob is cast as it is read. Other blobs stay as they are.
+    /// The same tree, in which each float blob is cast as it is read. Other blobs stay as they are,
+    /// except that those which GGUF quantized are dequantized first.
     ///
     /// Rounding is to the nearest, with ties to even, in one step. A value that is too large
     /// becomes infinite or, in a type with no infinity, its largest value. A scalar named `step`
@@ -39,7 +40,8 @@ impl State {
         );
         let overflows = Overflows::default();
         let mut storages = HashMap::<_, LazyBlob>::new();
-        let blobs = self.blobs();
+        let plain = self.dequantized()?;
+        let blobs = plain.blobs();
         let scales = Scales::among(&blobs);
         let cast = |(name, blob): (String, &LazyBlob)| {
             let narrows = dtype.bits() <= blob.dtype().bits();
@@ -68,7 +70,7 @@ impl State {
             Ok(blob.derive_like(storage, form))
         };
         let blobs = blobs.into_iter().map(cast).collect::<Result<Vec<_>>>()?;
-        Ok((self.with_blobs(blobs), overflows))
+        Ok((plain.with_blobs(blobs), overflows))
     }
 }
 

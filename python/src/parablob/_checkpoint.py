@@ -1,6 +1,7 @@
 """An open checkpoint."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from . import _native
 from ._decode import Decoder, Framework
 from ._errors import InvalidError, MissingError, UnsupportedError
 from ._filling.nest import Choices, LoadReport, Nest
-from ._filling.saved import Rename
+from ._filling.saved import is_companion, Rename
 
 
 def warn_of(messages: list[str]) -> None:
@@ -19,9 +20,19 @@ def warn_of(messages: list[str]) -> None:
         warnings.warn(message, stacklevel=3)
 
 
+def _with_companions_as_attributes(state: Any) -> Any:
+    """What lay beside the weights in a Trainer's folder must not trouble `load_state_dict`."""
+    if type(state) not in (dict, OrderedDict) or not any(map(is_companion, state.values())):
+        return state
+    weights = state if isinstance(state, OrderedDict) else OrderedDict(state)
+    for key in [key for key, value in state.items() if is_companion(value)]:
+        setattr(weights, key, weights.pop(key).value)
+    return weights
+
+
 def load_whole(file: _native.File, decoder: Decoder, like: Any) -> Any:
     if like is None:
-        return file.load(decoder)
+        return _with_companions_as_attributes(file.load(decoder))
     from ._filling.template import load_like
 
     return load_like(file, like)

@@ -121,7 +121,7 @@ class Store:
         if not isinstance(path, str | bytes | os.PathLike):
             raise InvalidError(f"a store is a folder or an address, not {path!r}")
         self.path = os.fsdecode(path)
-        is_address = "://" in self.path or self.path.startswith("s3:/")
+        is_address = "://" in self.path or self.path.startswith(("s3:/", "gs:/", "az:/"))
         # A later change of folder must not move the store.
         location = self.path if is_address or not self.path else os.path.abspath(self.path)
         settings = StoreSettings(
@@ -370,3 +370,7 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
+
+
+def can_hold_a_store(place: object) -> bool:
+    return "://" not in str(place) or str(place).startswith(("s3://", "gs://", "az://"))

@@ -2,7 +2,7 @@ use std::io::{self, BufWriter, IsTerminal};
 use std::path::PathBuf;
 
 use parablob::{
-    DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
+    DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, Value, escape,
 };
 
 use crate::bar::with_bar;
@@ -123,7 +123,7 @@ impl Convert {
         if self.shard_size.is_some() && (to_stdout || format != Format::Safetensors) {
             return Err(usage("only safetensors files are written in shards".into()));
         }
-        let source = self.reading.open(&self.src, &Progress::new())?;
+        let source = self.patterns.open(&self.reading, &self.src)?;
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
         let state = match &self.key {
@@ -173,6 +173,7 @@ impl Convert {
 /// The value of this name, or else those whose names start with it, as in a flat file.
 fn part_of(state: &State, key: &str) -> Result<State> {
     let mut part = match state.value(key) {
+        Ok(Value::Tagged(tag, inner)) if tag == "parablob.companion" => State::from_root((**inner).clone()),
         Ok(value) => State::from_root(value.clone()),
         Err(missing) => {
             let mut part = State::new();

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use parablob::{Checkpoint, LazyBlob, Progress, Result, Stats, escape};
+use parablob::{Checkpoint, LazyBlob, Progress, Result, Stats, Value, escape};
 use serde_json::json;
 
 use crate::bar::with_bar;
@@ -28,6 +28,8 @@ struct Row<'a> {
     blob: &'a LazyBlob,
     /// The first name of the same storage, if this is a later one.
     tied_to: Option<String>,
+    /// GGUF's type, if the blob is the bytes of a quantized tensor.
+    quantized: Option<&'a str>,
     stats: Option<Stats>,
 }
 
@@ -40,7 +42,11 @@ impl Inspect {
             let blob: &LazyBlob = blob;
             let tied_to = first_names.get(&blob.storage_id()).cloned();
             first_names.entry(blob.storage_id()).or_insert_with(|| name.clone());
-            Ok(Row { name, blob, tied_to, stats: self.stats.then(|| blob.stats()).transpose()? })
+            let quantized = match source.value(&name) {
+                Ok(Value::Tagged(tag, _)) => tag.strip_prefix("gguf."),
+                _ => None,
+            };
+            Ok(Row { name, blob, tied_to, quantized, stats: self.stats.then(|| blob.stats()).transpose()? })
         };
         let passes = if self.stats { 2 } else { 0 };
         let rows = with_bar(&progress, total_bytes(&source, false).saturating_mul(passes), || {
@@ -58,8 +64,11 @@ fn total_elements(rows: &[Row<'_>]) -> u64 {
 }
 
 fn as_json(source: &Checkpoint, rows: &[Row<'_>]) -> String {
-    let blob = |Row { name, blob, tied_to, stats }: &Row<'_>| {
+    let blob = |Row { name, blob, tied_to, quantized, stats }: &Row<'_>| {
         let mut entry = json!({"name": name, "dtype": blob.dtype().name(), "shape": blob.shape(), "bytes": blob.size(), "version": blob.version(), "tied_to": tied_to});
+        if let Some(kind) = quantized {
+            entry["quantized"] = json!(kind);
+        }
         if let Some(stats) = stats {
             entry["stats"] = json!({
                 "min": stats.min, "max": stats.max, "mean": stats.mean, "deviation": stats.deviation,
@@ -101,7 +110,7 @@ fn sparkline(histogram: &[u64]) -> String {
 
 fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
     const MOST_VALUES: usize = 40;
-    let cells = |Row { name, blob, tied_to, stats }: &Row<'_>| {
+    let cells = |Row { name, blob, tied_to, quantized, stats }: &Row<'_>| {
         let mut cells = vec![
             escape(name).to_string(),
             blob.dtype().to_string(),
@@ -120,6 +129,7 @@ fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
             ]);
         }
         let notes = [
+            quantized.map(|kind| format!("blocks of {}", escape(kind))),
             tied_to.as_ref().map(|first| format!("tied to {}", escape(first))),
             blob.version().map(|version| format!("version {version}")),
         ];
@@ -138,14 +148,19 @@ fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
             rows.iter().map(cells).collect(),
         ));
     }
-    let values = source.plain_values();
+    let mut values = source.plain_values();
+    let count = values.len();
+    if count > MOST_VALUES {
+        // One long list, such as a vocabulary, must not hide all that comes after it.
+        values.retain(|(name, _)| name.rsplit('.').next().and_then(|last| last.parse::<usize>().ok()).is_none_or(|at| at < 3));
+    }
+    values.truncate(MOST_VALUES);
     if !values.is_empty() {
         let shown = values
             .iter()
-            .take(MOST_VALUES)
             .map(|(name, value)| vec![escape(name).to_string(), text::value(value)]);
-        let more = if values.len() > MOST_VALUES {
-            format!("and {} more, which --json lists\n", values.len() - MOST_VALUES)
+        let more = if count > values.len() {
+            format!("and {} more, which --json lists\n", count - values.len())
         } else {
             String::new()
         };

@@ -1,7 +1,11 @@
 //! Choosing and renaming blobs by patterns, in which `*` is any text and `?` one character.
 
-use parablob::{Error, ErrorKind, Result, State};
+use std::path::Path;
+
+use parablob::{Checkpoint, Error, ErrorKind, Format, Progress, Result, State};
 use regex_lite::Regex;
+
+use crate::source::Reading;
 
 #[derive(clap::Args)]
 pub struct Patterns {
@@ -58,6 +62,17 @@ fn expect_matches<'a>(
 }
 
 impl Patterns {
+    /// Patterns that spell out a pickled module's attributes get the module as it was pickled.
+    pub fn open(&self, reading: &Reading, path: &Path) -> Result<Checkpoint> {
+        let source = reading.open(path, &Progress::new())?;
+        let all = || self.include.iter().chain(&self.exclude).chain(self.rename.iter().map(|(old, _)| old));
+        let names_attributes = all().any(|pattern| ["_modules", "_parameters", "_buffers"].iter().any(|word| pattern.text.contains(word)));
+        if source.format() == Format::Pytorch && names_attributes && expect_matches(&source, all()).is_err() {
+            return Reading::of(Format::Pickle).open(path, &Progress::new());
+        }
+        Ok(source)
+    }
+
     pub fn apply(&self, mut state: State) -> Result<State> {
         if !self.include.is_empty() || !self.exclude.is_empty() {
             expect_matches(&state, self.include.iter().chain(&self.exclude))?;

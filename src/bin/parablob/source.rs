@@ -15,6 +15,10 @@ pub struct Reading {
 }
 
 impl Reading {
+    pub fn of(format: Format) -> Self {
+        Self { from: Some(format) }
+    }
+
     pub fn open(&self, path: &Path, progress: &Progress) -> Result<Checkpoint> {
         let options = self.from.into_iter().fold(
             OpenOptions::new().limits(crate::limits::chosen()).progress(progress),
@@ -22,7 +26,7 @@ impl Reading {
         );
         let checkpoint = options.open(path)?;
         for warning in checkpoint.warnings() {
-            text::note(format_args!("warning: {}: {}", text::path(path), escape(warning)));
+            text::note(format_args!("warning: {}: {}", text::path(checkpoint.path()), escape(warning)));
         }
         Ok(checkpoint)
     }

@@ -37,8 +37,17 @@ pub(in crate::interop) fn parse_descriptor(descriptor: &str) -> Result<(DType, b
     Ok((*dtype, descriptor.starts_with('>')))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Elements {
+    Numbers(DType),
+    /// Two bytes of no type, which is what NumPy writes for bfloat16.
+    Void,
+    /// A pickle follows.
+    Objects,
+}
+
 pub(super) struct Header {
-    pub dtype: DType,
+    pub elements: Elements,
     pub is_big_endian: bool,
     pub is_column_major: bool,
     pub dims: Vec<usize>,
@@ -78,7 +87,11 @@ pub(super) fn parse(literal: &[u8]) -> Result<Header> {
             .map(|(inside, _)| inside)
             .ok_or_else(malformed)
     };
-    let (dtype, is_big_endian) = parse_descriptor(between("descr", '\'', '\'')?)?;
+    let (elements, is_big_endian) = match between("descr", '\'', '\'')? {
+        "|O" | "|O4" | "|O8" => (Elements::Objects, false),
+        "<V2" | "|V2" => (Elements::Void, false),
+        other => parse_descriptor(other).map(|(dtype, is_big)| (Elements::Numbers(dtype), is_big))?,
+    };
     let is_column_major = match after("fortran_order")? {
         rest if rest.starts_with("True") => true,
         rest if rest.starts_with("False") => false,
@@ -88,7 +101,7 @@ pub(super) fn parse(literal: &[u8]) -> Result<Header> {
     let dims = between("shape", '(', ')')?
         .split_terminator(',')
         .map(|dim| dim.trim_end_matches('L').parse().map_err(|_| malformed()));
-    Ok(Header { dtype, is_big_endian, is_column_major, dims: dims.collect::<Result<_>>()? })
+    Ok(Header { elements, is_big_endian, is_column_major, dims: dims.collect::<Result<_>>()? })
 }
 
 /// All that comes before the values.

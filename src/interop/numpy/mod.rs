@@ -2,6 +2,7 @@
 
 mod header;
 
+use crate::backend::Input;
 use std::io::Write;
 
 use indexmap::IndexMap;
@@ -10,6 +11,7 @@ use zip::{CompressionMethod, ZipWriter};
 
 use super::detect::Probe;
 pub(super) use header::parse_descriptor;
+use header::{Elements, Header};
 
 use super::archive::{self, Entry};
 use super::flat::{Flat, write_values};
@@ -75,46 +77,69 @@ fn from_column_major(data: Data, form: &Form) -> Result<Data> {
     data.strided(form.dtype.bits() / 8, 0, &form.dims, &column_major(form))
 }
 
-/// One array, from its first bytes and a way to get what follows its header.
-fn array(
-    importer: &Importer<'_>,
-    head: impl Fn(usize) -> Result<Vec<u8>>,
-    rest: impl FnOnce(usize, &Form) -> Result<Data>,
-) -> Result<Array> {
+/// From a file's first bytes: its header, and where that ends.
+fn header(head: impl Fn(usize) -> Result<Vec<u8>>) -> Result<(Header, usize)> {
     let literal = header::literal_range(&head(header::PREAMBLE_BYTES)?)?;
-    let header = header::parse(
-        head(literal.end)?
-            .get(literal.clone())
-            .ok_or_else(|| err!(Truncated, "the .npy header is cut short"))?,
-    )?;
-    let form = importer.form(header.dtype, &header.dims)?;
-    let data = rest(literal.end, &form)?;
+    let head = head(literal.end)?;
+    let text = head.get(literal.clone()).ok_or_else(|| err!(Truncated, "the .npy header is cut short"))?;
+    Ok((header::parse(text)?, literal.end))
+}
+
+/// One array, from its header and a way to get what follows that.
+fn array(importer: &mut Importer<'_>, header: &Header, rest: impl FnOnce(&Form) -> Result<Data>) -> Result<Array> {
+    let dtype = match header.elements {
+        Elements::Numbers(dtype) => dtype,
+        Elements::Void => {
+            importer.warn("elements of two bytes with no type are read as bf16, which NumPy saves so".into());
+            DType::BF16
+        }
+        Elements::Objects => return Err(err!(Unsupported, "it is an array of objects")),
+    };
+    let form = importer.form(dtype, &header.dims)?;
+    let data = rest(&form)?;
     let data = if header.is_column_major { from_column_major(data, &form)? } else { data };
-    let data = data.swapped_if(header.is_big_endian, header.dtype);
+    let data = data.swapped_if(header.is_big_endian, dtype);
     Ok(Array { form, data, is_column_major: header.is_column_major })
+}
+
+fn objects(importer: &mut Importer<'_>, file: &Input, header: &Header, start: usize) -> Result<Value> {
+    if header.dims.len() > 1 {
+        importer.warn(format!("an array of objects of the shape {:?} is read as one list", header.dims));
+    }
+    let pickled = file.window(start, file.len().saturating_sub(start))?;
+    super::pytorch::plain::objects(&pickled, importer, header.dims.is_empty())
 }
 
 fn read_npy(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let input = opening.input;
-    let mut extra = 0;
-    let array = array(
-        &importer,
-        |len| input.read_vec(0, len.min(input.len())),
-        |start, form| {
-            Data::raw(input, start, form.bytes)
-                .inspect(|_| extra = input.len() - start - form.bytes)
-        },
-    )?;
-    if extra > 0 {
+    let (header, start) = header(|len| input.read_vec(0, len.min(input.len())))?;
+    if header.elements == Elements::Objects {
+        let root = objects(&mut importer, input, &header, start)?;
+        return Ok(importer.finish(root));
+    }
+    let array = array(&mut importer, &header, |form| Data::raw(input, start, form.bytes))?;
+    if let extra @ 1.. = input.len() - start - array.form.bytes {
         importer.warn(format!("{extra} bytes follow the array, and are not read"));
     }
     let root = array.into_value(&mut importer, "blob")?;
     Ok(importer.finish(root))
 }
 
-fn entry_array(importer: &Importer<'_>, entry: &Entry) -> Result<Array> {
-    array(importer, |len| entry.head(len), |start, _| Ok(entry.data(start)))
+fn entry_array(importer: &mut Importer<'_>, entry: &Entry) -> Result<Array> {
+    let (header, start) = header(|len| entry.head(len))?;
+    array(importer, &header, |_| Ok(entry.data(start)))
+}
+
+fn entry_value(importer: &mut Importer<'_>, name: &str, entry: &Entry) -> Result<Value> {
+    let (header, start) = header(|len| entry.head(len))?;
+    if header.elements != Elements::Objects {
+        return array(importer, &header, |_| Ok(entry.data(start)))?.into_value(importer, name);
+    }
+    // Nothing else would check the bytes of the pickle.
+    entry.data(0).reader.check_whole()?;
+    let file = entry.open(importer)?;
+    objects(importer, &file, &header, start)
 }
 
 pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
@@ -130,14 +155,15 @@ pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
         };
         let (name, found) = match name.rsplit_once('/') {
             Some((folder, "data")) if is_sparse(folder) => {
-                (folder, sparse(&mut importer, &entries, folder))
+                let array = sparse(&mut importer, &entries, folder);
+                (folder, array.and_then(|array| array.into_value(&mut importer, folder)))
             }
             Some((folder, "format" | "shape" | "indices" | "indptr")) if is_sparse(folder) => {
                 continue;
             }
-            _ => (name, entry_array(&importer, entry)),
+            _ => (name, entry_value(&mut importer, name, entry)),
         };
-        let value = match found.and_then(|array| array.into_value(&mut importer, name)) {
+        let value = match found {
             Ok(value) => value,
             // A header that we cannot use may be a damaged one.
             Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Foreign) => {
@@ -158,16 +184,16 @@ fn sparse(
     entries: &IndexMap<String, Entry>,
     folder: &str,
 ) -> Result<Array> {
-    let part = |part: &str| {
+    let mut part = |part: &str| {
         let found =
             entries.get(&format!("{folder}/{part}.npy")).map(|entry| entry_array(importer, entry));
         found.transpose().map(|array| array.map(|array| (array.form.dtype, array.data)))
     };
-    let required = |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
+    let row_pointers = part("indptr")?;
+    let mut required = |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
     let (dtype, values) = required("data")?;
     let (shape_type, shape) = required("shape")?;
     let indices = required("indices")?;
-    let row_pointers = part("indptr")?;
     ensure!(shape_type == DType::I64, Unsupported, "the shape of a sparse array is {shape_type}");
     importer.limits.check_rank(shape.len / 8)?;
     let dims: Vec<_> = shape

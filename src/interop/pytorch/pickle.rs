@@ -2,8 +2,11 @@
 //! a call is only written down.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
+use super::literals;
 use super::opcodes::*;
+use crate::backend::Input;
 use crate::base::error::{Result, ensure, err};
 use crate::base::limits::Limits;
 use crate::interop::cursor::Cursor;
@@ -20,6 +23,8 @@ pub(super) enum Object {
     Str(String),
     Bytes(Vec<u8>),
     ByteArray(Vec<u8>),
+    /// A long run of bytes, which stays in the file, since it is most likely an array's.
+    Long(Range<usize>, LongKind),
     Tuple(Vec<Id>),
     List(Vec<Id>),
     Set(Vec<Id>),
@@ -30,6 +35,25 @@ pub(super) enum Object {
     Global(String),
     Persistent(Id),
     Call(Box<Call>),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum LongKind {
+    Bytes,
+    ByteArray,
+    /// Python 2's `str`, which is text or bytes.
+    OldStr,
+}
+
+impl LongKind {
+    pub fn object(self, bytes: Vec<u8>) -> Object {
+        match self {
+            Self::Bytes => Object::Bytes(bytes),
+            Self::ByteArray => Object::ByteArray(bytes),
+            Self::OldStr => String::from_utf8(bytes)
+                .map_or_else(|bytes| Object::Bytes(bytes.into_bytes()), Object::Str),
+        }
+    }
 }
 
 /// What a class or a function was called with, and what was then done to the result.
@@ -46,11 +70,13 @@ pub(super) struct Call {
 pub(super) struct Pickle {
     pub objects: Vec<Object>,
     pub root: Id,
+    pub input: Input,
 }
 
 struct Machine<'c, 'a> {
     cursor: &'c mut Cursor<'a>,
     limits: Limits,
+    /// Where the pickle starts, moved on by the bytes that were left in the file.
     start: usize,
     objects: Vec<Object>,
     stack: Vec<Id>,
@@ -75,7 +101,10 @@ pub(super) fn read(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Pickle> {
     };
     loop {
         match machine.cursor.array()? {
-            [STOP] => return Ok(Pickle { root: machine.pop()?, objects: machine.objects }),
+            [STOP] => {
+                let input = machine.cursor.input.clone();
+                return Ok(Pickle { root: machine.pop()?, objects: machine.objects, input });
+            }
             [opcode] => machine.step(opcode)?,
         }
         limits.check_entries(
@@ -86,12 +115,16 @@ pub(super) fn read(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Pickle> {
                 .max(machine.marks.len())
                 .max(machine.memo.len()),
         )?;
-        limits.check_index_bytes(machine.cursor.position - start + machine.joined_bytes)?;
+        limits.check_index_bytes(machine.cursor.position - machine.start + machine.joined_bytes)?;
     }
 }
 
 fn malformed() -> crate::Error {
     err!(Damaged, "the pickle is malformed")
+}
+
+fn call(callee: Id, arguments: Id, state: Option<Id>) -> Object {
+    Object::Call(Call { callee, arguments, state, items: Vec::new(), entries: Vec::new() }.into())
 }
 
 impl Machine<'_, '_> {
@@ -109,27 +142,26 @@ impl Machine<'_, '_> {
                     4
                 })?))
             }
-            // Python 2 wrote an int of more than 32 bits as text.
-            INT => Object::Int(self.line()?.parse::<i64>().map_err(|_| malformed())?.into()),
+            INT | LONG | FLOAT | STRING | UNICODE => {
+                literals::parse(opcode, &self.raw_line()?).ok_or_else(malformed)?
+            }
             BINFLOAT => Object::Float(f64::from_be_bytes(self.cursor.array()?)),
             SHORT_BINUNICODE => self.text(1)?,
             BINUNICODE => self.text(4)?,
             BINUNICODE8 => self.text(8)?,
-            // Python 2's `str` is text or bytes.
-            SHORT_BINSTRING | BINSTRING => {
-                String::from_utf8(self.counted(if opcode == SHORT_BINSTRING { 1 } else { 4 })?)
-                    .map_or_else(|bytes| Object::Bytes(bytes.into_bytes()), Object::Str)
-            }
-            SHORT_BINBYTES => Object::Bytes(self.counted(1)?),
-            BINBYTES => Object::Bytes(self.counted(4)?),
-            BINBYTES8 => Object::Bytes(self.counted(8)?),
-            BYTEARRAY8 => Object::ByteArray(self.counted(8)?),
+            SHORT_BINSTRING => self.bytes(1, LongKind::OldStr)?,
+            BINSTRING => self.bytes(4, LongKind::OldStr)?,
+            SHORT_BINBYTES => self.bytes(1, LongKind::Bytes)?,
+            BINBYTES => self.bytes(4, LongKind::Bytes)?,
+            BINBYTES8 => self.bytes(8, LongKind::Bytes)?,
+            BYTEARRAY8 => self.bytes(8, LongKind::ByteArray)?,
             EMPTY_TUPLE => Object::Tuple(Vec::new()),
             TUPLE1..=TUPLE3 => Object::Tuple(self.pop_many(usize::from(opcode - TUPLE1 + 1))?),
             TUPLE => Object::Tuple(self.pop_to_mark()?),
             EMPTY_LIST => Object::List(Vec::new()),
             LIST => Object::List(self.pop_to_mark()?),
             EMPTY_DICT => Object::Dict(Vec::new()),
+            DICT => Object::Dict(Some(self.pop_to_mark()?).filter(|all| all.len() % 2 == 0).ok_or_else(malformed)?),
             EMPTY_SET => Object::Set(Vec::new()),
             FROZENSET => Object::FrozenSet(self.pop_to_mark()?),
             GLOBAL => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
@@ -146,19 +178,27 @@ impl Machine<'_, '_> {
             BINPERSID => Object::Persistent(self.pop()?),
             REDUCE | NEWOBJ | NEWOBJ_EX => {
                 let parts = self.pop_many(if opcode == NEWOBJ_EX { 3 } else { 2 })?;
-                Object::Call(
-                    Call {
-                        callee: parts[0],
-                        arguments: parts[1],
-                        state: parts.get(2).copied(),
-                        items: Vec::new(),
-                        entries: Vec::new(),
-                    }
-                    .into(),
-                )
+                call(parts[0], parts[1], parts.get(2).copied())
+            }
+            // Instances of Python 2's old classes.
+            INST | OBJ => {
+                let mut given = self.pop_to_mark()?;
+                if opcode == INST {
+                    let class = Object::Global(format!("{}.{}", self.line()?, self.line()?));
+                    given.insert(0, self.objects.len());
+                    self.objects.push(class);
+                }
+                let (&class, arguments) = given.split_first().ok_or_else(malformed)?;
+                self.objects.push(Object::Tuple(arguments.into()));
+                call(class, self.objects.len() - 1, None)
             }
             _ => return self.change(opcode),
         };
+        ensure!(
+            !matches!(&object, Object::Global(name) if name == "joblib.numpy_pickle.NumpyArrayWrapper"),
+            Unsupported,
+            "this is a file of joblib, which parablob does not read"
+        );
         self.stack.push(self.objects.len());
         self.objects.push(object);
         Ok(())
@@ -176,16 +216,12 @@ impl Machine<'_, '_> {
             POP => drop(self.pop()?),
             POP_MARK => drop(self.pop_to_mark()?),
             DUP => self.stack.push(self.top()?),
-            BINPUT | LONG_BINPUT | MEMOIZE => {
-                let key = if opcode == MEMOIZE {
-                    self.memo.len()
-                } else {
-                    self.number(if opcode == BINPUT { 1 } else { 4 })?
-                };
+            PUT | BINPUT | LONG_BINPUT | MEMOIZE => {
+                let key = self.memo_key(opcode)?;
                 self.memo.insert(key, self.top()?);
             }
-            BINGET | LONG_BINGET => {
-                let key = self.number(if opcode == BINGET { 1 } else { 4 })?;
+            GET | BINGET | LONG_BINGET => {
+                let key = self.memo_key(opcode)?;
                 self.stack.push(*self.memo.get(&key).ok_or_else(malformed)?);
             }
             APPEND | APPENDS | ADDITEMS | SETITEM | SETITEMS | BUILD => {
@@ -213,27 +249,35 @@ impl Machine<'_, '_> {
                     _ => return Err(malformed()),
                 }
             }
-            FLOAT
-            | LONG
-            | PERSID
-            | STRING
-            | UNICODE
-            | DICT
-            | GET
-            | INST
-            | OBJ
-            | PUT
-            | EXT1..=EXT4
-            | NEXT_BUFFER
-            | READONLY_BUFFER => {
+            PERSID | EXT1..=EXT4 | NEXT_BUFFER | READONLY_BUFFER => {
                 return Err(err!(
                     Unsupported,
-                    "pickle's opcode {opcode:#04x} is not one that torch.save writes with protocols 2 to 5"
+                    "pickle's opcode {opcode:#04x} refers to something outside the file"
                 ));
             }
             _ => return Err(err!(Damaged, "the pickle has the unknown opcode {opcode:#04x}")),
         }
         Ok(())
+    }
+
+    fn memo_key(&mut self, opcode: u8) -> Result<usize> {
+        match opcode {
+            MEMOIZE => Ok(self.memo.len()),
+            PUT | GET => self.line()?.parse().map_err(|_| malformed()),
+            BINPUT | BINGET => self.number(1),
+            _ => self.number(4),
+        }
+    }
+
+    fn bytes(&mut self, width: usize, kind: LongKind) -> Result<Object> {
+        const LONG_FROM: usize = 4096;
+        let len = self.number(width)?;
+        if len < LONG_FROM {
+            return Ok(kind.object(self.cursor.bytes(len)?));
+        }
+        let range = self.cursor.skip(len)?;
+        self.start += len;
+        Ok(Object::Long(range, kind))
     }
 
     fn number(&mut self, width: usize) -> Result<usize> {
@@ -258,15 +302,24 @@ impl Machine<'_, '_> {
         Ok(Object::Str(text.unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into())))
     }
 
+    fn raw_line(&mut self) -> Result<Vec<u8>> {
+        let mut line = Vec::new();
+        loop {
+            self.cursor.input.check_range(self.cursor.position, 1)?;
+            let ahead = self.cursor.peek(1)?;
+            let end = ahead.iter().position(|&byte| byte == b'\n');
+            let part = &ahead[..end.unwrap_or(ahead.len())];
+            line.extend(part);
+            self.cursor.position += part.len() + usize::from(end.is_some());
+            self.limits.check_index_bytes(line.len())?;
+            if end.is_some() {
+                return Ok(line);
+            }
+        }
+    }
+
     fn line(&mut self) -> Result<String> {
-        let len = self
-            .cursor
-            .peek(1024)?
-            .iter()
-            .take(1024)
-            .position(|&byte| byte == b'\n')
-            .ok_or_else(malformed)?;
-        Ok(String::from_utf8_lossy(&self.cursor.bytes(len + 1)?[..len]).into_owned())
+        Ok(String::from_utf8_lossy(&self.raw_line()?).into_owned())
     }
 
     fn top(&self) -> Result<Id> {
@@ -291,51 +344,3 @@ impl Machine<'_, '_> {
     }
 }
 
-/// Readers of objects that must be of one kind.
-impl Pickle {
-    pub fn sequence(&self, id: Id) -> Result<&[Id]> {
-        match &self.objects[id] {
-            Object::Tuple(items) | Object::List(items) => Ok(items),
-            _ => Err(err!(Damaged, "the pickle has something else where a tuple belongs")),
-        }
-    }
-
-    pub fn text(&self, id: Id) -> Result<&str> {
-        match &self.objects[id] {
-            Object::Str(text) | Object::Global(text) => Ok(text),
-            _ => Err(err!(Damaged, "the pickle has something else where a name belongs")),
-        }
-    }
-
-    pub fn size(&self, id: Id) -> Result<usize> {
-        let size = if let Object::Int(int) = &self.objects[id] { int.to() } else { None };
-        size.ok_or_else(|| {
-            err!(Damaged, "a size, a stride or an offset is negative, or no integer")
-        })
-    }
-
-    pub fn sizes(&self, id: Id, limits: &Limits) -> Result<Vec<usize>> {
-        // It may be a `torch.Size`.
-        let id = match self.call(id) {
-            Some((_, &[inner], _)) => inner,
-            _ => id,
-        };
-        limits.check_rank(self.sequence(id)?.len())?;
-        self.sequence(id)?.iter().map(|&item| self.size(item)).collect()
-    }
-
-    pub fn is_true(&self, id: Id) -> bool {
-        matches!(self.objects[id], Object::Bool(true))
-    }
-
-    /// The name of what was called, and its arguments.
-    pub fn call(&self, id: Id) -> Option<(&str, &[Id], &Call)> {
-        let Object::Call(call) = &self.objects[id] else { return None };
-        // A whole module in a legacy file has its class as ("module", class, file, source).
-        let callee = match self.objects[call.callee] {
-            Object::Persistent(id) => *self.sequence(id).ok()?.get(1)?,
-            _ => call.callee,
-        };
-        Some((self.text(callee).unwrap_or("object"), self.sequence(call.arguments).ok()?, call))
-    }
-}

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::pickle::{Id, Object, Pickle};
-use crate::backend::Input;
+use super::views::{View, Views};
 use crate::base::error::{Result, ensure, err};
 use crate::flow::LazyBlob;
 use crate::interop::import::{Importer, laid_out};
@@ -85,40 +85,39 @@ impl<'p> StorageId<'p> {
     }
 }
 
-/// Where a tensor's elements are. Tensors with equal views are tied.
-#[derive(PartialEq, Eq, Hash)]
-struct View<'p> {
-    key: &'p str,
-    dtype: DType,
-    offset: usize,
-    /// For a contiguous tensor, one axis, so that its shape does not matter.
-    axes: Vec<(usize, usize)>,
-    signs: [bool; 2],
-}
-
 pub(super) struct Tensors<'p> {
     pickle: &'p Pickle,
-    /// Each storage, and the bytes of it that no tensor has claimed yet.
-    storages: HashMap<String, (Data, usize)>,
-    is_big_endian: bool,
-    views: HashMap<View<'p>, LazyBlob>,
+    views: Views,
+    /// The types of the storages that lie inside the pickle.
+    inline: HashMap<Id, DType>,
 }
 
 impl<'p> Tensors<'p> {
-    pub fn new(pickle: &'p Pickle, storages: HashMap<String, Data>, is_big_endian: bool) -> Self {
-        let storages =
-            storages.into_iter().map(|(key, data)| (key, (data.clone(), data.len))).collect();
-        Self { pickle, storages, is_big_endian, views: HashMap::new() }
+    pub fn new(pickle: &'p Pickle, views: Views) -> Self {
+        Self { pickle, views, inline: HashMap::new() }
     }
 
     /// A storage that is a value in its own right.
     pub fn storage(&mut self, importer: &mut Importer<'_>, name: &str, id: Id) -> Result<LazyBlob> {
         let StorageId { key, dtype, count, .. } = StorageId::parse(self.pickle, id)?;
-        self.view(
-            importer,
-            name,
-            View { key, dtype, offset: 0, axes: vec![(count, 1)], signs: [false; 2] },
-        )
+        let view = View { key: key.into(), dtype, offset: 0, axes: vec![(count, 1)], signs: [false; 2] };
+        self.views.blob(importer, name, view)
+    }
+
+    /// A storage's key, type and offset. A plain pickle holds each as a whole legacy file.
+    fn locate(&mut self, importer: &mut Importer<'_>, id: Id) -> Result<(String, DType, usize)> {
+        let Some(("torch.storage._load_from_bytes", &[bytes], _)) = self.pickle.call(id) else {
+            let StorageId { key, dtype, view_offset, .. } = StorageId::parse(self.pickle, id)?;
+            return Ok((key.into(), dtype, view_offset));
+        };
+        let key = format!("inline {bytes}");
+        if !self.inline.contains_key(&bytes) {
+            let file = self.pickle.bytes(bytes).ok_or_else(|| err!(Damaged, "a tensor has no storage"))?;
+            let (dtype, data) = super::legacy::lone_storage(&file, importer)?;
+            self.views.add_storage(&key, data);
+            self.inline.insert(bytes, dtype);
+        }
+        Ok((key, self.inline[&bytes], 0))
     }
 
     /// From the arguments of `_rebuild_tensor`, or of its second or third version.
@@ -133,12 +132,12 @@ impl<'p> Tensors<'p> {
         let &[storage, offset, dims, strides, ..] = arguments else {
             return Err(err!(Damaged, "a tensor has too few arguments"));
         };
-        let storage = StorageId::parse(pickle, storage)?;
+        let (key, storage_dtype, view_offset) = self.locate(importer, storage)?;
         let dtype = match arguments.get(6).filter(|_| has_dtype) {
             Some(&id) => dtype_named(pickle.text(id)?).ok_or_else(|| {
                 err!(Unsupported, "the element type {} is unknown", pickle.text(id).unwrap_or(""))
             })?,
-            None => storage.dtype,
+            None => storage_dtype,
         };
         let flags = match arguments.get(6 + usize::from(has_dtype)).map(|&id| &pickle.objects[id]) {
             Some(Object::Dict(entries)) => &entries[..],
@@ -158,75 +157,13 @@ impl<'p> Tensors<'p> {
             dims.len(),
             strides.len()
         );
-        let offset = pickle.size(offset)?.saturating_add(storage.view_offset);
-        self.view(
-            importer,
-            name,
-            View {
-                key: storage.key,
-                dtype,
-                offset,
-                axes: dims.into_iter().zip(strides).collect(),
-                signs,
-            },
-        )
-    }
-
-    fn view(
-        &mut self,
-        importer: &mut Importer<'_>,
-        name: &str,
-        mut view: View<'p>,
-    ) -> Result<LazyBlob> {
-        let (dims, strides): (Vec<_>, Vec<_>) = view.axes.iter().copied().unzip();
-        let mut shape = dims.clone();
-        if view.dtype == F4 {
-            // PyTorch counts pairs.
-            let last = shape.pop().unwrap_or(1);
-            shape.push(last.saturating_mul(2));
-        }
-        let form = importer.form(view.dtype, &shape)?;
-        let dense = view.axes.iter().rev().try_fold(1, |expected, &(dim, stride)| {
-            (dim <= 1 || stride == expected).then(|| expected * dim)
-        });
-        if let Some(count) = dense {
-            view.axes = vec![(count, 1)];
-        }
-        if let Some(first) = self.views.get(&view).filter(|_| form.bytes > 0) {
-            let mut tied = first.clone();
-            tied.form = form;
-            return Ok(laid_out(tied, &strides));
-        }
-        let (storage, unclaimed) = self
-            .storages
-            .get_mut(view.key)
-            .ok_or_else(|| err!(Damaged, "the file has no storage \"{}\"", view.key))?;
-        let data = storage.strided(view.dtype.bits().div_ceil(8), view.offset, &dims, &strides)?;
-        importer.expand(form.bytes.saturating_sub(*unclaimed))?;
-        *unclaimed = unclaimed.saturating_sub(form.bytes);
-        let data = data.swapped_if(self.is_big_endian, view.dtype).with_signs(
-            view.dtype,
-            view.signs[0],
-            view.signs[1],
-        );
-        let blob = importer.blob(name, form, data)?;
-        self.views.insert(view, blob.clone());
-        Ok(laid_out(blob, &strides))
+        let offset = pickle.size(offset)?.saturating_add(view_offset);
+        let axes = dims.into_iter().zip(strides).collect();
+        self.views.blob(importer, name, View { key, dtype, offset, axes, signs })
     }
 }
 
-/// Bytes, in any of the ways in which the protocols write them.
-pub(super) fn bytes_of(pickle: &Pickle, id: Id) -> Option<Vec<u8>> {
-    match (&pickle.objects[id], pickle.call(id)) {
-        (Object::Bytes(bytes) | Object::ByteArray(bytes), _) => Some(bytes.clone()),
-        (Object::Str(text), _) => Some(text.clone().into_bytes()),
-        (_, Some(("_codecs.encode", &[text, _], _))) => {
-            pickle.text(text).ok()?.chars().map(|c| c.try_into().ok()).collect()
-        }
-        (_, Some(("builtins.bytes" | "__builtin__.bytes", [], _))) => Some(Vec::new()),
-        _ => None,
-    }
-}
+const BFLOAT16: &str = "ml_dtypes.bfloat16";
 
 /// The two parts of a NumPy type's descriptor, such as `<` and `f4`.
 fn order_and_code(pickle: &Pickle, dtype: Id) -> Option<(&str, &str)> {
@@ -245,14 +182,16 @@ pub(super) fn array(
     dims: &[usize],
     axes: &[usize],
 ) -> Result<Option<LazyBlob>> {
-    let descriptor = order_and_code(pickle, dtype)
-        .and_then(|(order, code)| parse_descriptor(&format!("{order}{code}")).ok());
-    let Some(((dtype, is_big_endian), bytes)) = descriptor.zip(bytes_of(pickle, bytes)) else {
+    let descriptor = order_and_code(pickle, dtype).and_then(|(order, code)| match code {
+        BFLOAT16 => Some((BF16, false)),
+        _ => parse_descriptor(&format!("{order}{code}")).ok(),
+    });
+    let Some(((dtype, is_big_endian), bytes)) = descriptor.zip(pickle.bytes(bytes)) else {
         return Ok(None);
     };
     let form = importer.form(dtype, dims)?;
     let len = bytes.len();
-    let data = Data::raw(&Input::from_bytes(bytes.into(), importer.input.path()), 0, len)?;
+    let data = Data::raw(&bytes, 0, len)?;
     let is_order = axes.len() == dims.len() && (0..dims.len()).all(|axis| axes.contains(&axis));
     ensure!(is_order, Damaged, "{axes:?} is no order of the axes of {form}");
     ensure!(len == form.bytes, Damaged, "{form} needs {} bytes of data, found {len}", form.bytes);
@@ -268,6 +207,7 @@ pub(super) fn array(
 /// A scalar of NumPy's string type, which is UTF-32.
 pub(super) fn numpy_text(pickle: &Pickle, dtype: Id, bytes: Id) -> Option<String> {
     let (order, code) = order_and_code(pickle, dtype)?;
-    let bytes = (order == "<" && code.starts_with('U')).then(|| bytes_of(pickle, bytes))??;
+    let bytes = (order == "<" && code.starts_with('U')).then(|| pickle.bytes(bytes))??;
+    let bytes = bytes.read_vec(0, bytes.len()).ok()?;
     bytes.as_chunks().0.iter().map(|&code| char::from_u32(u32::from_le_bytes(code))).collect()
 }

@@ -1,5 +1,6 @@
 //! Ways in which values lie in other people's files, as readers that stack on each other.
 
+mod assembled;
 mod slabs;
 mod sparse;
 mod strided;

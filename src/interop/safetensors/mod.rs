@@ -44,7 +44,7 @@ struct Entry<'a> {
     data_offsets: (usize, usize),
 }
 
-fn is_file(head: &[u8]) -> bool {
+pub(super) fn is_file(head: &[u8]) -> bool {
     head.split_first_chunk().is_some_and(|(length, header)| {
         u64::from_le_bytes(*length) < 1 << 40 && header.trim_ascii_start().starts_with(b"{")
     })
@@ -59,7 +59,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     shards::read(opening)
 }
 
-fn read_file(opening: &Opening<'_>) -> Result<Imported> {
+pub(super) fn read_file(opening: &Opening<'_>) -> Result<Imported> {
     let input = opening.input;
     let mut importer = Importer::new(opening);
     let mut length = [0; 8];

@@ -1,5 +1,6 @@
 //! Sharded models: an `index.json` that says which file holds each tensor.
 
+use crate::interop::json::without_bom;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
@@ -13,10 +14,6 @@ use crate::state::{Key, Map, State};
 #[derive(Deserialize)]
 struct Index {
     weight_map: IndexMap<String, String>,
-}
-
-fn without_bom(json: &[u8]) -> &[u8] {
-    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 
 pub(super) fn is_index(Probe { input, head, .. }: &Probe<'_>) -> Result<bool> {
@@ -41,7 +38,7 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
         if !shards.contains_key(file.as_str()) {
             let input = opening.open_sibling(file).map_err(|error| error.in_blob(name))?;
             let Imported { state: mut shard, warnings: of_shard, .. } =
-                read_shard(&Opening { input: &input, ..*opening })
+                read_shard(&opening.of(&input))
                     .map_err(|error| input.locate(error))?;
             warnings.extend(of_shard.iter().map(|warning| format!("{file}: {warning}")));
             state.metadata_mut().append(shard.metadata_mut());

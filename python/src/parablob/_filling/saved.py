@@ -19,6 +19,16 @@ def unread(tag: str | None, value: Any) -> Any:
     return value if tag is None else Tagged(tag, value)
 
 
+def is_companion(node: Any) -> bool:
+    return isinstance(node, Tagged) and node.tag == "parablob.companion"
+
+
+def without_companions(tree: Any) -> Any:
+    if not any(is_companion(child) for _, child in children(tree)):
+        return tree
+    return {key: child for key, child in children(tree) if not is_companion(child)}
+
+
 def joined(prefix: str | None, part: str) -> str:
     return part if prefix is None else f"{prefix}.{part}"
 

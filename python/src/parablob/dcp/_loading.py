@@ -22,7 +22,7 @@ from .._filling.saved import buffer_of, unread
 from .._filling.tensors import InFlight, TensorTarget
 from .._filling.transfer import Transfer
 from .._places import PathLike, open_file
-from .._store import Store
+from .._store import can_hold_a_store, Store
 from .._types import RankValues
 from .._values.tensors import view_key
 from ._saving import as_store
@@ -335,4 +335,4 @@ class StorageReader(dcp.StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in str(checkpoint_id) or str(checkpoint_id).startswith("s3://")
+        return can_hold_a_store(checkpoint_id)

@@ -18,7 +18,7 @@ from .._errors import Error, InvalidError
 from .._native import Boxes, Tagged
 from .._places import PathLike
 from .._settings import Metrics, label
-from .._store import Store
+from .._store import can_hold_a_store, Store
 from .._values.tensors import view_key
 from ._ranks import of_rank, portable
 from ._tree import PerRank, Sharded, boxes_of, is_sharded, map_leaves
@@ -201,4 +201,4 @@ class StorageWriter(dcp.StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in str(checkpoint_id) or str(checkpoint_id).startswith("s3://")
+        return can_hold_a_store(checkpoint_id)

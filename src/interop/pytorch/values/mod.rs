@@ -1,6 +1,9 @@
 //! A pickle's objects as a state tree. A fixed list of names is understood; any other call
 //! becomes a tagged value that holds what it was given.
 
+mod arrays;
+mod modules;
+
 use std::collections::{HashMap, HashSet};
 
 use super::keys::{equal_key, stand_in_key};
@@ -12,7 +15,7 @@ use crate::interop::import::Importer;
 use crate::interop::tags;
 use crate::state::{Key, Map, Value};
 
-pub(super) struct Converter<'p, 'i, 'a> {
+pub(in crate::interop::pytorch) struct Converter<'p, 'i, 'a> {
     pickle: &'p Pickle,
     importer: &'i mut Importer<'a>,
     tensors: Tensors<'p>,
@@ -25,6 +28,9 @@ pub(super) struct Converter<'p, 'i, 'a> {
     /// An object that is referred to twice is converted twice, so the results are counted.
     values: usize,
     bytes: usize,
+    /// Whether a whole `torch.nn.Module` becomes its state dict, and whether one has.
+    flattens_modules: bool,
+    has_flattened: bool,
 }
 
 impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
@@ -39,6 +45,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             name: String::new(),
             values: 0,
             bytes: 0,
+            flattens_modules: false,
+            has_flattened: false,
         }
     }
 
@@ -48,6 +56,20 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
     fn charge(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;
         self.importer.limits.check_index_bytes(self.bytes)
+    }
+
+    fn count(&mut self) -> Result<()> {
+        self.values += 1;
+        self.importer.limits.check_entries(self.values)?;
+        self.importer.limits.check_nesting(self.open.len())?;
+        if self.values > (1 << 20).max(Self::MOST_USES * self.pickle.objects.len()) {
+            return Err(err!(
+                Limit,
+                "the pickle's shared objects expand more than {} times",
+                Self::MOST_USES
+            ));
+        }
+        Ok(())
     }
 
     pub fn value(&mut self, id: Id) -> Result<Value> {
@@ -60,16 +82,7 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             );
             return Ok(Value::tagged("cycle", Value::Null));
         }
-        self.values += 1;
-        self.importer.limits.check_entries(self.values)?;
-        self.importer.limits.check_nesting(self.open.len())?;
-        if self.values > (1 << 20).max(Self::MOST_USES * self.pickle.objects.len()) {
-            return Err(err!(
-                Limit,
-                "the pickle's shared objects expand more than {} times",
-                Self::MOST_USES
-            ));
-        }
+        self.count()?;
         self.charge(self.name.len())?;
         self.open.push(id);
         let value = self.convert(id).map_err(|error| {
@@ -84,7 +97,15 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
     }
 
     fn convert(&mut self, id: Id) -> Result<Value> {
-        let object = &self.pickle.objects[id];
+        let long;
+        let object = match &self.pickle.objects[id] {
+            Object::Long(range, kind) => {
+                self.importer.limits.check_index_bytes(range.len())?;
+                long = kind.object(self.pickle.input.read_vec(range.start, range.len())?);
+                &long
+            }
+            object => object,
+        };
         self.charge(match object {
             Object::Str(text) | Object::Global(text) => text.len(),
             Object::Bytes(bytes) | Object::ByteArray(bytes) => bytes.len(),
@@ -112,6 +133,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 &[kind, class, ..] if self.pickle.text(kind)? == "module" => self.value(class)?,
                 _ => self.tensors.storage(self.importer, &self.name, id)?.into(),
             },
+            Object::Long(..) => unreachable!("it was read above"),
+            Object::Call(_) if self.flattens_modules && self.is_module(id) => self.state_dict(id)?,
             Object::Call(_) => {
                 let (callee, arguments, call) = self
                     .pickle
@@ -228,7 +251,7 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         let family = match module {
             "builtins" | "__builtin__" => "builtins",
             "pathlib" | "pathlib._local" => "pathlib",
-            _ if module.starts_with("numpy.") => return self.numpy(id, name, arguments, call),
+            _ if module.starts_with("numpy.") => return self.numpy(id, name, arguments, call.state),
             _ => module,
         };
         let graded = |value: Value, flag: Option<&Id>| match flag {
@@ -277,6 +300,18 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 }
                 _ => return Ok(None),
             },
+            // Before torch 1.0.
+            ("torch.nn.parameter", "Parameter", &[data, ref flag @ ..]) => {
+                let tensor = self.value(data)?.untagged().clone();
+                let is_trained = flag.first().is_none_or(|&flag| pickle.is_true(flag));
+                let tensor = if is_trained { Value::tagged(tags::REQUIRES_GRAD, tensor) } else { tensor };
+                Value::tagged(tags::PARAMETER, tensor)
+            }
+            // TorchScript notes the types of its lists and dicts.
+            ("torch.jit._pickle", _, &[inner, ..]) => self.value(inner)?,
+            ("jax._src.array", "_reconstruct_array", &[_, _, state, _]) => {
+                return self.numpy(id, "_reconstruct", &[], Some(state));
+            }
             ("torch", "Size", &[dims]) => {
                 Value::tagged(tags::SIZE, self.list(pickle.sequence(dims)?)?)
             }
@@ -311,9 +346,9 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 Value::tagged(tags::BYTEARRAY, self.value(bytes)?)
             }
             ("builtins", "bytes", []) | ("_codecs", "encode", _) => {
-                let Some(bytes) = tensors::bytes_of(pickle, id) else { return Ok(None) };
+                let Some(bytes) = pickle.bytes(id) else { return Ok(None) };
                 self.charge(bytes.len())?;
-                Value::Bytes(bytes)
+                Value::Bytes(bytes.read_vec(0, bytes.len())?)
             }
             ("pathlib", "PosixPath" | "WindowsPath" | "Path", parts) => {
                 let parts =
@@ -325,55 +360,6 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 )
             }
             _ => return Ok(None),
-        }))
-    }
-
-    fn numpy(
-        &mut self,
-        id: Id,
-        name: &str,
-        arguments: &[Id],
-        call: &Call,
-    ) -> Result<Option<Value>> {
-        let pickle = self.pickle;
-        let limits = self.importer.limits;
-        let plain = |dims, is_column_major| -> Result<_> {
-            let mut dims = pickle.sizes(dims, &limits)?;
-            let mut axes = Vec::from_iter(0..dims.len());
-            if is_column_major {
-                dims.reverse();
-                axes.reverse();
-            }
-            Ok((dims, axes))
-        };
-        let (parts, (dims, axes)) =
-            match (name, arguments, call.state.and_then(|state| pickle.sequence(state).ok())) {
-                ("_reconstruct", _, Some(&[_, dims, dtype, order, bytes])) => {
-                    ([dtype, bytes], plain(dims, pickle.is_true(order))?)
-                }
-                ("_frombuffer", &[bytes, dtype, dims, order, axes], _)
-                    if pickle.text(order)? == "K" =>
-                {
-                    ([dtype, bytes], (pickle.sizes(dims, &limits)?, pickle.sizes(axes, &limits)?))
-                }
-                ("_frombuffer", &[bytes, dtype, dims, order, ..], _) => {
-                    ([dtype, bytes], plain(dims, pickle.text(order)? == "F")?)
-                }
-                ("scalar", &[dtype, bytes], _) => {
-                    if let Some(text) = tensors::numpy_text(pickle, dtype, bytes) {
-                        return self.charge(text.len()).map(|()| Some(text.into()));
-                    }
-                    ([dtype, bytes], Default::default())
-                }
-                _ => return Ok(None),
-            };
-        if !self.arrays.contains_key(&id) {
-            let array = tensors::array(pickle, self.importer, &self.name, parts, &dims, &axes)?;
-            self.charge(array.as_ref().map_or(0, LazyBlob::size))?;
-            self.arrays.insert(id, array);
-        }
-        Ok(self.arrays[&id].clone().map(|blob| {
-            Value::tagged(if name == "scalar" { tags::NUMPY_SCALAR } else { tags::NDARRAY }, blob)
         }))
     }
 

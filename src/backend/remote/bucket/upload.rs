@@ -7,7 +7,7 @@ use bytes::Bytes;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::{Attribute, Attributes, GetOptions, MultipartId, ObjectStore, PutMode};
 
-use super::Object;
+use super::{Object, Service};
 use super::client::Reply;
 use crate::backend::Upload;
 use crate::base::error::{Result, ensure};
@@ -73,10 +73,12 @@ impl ObjectUpload {
     }
 
     fn begin(&self) -> Result<MultipartId> {
-        let attributes = Attributes::from_iter([(MARK, self.mark.clone())]);
-        self.object.request("write", move |s3, key| {
+        // Azure takes no attributes here, and needs no mark: its last request can be repeated.
+        let mark = (self.object.bucket.service != Service::Azure).then(|| (MARK, self.mark.clone()));
+        let attributes = Attributes::from_iter(mark);
+        self.object.request("write", move |store, key| {
             let options = attributes.clone().into();
-            async move { s3.create_multipart_opts(&key, options).await }
+            async move { store.create_multipart_opts(&key, options).await }
         })
     }
 
@@ -87,10 +89,10 @@ impl ObjectUpload {
         self.id = Some(id.clone());
         self.wait_until((BYTES_IN_FLIGHT / self.part_bytes()).clamp(1, MOST_IN_FLIGHT) - 1)?;
         let part = Bytes::from(std::mem::take(&mut self.buffer));
-        self.in_flight.push_back(self.object.start(part.len(), move |s3, key| {
+        self.in_flight.push_back(self.object.start(part.len(), move |store, key| {
             let id = id.clone();
             let part = part.clone();
-            async move { s3.put_part(&key, &id, number, part.into()).await }
+            async move { store.put_part(&key, &id, number, part.into()).await }
         })?);
         Ok(())
     }
@@ -101,10 +103,10 @@ impl ObjectUpload {
             return self.object.put(std::mem::take(&mut self.buffer).into(), PutMode::Overwrite);
         };
         let parts = self.done.clone();
-        let completed = self.object.request("write", move |s3, key| {
+        let completed = self.object.request("write", move |store, key| {
             let id = id.clone();
             let parts = parts.clone();
-            async move { s3.complete_multipart(&key, &id, parts).await }
+            async move { store.complete_multipart(&key, &id, parts).await }
         });
         match completed {
             // If the first try's reply was lost, the second finds no such upload.
@@ -116,9 +118,9 @@ impl ObjectUpload {
 
     /// An older object may have the same size and the same end, so only our mark is proof.
     fn has_arrived(&self) -> bool {
-        let attributes = self.object.request("open", |s3, key| async move {
+        let attributes = self.object.request("open", |store, key| async move {
             let options = GetOptions { head: true, ..Default::default() };
-            Ok(s3.get_opts(&key, options).await?.attributes)
+            Ok(store.get_opts(&key, options).await?.attributes)
         });
         attributes.is_ok_and(|found| found.get(&MARK).is_some_and(|mark| **mark == self.mark))
     }
@@ -160,9 +162,9 @@ impl Drop for ObjectUpload {
         // A part that arrives after the abort would be kept, and paid for.
         self.in_flight.drain(..).for_each(|reply| drop(reply.wait()));
         if let Some(id) = self.id.take() {
-            drop(self.object.request("abort the upload", move |s3, key| {
+            drop(self.object.request("abort the upload", move |store, key| {
                 let id = id.clone();
-                async move { s3.abort_multipart(&key, &id).await }
+                async move { store.abort_multipart(&key, &id).await }
             }));
         }
     }

@@ -2,14 +2,14 @@
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use object_store::ObjectStoreExt;
-use object_store::aws::AmazonS3;
 use object_store::client::HttpError;
 use tokio::time::{sleep, timeout};
 
+use super::services::Store;
 use crate::base::hash::random_id;
 use crate::base::sync::lock;
 
@@ -41,8 +41,8 @@ impl Retries {
     /// Makes a request that is safe to repeat.
     pub async fn run<T, F>(
         &self,
-        store: &Arc<AmazonS3>,
-        request: impl Fn(Arc<AmazonS3>) -> F,
+        store: &Store,
+        request: impl Fn(Store) -> F,
     ) -> object_store::Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
@@ -79,7 +79,7 @@ impl Retries {
 
     async fn attempt<T>(
         &self,
-        store: &AmazonS3,
+        store: &Store,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> object_store::Result<T> {
         let mut request = pin!(request);
@@ -92,7 +92,7 @@ impl Retries {
             if probe.map(|outcome| drop(self.heard(outcome))).is_err() {
                 // It was not polled meanwhile, and may have finished.
                 let silent = |_| object_store::Error::Generic {
-                    store: "S3",
+                    store: "bucket",
                     source: "the server does not answer".into(),
                 };
                 return self.heard(timeout(FIRST_PAUSE, request).await.map_err(silent)?);

@@ -1,7 +1,8 @@
-//! A prefix of an S3 bucket, as a directory.
+//! A prefix of a bucket of S3, Google Cloud Storage or Azure, as a directory.
 
 mod client;
 mod retry;
+mod services;
 mod upload;
 
 use std::io;
@@ -11,15 +12,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use object_store::aws::AmazonS3;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 
-use super::liveness::temporary_name;
-use super::{Directory, Input, ReadFile, Upload, WriterLock};
+use crate::backend::liveness::temporary_name;
+use crate::backend::{Directory, Input, ReadFile, Upload, WriterLock};
 use crate::base::error::{ErrorKind, Result, ensure, err};
 use crate::base::hash::random_id;
 use client::{Bucket, Reply};
+pub(super) use services::Service;
+use services::Store;
 use upload::ObjectUpload;
 
 pub(super) struct Prefix {
@@ -36,17 +38,17 @@ struct Object {
 
 impl Prefix {
     /// `location` is `bucket/prefix`.
-    pub fn new(location: &str) -> Result<Self> {
+    pub fn new(service: Service, location: &str) -> Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
         let is_name = !bucket.is_empty()
             && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         ensure!(
             is_name,
             InvalidInput,
-            "an S3 address is s3://bucket/prefix, with no credentials in it"
+            "the address is {}://bucket/prefix, with no credentials in it", service.scheme()
         );
         Ok(Self {
-            bucket: Arc::new(Bucket::new(bucket)),
+            bucket: Arc::new(Bucket::new(service, bucket)),
             prefix: prefix.trim_end_matches('/').into(),
         })
     }
@@ -87,14 +89,14 @@ impl Object {
     fn start<T: Send + 'static, F>(
         &self,
         sent: usize,
-        request: impl Fn(Arc<AmazonS3>, Key) -> F + Send + 'static,
+        request: impl Fn(Store, Key) -> F + Send + 'static,
     ) -> Result<Reply<T>>
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
         let key = self.key.clone();
         let client = self.bucket.client().map_err(|error| error.in_file(&self.url))?;
-        Ok(client.start(sent, move |s3| request(s3, key.clone())))
+        Ok(client.start(sent, move |s3| request(store, key.clone())))
     }
 
     fn wait<T>(&self, action: &str, reply: Reply<T>) -> Result<T> {
@@ -104,7 +106,7 @@ impl Object {
     fn request<T: Send + 'static, F>(
         &self,
         action: &str,
-        request: impl Fn(Arc<AmazonS3>, Key) -> F + Send + 'static,
+        request: impl Fn(Store, Key) -> F + Send + 'static,
     ) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
@@ -113,16 +115,16 @@ impl Object {
     }
 
     fn put(&self, contents: Bytes, mode: PutMode) -> Result<()> {
-        let reply = self.start(contents.len(), move |s3, key| {
+        let reply = self.start(contents.len(), move |store, key| {
             let contents = contents.clone();
             let mode = mode.clone();
-            async move { s3.put_opts(&key, contents.into(), mode.into()).await.map(drop) }
+            async move { store.put_opts(&key, contents.into(), mode.into()).await.map(drop) }
         })?;
         self.wait("write", reply)
     }
 
     fn head(&self) -> Result<ObjectMeta> {
-        self.request("open", |s3, key| async move { s3.head(&key).await })
+        self.request("open", |store, key| async move { store.head(&key).await })
     }
 
     fn open(&self) -> Result<Input> {
@@ -155,13 +157,13 @@ impl ReadFile for OpenObject {
         }
         let range = offset as u64..(offset + to.len()) as u64;
         let e_tag = self.e_tag.clone();
-        let bytes = self.object.request("read", move |s3, key| {
+        let bytes = self.object.request("read", move |store, key| {
             let options = GetOptions {
                 if_match: e_tag.clone(),
                 range: Some(range.clone().into()),
                 ..Default::default()
             };
-            async move { s3.get_opts(&key, options).await?.bytes().await }
+            async move { store.get_opts(&key, options).await?.bytes().await }
         });
         io::Read::read_exact(&mut &bytes.map_err(io::Error::other)?[..], to)
     }
@@ -175,7 +177,7 @@ impl Directory for Prefix {
     fn locate(&self, name: &Path) -> PathBuf {
         let parts = [&self.bucket.name, &self.prefix, &*name.to_string_lossy()].map(str::to_owned);
         format!(
-            "s3://{}",
+            "{}://{}", self.bucket.service.scheme(),
             parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
         )
         .into()
@@ -202,20 +204,20 @@ impl Directory for Prefix {
     fn list(&self) -> Result<Vec<String>> {
         let found = self
             .object("")?
-            .request("list", |s3, key| async move { s3.list_with_delimiter(Some(&key)).await })?;
+            .request("list", |store, key| async move { store.list_with_delimiter(Some(&key)).await })?;
         let keys =
             found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
         Ok(keys.filter_map(|key| key.filename().map(str::to_owned)).collect())
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        match self.object(name)?.request("remove", |s3, key| async move { s3.delete(&key).await }) {
+        match self.object(name)?.request("remove", |store, key| async move { store.delete(&key).await }) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             other => other,
         }
     }
 
-    /// What S3 shows is durable.
+    /// What a bucket shows is durable.
     fn sync(&self) -> Result<()> {
         Ok(())
     }

@@ -1,0 +1,159 @@
+//! Files on web servers and on the Hugging Face Hub. They are only read.
+
+mod file;
+mod hub;
+mod request;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use percent_encoding::percent_decode_str;
+use reqwest::Url;
+
+use crate::backend::{Directory, Input, Upload, WriterLock};
+use crate::base::error::{Error, Result, err};
+use request::Resource;
+
+/// The half of a `Directory` that reads.
+trait Readable: Send + Sync + 'static {
+    fn locate(&self, name: &Path) -> PathBuf;
+    fn open(&self, name: &Path) -> Result<Input>;
+    fn list(&self) -> Result<Vec<String>>;
+    fn subfolder(&self, name: &str) -> Arc<dyn Directory>;
+}
+
+pub(super) fn hub_folder(address: &str) -> Result<Arc<dyn Directory>> {
+    Ok(Arc::new(ReadOnly(hub::Folder::new(address)?)))
+}
+
+/// The folder of the file at an address, and its name there.
+pub(super) fn site(address: &str) -> Result<(Arc<dyn Directory>, PathBuf)> {
+    let url = Url::parse(address).map_err(|cause| err!(InvalidInput, "this is no web address: {cause}"))?;
+    let last = url.path().rsplit('/').next().unwrap_or("");
+    let name = PathBuf::from(&*percent_decode_str(last).decode_utf8_lossy());
+    Ok((Arc::new(ReadOnly(Site { url, name: name.clone() })), name))
+}
+
+/// Appends the parts of a name, each escaped.
+fn extended(mut url: Url, name: &str) -> Url {
+    if let Ok(mut segments) = url.path_segments_mut() {
+        segments.pop_if_empty().extend(name.split('/').filter(|part| !part.is_empty()));
+    }
+    url
+}
+
+/// The folder of one file. The files beside it get the same query, which may be what grants access.
+struct Site {
+    url: Url,
+    name: PathBuf,
+}
+
+impl Site {
+    fn url(&self, name: &Path) -> Url {
+        let mut url = self.url.clone();
+        if name == self.name {
+            return url;
+        }
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop();
+        }
+        extended(url, &name.to_string_lossy())
+    }
+}
+
+impl Readable for Site {
+    /// Without a password or a query, which may be secret.
+    fn locate(&self, name: &Path) -> PathBuf {
+        let url = self.url(name);
+        format!("{}{}", url.origin().ascii_serialization(), percent_decode_str(url.path()).decode_utf8_lossy()).into()
+    }
+
+    fn open(&self, name: &Path) -> Result<Input> {
+        let resource = Resource { url: self.url(name), token: None, shown: self.locate(name) };
+        file::open(resource, |_| ())
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        Err(err!(Unsupported, "a web server cannot list a folder; name a file").in_file(self.locate("".as_ref())))
+    }
+
+    fn subfolder(&self, name: &str) -> Arc<dyn Directory> {
+        let url = self.url(&Path::new(name).join("_"));
+        Arc::new(ReadOnly(Self { url, name: "_".into() }))
+    }
+}
+
+struct ReadOnly<T>(T);
+
+impl<T: Readable> ReadOnly<T> {
+    fn refusal(&self) -> Error {
+        err!(Unsupported, "parablob only reads from such an address").in_file(self.0.locate("".as_ref()))
+    }
+}
+
+impl<T: Readable> Directory for ReadOnly<T> {
+    fn locate(&self, name: &Path) -> PathBuf {
+        self.0.locate(name)
+    }
+
+    fn open(&self, name: &Path) -> Result<Input> {
+        self.0.open(name)
+    }
+
+    fn list(&self) -> Result<Vec<String>> {
+        self.0.list()
+    }
+
+    fn subfolder(&self, name: &str) -> Result<Arc<dyn Directory>> {
+        Ok(self.0.subfolder(name))
+    }
+
+    fn for_saving(self: Arc<Self>) -> Arc<dyn Directory> {
+        self
+    }
+
+    fn new_id(&self) -> u64 {
+        crate::base::hash::random_id()
+    }
+
+    fn replace(&self, _: &Path, _: bool) -> Result<Box<dyn Upload>> {
+        Err(self.refusal())
+    }
+
+    fn create(&self, _: &str) -> Result<Box<dyn Upload>> {
+        Err(self.refusal())
+    }
+
+    fn publish(&self, _: &str, _: &[u8]) -> Result<bool> {
+        Err(self.refusal())
+    }
+
+    fn remove(&self, _: &str) -> Result<()> {
+        Err(self.refusal())
+    }
+
+    fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn prepare(&self) -> Result<()> {
+        Err(self.refusal())
+    }
+
+    fn writer_lock(&self, _: &str, _: u64) -> WriterLock {
+        WriterLock::Unknown
+    }
+
+    fn modified(&self, _: &str) -> Result<Option<SystemTime>> {
+        Err(self.refusal())
+    }
+
+    fn its_time(&self) -> Result<SystemTime> {
+        Err(self.refusal())
+    }
+
+    fn is_local(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,82 @@
+//! A whole `torch.nn.Module` in a pickle, as the state dict that it would give.
+
+use super::Converter;
+use crate::base::error::Result;
+use crate::interop::pytorch::pickle::{Id, Object};
+use crate::interop::tags;
+use crate::state::{Map, State, Value};
+
+impl Converter<'_, '_, '_> {
+    /// The tree, with each module as its state dict. The modules' own attributes are unlisted.
+    pub fn state(mut self, root: Id) -> Result<State> {
+        self.flattens_modules = true;
+        let state = State::from_root(self.value(root)?);
+        if !self.has_flattened {
+            return Ok(state);
+        }
+        (self.flattens_modules, self.values, self.bytes) = (false, 0, 0);
+        self.in_cycles.clear();
+        // What cannot be made of the attributes is no concern of one who wants the weights.
+        let warnings = std::mem::take(&mut self.importer.warnings);
+        let attributes = self.value(root);
+        self.importer.warnings = warnings;
+        Ok(attributes.into_iter().fold(state, State::with_unlisted))
+    }
+
+    pub(super) fn is_module(&self, id: Id) -> bool {
+        ["_parameters", "_buffers", "_modules"].iter().all(|name| self.pickle.get(id, name).is_some())
+    }
+
+    pub(super) fn state_dict(&mut self, module: Id) -> Result<Value> {
+        self.has_flattened = true;
+        let mut entries = Map::new();
+        let mut left_out = Vec::new();
+        self.gather(module, "", &mut entries, &mut left_out)?;
+        self.importer.warn_of_unlisted("not in the module's state_dict", &left_out);
+        Ok(Value::tagged(tags::ORDERED_DICT, entries))
+    }
+
+    fn gather(&mut self, module: Id, prefix: &str, entries: &mut Map, left_out: &mut Vec<String>) -> Result<()> {
+        let pickle = self.pickle;
+        let members = |table: &str| {
+            let pairs = pickle.get(module, table).map_or(&[][..], |table| pickle.pairs(table));
+            pairs.iter().filter(|[_, value]| !matches!(pickle.objects[*value], Object::None))
+        };
+        let transient = match pickle.get(module, "_non_persistent_buffers_set") {
+            Some(set) => self.value(set)?.untagged().clone(),
+            None => Value::Null,
+        };
+        self.count()?;
+        self.charge(prefix.len())?;
+        for &[key, tensor] in members("_parameters").chain(members("_buffers")) {
+            let key = pickle.text(key)?;
+            let name = format!("{prefix}{key}");
+            if matches!(&transient, Value::List(names) if names.contains(&key.into())) {
+                left_out.push(name);
+                continue;
+            }
+            let tensor = self.child(&name, |this| this.value(tensor))?;
+            let detached = if matches!(tensor.untagged(), Value::Blob(_)) { tensor.untagged() } else { &tensor };
+            entries.insert(name, detached.clone())?;
+        }
+        for &[key, attribute] in pickle.pairs(module) {
+            if pickle.call(attribute).is_some_and(|(callee, ..)| callee.starts_with("torch._utils._rebuild")) {
+                left_out.push(format!("{prefix}{}", pickle.text(key)?));
+            }
+        }
+        for &[key, child] in members("_modules") {
+            let name = format!("{prefix}{}", pickle.text(key)?);
+            if !self.is_module(child) || self.open.contains(&child) {
+                // A quantized layer pickles itself in a way of its own.
+                let value = self.child(&name, |this| this.value(child))?;
+                entries.insert(name, value)?;
+                continue;
+            }
+            self.open.push(child);
+            let gathered = self.gather(child, &format!("{name}."), entries, left_out);
+            self.open.pop();
+            gathered?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! Opening a folder as one checkpoint.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{OpenOptions, weights};
+use crate::backend::{self, Directory};
+use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::listing::some_of;
+use crate::checkpoint::Checkpoint;
+use crate::interop::{Format, Imported, json};
+use crate::state::{COMPANION, Key, State, Value};
+use crate::store::Store;
+
+const PIPELINE: &str = "model_index.json";
+/// DeepSpeed's note of its newest tag.
+const LATEST: &str = "latest";
+/// Where accelerate puts a model that FSDP has sharded.
+const SHARDED_MODEL: &str = "pytorch_model_fsdp_0";
+
+pub(super) struct Folder<'a> {
+    options: &'a OpenOptions,
+    names: Vec<String>,
+    directory: Arc<dyn Directory>,
+    /// How many folders lie above it, since links can make a loop.
+    depth: usize,
+}
+
+/// Puts a part into the whole, under a key.
+fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> Result<()> {
+    whole.warnings.extend(part.warnings.iter().map(|warning| format!("{key}: {warning}")));
+    whole.has_checksums &= part.has_checksums;
+    let value = tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
+    let mut root = whole.state.root_mut();
+    while let Value::Tagged(_, inner) = root {
+        root = inner;
+    }
+    let Value::Map(map) = root else { return Err(err!(Unsupported, "the weights are not a map")) };
+    map.insert(key, value)
+}
+
+impl<'a> Folder<'a> {
+    pub fn new(options: &'a OpenOptions, mut names: Vec<String>, directory: Arc<dyn Directory>) -> Self {
+        names.sort();
+        Self { options, names, directory, depth: 0 }
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == name)
+    }
+
+    fn path(&self) -> PathBuf {
+        self.directory.locate("".as_ref()).components().as_path().into()
+    }
+
+    fn locate(&self, error: Error) -> Error {
+        error.in_file(self.path())
+    }
+
+    fn subfolder(&self, name: &str) -> Result<Self> {
+        backend::confined(name).map_err(|error| self.locate(error))?;
+        if self.depth == 3 {
+            return Err(self.locate(err!(Limit, "its folders refer to ever deeper ones")));
+        }
+        let directory = self.directory.subfolder(name)?;
+        Ok(Self { depth: self.depth + 1, ..Self::new(self.options, directory.list()?, directory) })
+    }
+
+    fn file(&self, name: &str, options: &OpenOptions) -> Result<Checkpoint> {
+        options.open_file(self.directory.open(name.as_ref())?, &self.directory)
+    }
+
+    fn small_file(&self, name: &str) -> Result<Vec<u8>> {
+        let input = self.directory.open(name.as_ref())?;
+        self.options.settings.limits.check_index_bytes(input.len()).map_err(|error| input.locate(error))?;
+        input.read_vec(0, input.len())
+    }
+
+    fn json(&self, name: &str) -> Result<Value> {
+        json::parse(&self.small_file(name)?).map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
+    }
+
+    pub fn open(&self) -> Result<Checkpoint> {
+        let weights = self.weights()?.ok_or_else(|| self.locate(self.why_none()))?;
+        Ok(if self.has("trainer_state.json") { self.with_companions(weights) } else { weights })
+    }
+
+    fn weights(&self) -> Result<Option<Checkpoint>> {
+        let distributed = Format::of_folder(&self.names);
+        let is_asked_for = |format| self.options.format == Some(format);
+        let wants_tag = is_asked_for(Format::DeepSpeed) && self.has(LATEST);
+        let usual = weights::usual(&self.names)
+            .filter(|_| !wants_tag && !distributed.is_some_and(|(format, _)| is_asked_for(format)));
+        let found = if let Some(name) = usual {
+            self.file(name, self.options)
+        } else if Store::is_among(&self.names) {
+            Err(self.locate(err!(InvalidInput, "this is a store; name a step, as in {}@latest", self.path().display())))
+        } else if let Some((format, name)) = distributed {
+            self.file(name, &self.options.clone().format(self.options.format.unwrap_or(format)))
+        } else if self.has(PIPELINE) {
+            self.pipeline()
+        } else if self.has(LATEST) && let Ok(tag) = self.small_file(LATEST) && tag.len() < 256 {
+            self.subfolder(String::from_utf8_lossy(&tag).trim())?.open()
+        } else if self.has(SHARDED_MODEL) {
+            self.subfolder(SHARDED_MODEL)?.open()
+        } else {
+            let only = weights::only(&self.names).map_err(|error| self.locate(error))?;
+            return only.map(|name| self.file(name, self.options)).transpose();
+        };
+        found.map(Some)
+    }
+
+    fn why_none(&self) -> Error {
+        let ending = |ending| self.names.iter().find(|name| name.ends_with(ending));
+        let unread = |what| err!(Unsupported, "this is {what}, which parablob does not read");
+        if ["_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"].iter().any(|name| self.has(name)) {
+            unread("a checkpoint of Orbax")
+        } else if ending(".h5").is_some() {
+            unread("a folder whose weights are HDF5")
+        } else if self.has("saved_model.pb") {
+            unread("a SavedModel of TensorFlow")
+        } else if self.names.is_empty() {
+            err!(Foreign, "this is an empty folder")
+        } else {
+            err!(Foreign, "this is a folder with no file of weights; it holds {}", some_of(&self.names))
+        }
+    }
+
+    /// A pipeline of diffusers: each component that has weights, under its folder's name.
+    fn pipeline(&self) -> Result<Checkpoint> {
+        let mut whole = Imported { has_checksums: true, ..Default::default() };
+        let mut format = None;
+        let Value::Map(components) = self.json(PIPELINE)? else {
+            return Err(self.locate(err!(Damaged, "{PIPELINE} is not an object")));
+        };
+        for (key, class) in components.iter() {
+            let (Key::Str(name), Value::List(class)) = (key, class) else { continue };
+            let [Value::Str(_), Value::Str(class)] = &class[..] else { continue };
+            let is_no_model = ["Scheduler", "Tokenizer", "Processor", "FeatureExtractor"].iter().any(|word| class.contains(word));
+            if is_no_model {
+                continue;
+            }
+            let folder = self.subfolder(name)?;
+            match folder.weights()? {
+                Some(part) => {
+                    format.get_or_insert(part.format());
+                    join(&mut whole, name, part.into_imported(), None)?;
+                }
+                // Only a model has a file of this name.
+                None if folder.has("config.json") || folder.names.is_empty() => return Err(folder.locate(folder.why_none())),
+                None => {}
+            }
+        }
+        let format = format.ok_or_else(|| self.locate(err!(Foreign, "no component of the pipeline has weights")))?;
+        Ok(Checkpoint::from_import(whole, format, &self.directory.locate(PIPELINE.as_ref()), &self.options.settings))
+    }
+
+    fn companion(&self, name: &str) -> Result<Imported> {
+        if name.ends_with(".json") {
+            let state = State::from_root(self.json(name)?);
+            return Ok(Imported { state, ..Default::default() });
+        }
+        let mut options = self.options.clone();
+        options.format = None;
+        let mut part = self.file(name, &options)?.into_imported();
+        // The arguments are made of classes of transformers, whose names are no news.
+        part.warnings.retain(|_| !name.starts_with("training_args"));
+        Ok(part)
+    }
+
+    /// A companion that cannot be read does not keep anyone from the weights.
+    fn with_companions(&self, weights: Checkpoint) -> Checkpoint {
+        if weights.format() == Format::Pblob {
+            return weights;
+        }
+        let format = weights.format();
+        let path = weights.path().to_owned();
+        let mut whole = weights.into_imported();
+        for (name, key) in self.names.iter().filter_map(|name| Some((name, weights::companion(name)?))) {
+            match self.companion(name).and_then(|part| join(&mut whole, key, part, Some(COMPANION))) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    whole.warnings.push(format!("{name} is not read, since the state has a \"{key}\" already"))
+                }
+                Err(error) => whole.warnings.push(format!("{name} is not read: {error}")),
+                Ok(()) => {}
+            }
+        }
+        Checkpoint::from_import(whole, format, &path, &self.options.settings)
+    }
+}

@@ -1,0 +1,75 @@
+//! Which of a folder's files holds its weights, by their names alone.
+
+use crate::base::error::{Result, err};
+use crate::base::listing::some_of;
+use crate::interop::{Format, gguf};
+
+/// In the order of transformers, so that both read the same weights.
+const USUAL: [&str; 8] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "model.pblob",
+];
+
+pub(super) fn usual(names: &[String]) -> Option<&String> {
+    USUAL.iter().find_map(|usual| names.iter().find(|name| name == usual))
+}
+
+/// The key of what a Trainer saves beside the weights.
+pub(super) fn companion(name: &str) -> Option<&str> {
+    let (stem, extension) = name.rsplit_once('.')?;
+    let is_one = match extension {
+        "pt" | "bin" => ["optimizer", "scheduler", "scaler", "training_args"].contains(&stem),
+        "pth" => stem.starts_with("rng_state"),
+        _ => name == "trainer_state.json",
+    };
+    is_one.then_some(stem)
+}
+
+/// A variant's index is `model.safetensors.index.fp16.json` or `model.fp16.safetensors.index.json`.
+fn is_index(name: &str) -> bool {
+    name.ends_with(".json") && (name.contains(".safetensors.index.") || name.contains(".bin.index."))
+}
+
+/// As in `model-00001-of-00002.safetensors`, unless it is the only one.
+fn is_shard(name: &str) -> bool {
+    name.split_once("-of-").is_some_and(|(before, after)| {
+        before.ends_with(|c: char| c.is_ascii_digit())
+            && after.get(..5).is_some_and(|count| count.parse::<u32>().is_ok_and(|count| count > 1))
+    })
+}
+
+fn may_be_weights(name: &str) -> bool {
+    let is_known = is_index(name)
+        || Format::from_extension(name).is_some()
+        || [".bin", ".pt2", ".pkl", ".pth.tar"].iter().any(|ending| name.ends_with(ending));
+    is_known && !name.starts_with('.') && companion(name).is_none()
+}
+
+/// The one file to open, or `None` if there are no weights.
+pub(super) fn only(names: &[String]) -> Result<Option<&String>> {
+    let all: Vec<_> = names.iter().filter(|name| may_be_weights(name)).collect();
+    let is_entry = |name: &&String| match gguf::split_stem(name) {
+        Some(stem) => all.iter().find(|other| gguf::split_stem(other) == Some(stem)) == Some(name),
+        None => !is_shard(name),
+    };
+    // The same weights are often there in both formats.
+    let has_twin = |name: &&String| {
+        let twin = name.replace(".bin", ".safetensors");
+        let is_twin = |other: &&String| **other == twin || twin.strip_prefix("pytorch_") == Some(other);
+        twin != **name && all.iter().any(is_twin)
+    };
+    let found: Vec<_> = all.iter().copied().filter(is_entry).filter(|name| !has_twin(name)).collect();
+    let listed = |names: &[&String]| some_of(&names.iter().copied().cloned().collect::<Vec<_>>());
+    match found[..] {
+        [] if all.is_empty() => Ok(None),
+        [] => Err(err!(NotFound, "the folder has shards, and no index of them: {}", listed(&all))),
+        [only] => Ok(Some(only)),
+        _ => Err(err!(InvalidInput, "the folder has several files of weights; name one of {}", listed(&found))),
+    }
+}
