@@ -185,9 +185,11 @@ pub(crate) fn is_folder(path: &Path) -> bool {
         None => path.is_dir(),
         Some(("http" | "https", _)) => false,
         Some((scheme, rest)) => {
-            let is_typed = scheme == "hf" && (rest.starts_with("datasets/") || rest.starts_with("spaces/"));
+            let is_typed =
+                scheme == "hf" && (rest.starts_with("datasets/") || rest.starts_with("spaces/"));
             let is_reference = rest.contains("@refs/pr/") || rest.contains("@refs/convert/");
-            let own_slashes = usize::from(scheme == "hf") + usize::from(is_typed) + 2 * usize::from(is_reference);
+            let own_slashes =
+                usize::from(scheme == "hf") + usize::from(is_typed) + 2 * usize::from(is_reference);
             rest.ends_with('/') || rest.matches('/').count() <= own_slashes
         }
     }
@@ -201,17 +203,23 @@ pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
 pub(crate) fn directory(path: &Path) -> Result<Arc<dyn Directory>> {
     match url(path) {
         // Path libraries fold the two slashes, and the checkpoints would land on the local disk.
-        None if ["s3:", "gs:", "az:", "hf:", "http:", "https:"].iter().any(|scheme| path.starts_with(scheme)) => Err(err!(
-            InvalidInput,
-            "an address needs both slashes, as in s3://; pass it as text, not as a path object"
-        )
-        .in_file(path)),
+        None if ["s3:", "gs:", "az:", "hf:", "http:", "https:"]
+            .iter()
+            .any(|scheme| path.starts_with(scheme)) =>
+        {
+            Err(err!(
+                InvalidInput,
+                "an address needs both slashes, as in s3://; pass it as text, not as a path object"
+            )
+            .in_file(path))
+        }
         None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
         #[cfg(feature = "remote")]
         Some((scheme, rest)) => remote::directory(scheme, rest),
         #[cfg(not(feature = "remote"))]
         Some((scheme, _)) => {
-            Err(err!(Unsupported, "this build lacks the remote feature, which {scheme}:// needs").in_file(path))
+            Err(err!(Unsupported, "this build lacks the remote feature, which {scheme}:// needs")
+                .in_file(path))
         }
     }
 }

@@ -15,10 +15,10 @@ use super::readers::Data;
 use super::surroundings;
 use crate::backend::Input;
 use crate::base::error::{Error, Result, ensure, err};
+use crate::base::limits::Limits;
 use crate::base::sync::lock;
 use crate::flow::Wanted;
 use crate::flow::{Reader, Scratch};
-use crate::base::limits::Limits;
 use crate::memory::{HostBuffer, resize_buffer};
 
 const LOCAL_NAME_OFFSET: usize = 30;

@@ -57,7 +57,8 @@ impl<'a> Flat<'a> {
         let mut left_out: Vec<_> = own.plain_values().into_iter().map(|(name, _)| name).collect();
         left_out.extend(self.state.companions().iter().map(|(key, _)| key.to_string()));
         let quantized = own.quantized_blobs().into_iter();
-        left_out.extend(quantized.map(|(name, kind)| format!("the type {} of {name}", kind.name())));
+        left_out
+            .extend(quantized.map(|(name, kind)| format!("the type {} of {name}", kind.name())));
         left_out.extend(
             self.blobs
                 .iter()

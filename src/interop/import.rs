@@ -134,11 +134,7 @@ impl<'a> Importer<'a> {
     }
 
     pub fn finish_with(self, state: State) -> Imported {
-        Imported {
-            state,
-            warnings: self.warnings.into_iter().collect(),
-            has_checksums: false,
-        }
+        Imported { state, warnings: self.warnings.into_iter().collect(), has_checksums: false }
     }
 
     /// Protobuf messages parse as each other, so one with no blobs is most likely another format.

@@ -30,7 +30,8 @@ pub(super) struct Folder<'a> {
 fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> Result<()> {
     whole.warnings.extend(part.warnings.iter().map(|warning| format!("{key}: {warning}")));
     whole.has_checksums &= part.has_checksums;
-    let value = tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
+    let value =
+        tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
     let mut root = whole.state.root_mut();
     while let Value::Tagged(_, inner) = root {
         root = inner;
@@ -40,7 +41,11 @@ fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> R
 }
 
 impl<'a> Folder<'a> {
-    pub fn new(options: &'a OpenOptions, mut names: Vec<String>, directory: Arc<dyn Directory>) -> Self {
+    pub fn new(
+        options: &'a OpenOptions,
+        mut names: Vec<String>,
+        directory: Arc<dyn Directory>,
+    ) -> Self {
         names.sort();
         Self { options, names, directory, depth: 0 }
     }
@@ -72,12 +77,17 @@ impl<'a> Folder<'a> {
 
     fn small_file(&self, name: &str) -> Result<Vec<u8>> {
         let input = self.directory.open(name.as_ref())?;
-        self.options.settings.limits.check_index_bytes(input.len()).map_err(|error| input.locate(error))?;
+        self.options
+            .settings
+            .limits
+            .check_index_bytes(input.len())
+            .map_err(|error| input.locate(error))?;
         input.read_vec(0, input.len())
     }
 
     fn json(&self, name: &str) -> Result<Value> {
-        json::parse(&self.small_file(name)?).map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
+        json::parse(&self.small_file(name)?)
+            .map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
     }
 
     pub fn open(&self) -> Result<Checkpoint> {
@@ -94,12 +104,19 @@ impl<'a> Folder<'a> {
         let found = if let Some(name) = usual {
             self.file(name, self.options)
         } else if Store::is_among(&self.names) {
-            Err(self.locate(err!(InvalidInput, "this is a store; name a step, as in {}@latest", self.path().display())))
+            Err(self.locate(err!(
+                InvalidInput,
+                "this is a store; name a step, as in {}@latest",
+                self.path().display()
+            )))
         } else if let Some((format, name)) = distributed {
             self.file(name, &self.options.clone().format(self.options.format.unwrap_or(format)))
         } else if self.has(PIPELINE) {
             self.pipeline()
-        } else if self.has(LATEST) && let Ok(tag) = self.small_file(LATEST) && tag.len() < 256 {
+        } else if self.has(LATEST)
+            && let Ok(tag) = self.small_file(LATEST)
+            && tag.len() < 256
+        {
             self.subfolder(String::from_utf8_lossy(&tag).trim())?.open()
         } else if self.has(SHARDED_MODEL) {
             self.subfolder(SHARDED_MODEL)?.open()
@@ -113,7 +130,8 @@ impl<'a> Folder<'a> {
     fn why_none(&self) -> Error {
         let ending = |ending| self.names.iter().find(|name| name.ends_with(ending));
         let unread = |what| err!(Unsupported, "this is {what}, which parablob does not read");
-        if ["_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"].iter().any(|name| self.has(name)) {
+        if ["_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"].iter().any(|name| self.has(name))
+        {
             unread("a checkpoint of Orbax")
         } else if ending(".h5").is_some() {
             unread("a folder whose weights are HDF5")
@@ -122,7 +140,11 @@ impl<'a> Folder<'a> {
         } else if self.names.is_empty() {
             err!(Foreign, "this is an empty folder")
         } else {
-            err!(Foreign, "this is a folder with no file of weights; it holds {}", some_of(&self.names))
+            err!(
+                Foreign,
+                "this is a folder with no file of weights; it holds {}",
+                some_of(&self.names)
+            )
         }
     }
 
@@ -136,7 +158,9 @@ impl<'a> Folder<'a> {
         for (key, class) in components.iter() {
             let (Key::Str(name), Value::List(class)) = (key, class) else { continue };
             let [Value::Str(_), Value::Str(class)] = &class[..] else { continue };
-            let is_no_model = ["Scheduler", "Tokenizer", "Processor", "FeatureExtractor"].iter().any(|word| class.contains(word));
+            let is_no_model = ["Scheduler", "Tokenizer", "Processor", "FeatureExtractor"]
+                .iter()
+                .any(|word| class.contains(word));
             if is_no_model {
                 continue;
             }
@@ -147,12 +171,21 @@ impl<'a> Folder<'a> {
                     join(&mut whole, name, part.into_imported(), None)?;
                 }
                 // Only a model has a file of this name.
-                None if folder.has("config.json") || folder.names.is_empty() => return Err(folder.locate(folder.why_none())),
+                None if folder.has("config.json") || folder.names.is_empty() => {
+                    return Err(folder.locate(folder.why_none()));
+                }
                 None => {}
             }
         }
-        let format = format.ok_or_else(|| self.locate(err!(Foreign, "no component of the pipeline has weights")))?;
-        Ok(Checkpoint::from_import(whole, format, &self.directory.locate(PIPELINE.as_ref()), &self.options.settings))
+        let format = format.ok_or_else(|| {
+            self.locate(err!(Foreign, "no component of the pipeline has weights"))
+        })?;
+        Ok(Checkpoint::from_import(
+            whole,
+            format,
+            &self.directory.locate(PIPELINE.as_ref()),
+            &self.options.settings,
+        ))
     }
 
     fn companion(&self, name: &str) -> Result<Imported> {
@@ -176,11 +209,14 @@ impl<'a> Folder<'a> {
         let format = weights.format();
         let path = weights.path().to_owned();
         let mut whole = weights.into_imported();
-        for (name, key) in self.names.iter().filter_map(|name| Some((name, weights::companion(name)?))) {
-            match self.companion(name).and_then(|part| join(&mut whole, key, part, Some(COMPANION))) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    whole.warnings.push(format!("{name} is not read, since the state has a \"{key}\" already"))
-                }
+        for (name, key) in
+            self.names.iter().filter_map(|name| Some((name, weights::companion(name)?)))
+        {
+            match self.companion(name).and_then(|part| join(&mut whole, key, part, Some(COMPANION)))
+            {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => whole
+                    .warnings
+                    .push(format!("{name} is not read, since the state has a \"{key}\" already")),
                 Err(error) => whole.warnings.push(format!("{name} is not read: {error}")),
                 Ok(()) => {}
             }

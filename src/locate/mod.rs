@@ -5,10 +5,10 @@ mod export;
 mod extension;
 mod folder;
 mod open;
-mod weights;
 mod save;
 mod shards;
 mod step_name;
+mod weights;
 mod writer;
 
 pub use background::PendingFile;

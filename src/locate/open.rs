@@ -121,7 +121,11 @@ impl OpenOptions {
         }
     }
 
-    pub(super) fn open_file(&self, input: Input, directory: &Arc<dyn Directory>) -> Result<Checkpoint> {
+    pub(super) fn open_file(
+        &self,
+        input: Input,
+        directory: &Arc<dyn Directory>,
+    ) -> Result<Checkpoint> {
         self.open_input(input.mapped_if(self.settings.map)?, Some(directory.clone()))
     }
 
@@ -179,4 +183,3 @@ impl OpenOptions {
         Ok(Checkpoint::from_import(imported, format, input.path(), &self.settings))
     }
 }
-

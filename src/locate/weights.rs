@@ -33,7 +33,8 @@ pub(super) fn companion(name: &str) -> Option<&str> {
 
 /// A variant's index is `model.safetensors.index.fp16.json` or `model.fp16.safetensors.index.json`.
 fn is_index(name: &str) -> bool {
-    name.ends_with(".json") && (name.contains(".safetensors.index.") || name.contains(".bin.index."))
+    name.ends_with(".json")
+        && (name.contains(".safetensors.index.") || name.contains(".bin.index."))
 }
 
 /// As in `model-00001-of-00002.safetensors`, unless it is the only one.
@@ -61,15 +62,21 @@ pub(super) fn only(names: &[String]) -> Result<Option<&String>> {
     // The same weights are often there in both formats.
     let has_twin = |name: &&String| {
         let twin = name.replace(".bin", ".safetensors");
-        let is_twin = |other: &&String| **other == twin || twin.strip_prefix("pytorch_") == Some(other);
+        let is_twin =
+            |other: &&String| **other == twin || twin.strip_prefix("pytorch_") == Some(other);
         twin != **name && all.iter().any(is_twin)
     };
-    let found: Vec<_> = all.iter().copied().filter(is_entry).filter(|name| !has_twin(name)).collect();
+    let found: Vec<_> =
+        all.iter().copied().filter(is_entry).filter(|name| !has_twin(name)).collect();
     let listed = |names: &[&String]| some_of(&names.iter().copied().cloned().collect::<Vec<_>>());
     match found[..] {
         [] if all.is_empty() => Ok(None),
         [] => Err(err!(NotFound, "the folder has shards, and no index of them: {}", listed(&all))),
         [only] => Ok(Some(only)),
-        _ => Err(err!(InvalidInput, "the folder has several files of weights; name one of {}", listed(&found))),
+        _ => Err(err!(
+            InvalidInput,
+            "the folder has several files of weights; name one of {}",
+            listed(&found)
+        )),
     }
 }

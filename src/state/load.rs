@@ -38,7 +38,10 @@ impl State {
         let references: Vec<_> = blobs.iter().map(|(_, blob)| *blob).collect();
         let (storages, ties) = distinct(blobs);
         let memories = read_all(&storages)?;
-        let loaded = references.iter().zip(ties).map(|(blob, storage)| blob.in_memory(memories[storage].alias()));
+        let loaded = references
+            .iter()
+            .zip(ties)
+            .map(|(blob, storage)| blob.in_memory(memories[storage].alias()));
         Ok(Self { unlisted: self.unlisted.clone(), ..self.with_blobs(loaded) })
     }
 

@@ -204,7 +204,9 @@ impl State {
     pub(crate) fn with_blobs(&self, blobs: impl IntoIterator<Item = LazyBlob>) -> Self {
         let mut state = self.clone();
         let mut blobs = blobs.into_iter();
-        state.root_mut().each_blob_mut(&mut |blob| *blob = blobs.next().expect("one for each blob"));
+        state
+            .root_mut()
+            .each_blob_mut(&mut |blob| *blob = blobs.next().expect("one for each blob"));
         state
     }
 }

@@ -21,9 +21,14 @@ impl State {
     pub fn rename(&self, mut new_name: impl FnMut(&str) -> String) -> Result<State> {
         let mut map = Map::new();
         let mut outcome = Ok(());
-        names::visit_leaves(&self.without_companions().root, &mut String::new(), true, &mut |name, value| {
-            outcome = outcome.clone().and_then(|()| map.insert(new_name(name), value.clone()));
-        });
+        names::visit_leaves(
+            &self.without_companions().root,
+            &mut String::new(),
+            true,
+            &mut |name, value| {
+                outcome = outcome.clone().and_then(|()| map.insert(new_name(name), value.clone()));
+            },
+        );
         outcome?;
         for (key, companion) in self.companions() {
             map.insert(key.clone(), companion.clone())?;
@@ -32,7 +37,10 @@ impl State {
     }
 
     /// The same tree, with the tagged blobs for which `change` gives something else replaced.
-    pub(crate) fn replace_tagged(&self, change: &mut impl FnMut(&str, &Value) -> Result<Option<Value>>) -> Result<State> {
+    pub(crate) fn replace_tagged(
+        &self,
+        change: &mut impl FnMut(&str, &Value) -> Result<Option<Value>>,
+    ) -> Result<State> {
         let mut changes = Vec::new();
         for (name, value) in self.tagged_blobs() {
             changes.push(change(&name, value)?);
@@ -92,9 +100,13 @@ fn is_tagged_blob(value: &Value) -> bool {
 
 fn apply(value: &mut Value, changes: &mut impl Iterator<Item = Option<Value>>) {
     match value {
-        _ if is_tagged_blob(value) => changes.next().flatten().into_iter().for_each(|new| *value = new),
+        _ if is_tagged_blob(value) => {
+            changes.next().flatten().into_iter().for_each(|new| *value = new)
+        }
         Value::Tagged(_, inner) => apply(inner, changes),
-        Value::List(items) | Value::PerRank(items) => items.iter_mut().for_each(|item| apply(item, changes)),
+        Value::List(items) | Value::PerRank(items) => {
+            items.iter_mut().for_each(|item| apply(item, changes))
+        }
         Value::Map(map) => map.entries.values_mut().for_each(|item| apply(item, changes)),
         _ => {}
     }

@@ -173,7 +173,9 @@ impl Convert {
 /// The value of this name, or else those whose names start with it, as in a flat file.
 fn part_of(state: &State, key: &str) -> Result<State> {
     let mut part = match state.value(key) {
-        Ok(Value::Tagged(tag, inner)) if tag == "parablob.companion" => State::from_root((**inner).clone()),
+        Ok(Value::Tagged(tag, inner)) if tag == "parablob.companion" => {
+            State::from_root((**inner).clone())
+        }
         Ok(value) => State::from_root(value.clone()),
         Err(missing) => {
             let mut part = State::new();

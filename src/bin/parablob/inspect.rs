@@ -46,7 +46,13 @@ impl Inspect {
                 Ok(Value::Tagged(tag, _)) => tag.strip_prefix("gguf."),
                 _ => None,
             };
-            Ok(Row { name, blob, tied_to, quantized, stats: self.stats.then(|| blob.stats()).transpose()? })
+            Ok(Row {
+                name,
+                blob,
+                tied_to,
+                quantized,
+                stats: self.stats.then(|| blob.stats()).transpose()?,
+            })
         };
         let passes = if self.stats { 2 } else { 0 };
         let rows = with_bar(&progress, total_bytes(&source, false).saturating_mul(passes), || {
@@ -152,13 +158,17 @@ fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
     let count = values.len();
     if count > MOST_VALUES {
         // One long list, such as a vocabulary, must not hide all that comes after it.
-        values.retain(|(name, _)| name.rsplit('.').next().and_then(|last| last.parse::<usize>().ok()).is_none_or(|at| at < 3));
+        values.retain(|(name, _)| {
+            name.rsplit('.')
+                .next()
+                .and_then(|last| last.parse::<usize>().ok())
+                .is_none_or(|at| at < 3)
+        });
     }
     values.truncate(MOST_VALUES);
     if !values.is_empty() {
-        let shown = values
-            .iter()
-            .map(|(name, value)| vec![escape(name).to_string(), text::value(value)]);
+        let shown =
+            values.iter().map(|(name, value)| vec![escape(name).to_string(), text::value(value)]);
         let more = if count > values.len() {
             format!("and {} more, which --json lists\n", count - values.len())
         } else {

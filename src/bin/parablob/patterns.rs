@@ -65,9 +65,16 @@ impl Patterns {
     /// Patterns that spell out a pickled module's attributes get the module as it was pickled.
     pub fn open(&self, reading: &Reading, path: &Path) -> Result<Checkpoint> {
         let source = reading.open(path, &Progress::new())?;
-        let all = || self.include.iter().chain(&self.exclude).chain(self.rename.iter().map(|(old, _)| old));
-        let names_attributes = all().any(|pattern| ["_modules", "_parameters", "_buffers"].iter().any(|word| pattern.text.contains(word)));
-        if source.format() == Format::Pytorch && names_attributes && expect_matches(&source, all()).is_err() {
+        let all = || {
+            self.include.iter().chain(&self.exclude).chain(self.rename.iter().map(|(old, _)| old))
+        };
+        let names_attributes = all().any(|pattern| {
+            ["_modules", "_parameters", "_buffers"].iter().any(|word| pattern.text.contains(word))
+        });
+        if source.format() == Format::Pytorch
+            && names_attributes
+            && expect_matches(&source, all()).is_err()
+        {
             return Reading::of(Format::Pickle).open(path, &Progress::new());
         }
         Ok(source)

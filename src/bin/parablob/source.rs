@@ -26,7 +26,11 @@ impl Reading {
         );
         let checkpoint = options.open(path)?;
         for warning in checkpoint.warnings() {
-            text::note(format_args!("warning: {}: {}", text::path(checkpoint.path()), escape(warning)));
+            text::note(format_args!(
+                "warning: {}: {}",
+                text::path(checkpoint.path()),
+                escape(warning)
+            ));
         }
         Ok(checkpoint)
     }

@@ -50,7 +50,10 @@ pub(super) fn q8_0(block: &[u8], to: &mut [f32]) {
 /// The `BITS` bits of each of `N` elements from `first` on. The K types pack them in rows of `ROW`
 /// bytes: a row holds the next `ROW` elements in its lowest bits, then the next above those, and so on.
 #[inline(always)]
-fn unpack<const BITS: usize, const ROW: usize, const N: usize>(packed: &[u8], first: usize) -> [u8; N] {
+fn unpack<const BITS: usize, const ROW: usize, const N: usize>(
+    packed: &[u8],
+    first: usize,
+) -> [u8; N] {
     let layers = 8 / BITS;
     let layer = first / ROW;
     let bytes = &packed[layer / layers * ROW + first % ROW..][..N];
@@ -67,7 +70,8 @@ pub(super) fn q2_k(block: &[u8], to: &mut [f32]) {
     for (group, to) in groups::<16>(to) {
         let scale = step * f32::from(block[group] & 15);
         let offset = depth * f32::from(block[group] >> 4);
-        *to = unpack::<2, 32, 16>(&block[16..], 16 * group).map(|code| scale * f32::from(code) - offset);
+        *to = unpack::<2, 32, 16>(&block[16..], 16 * group)
+            .map(|code| scale * f32::from(code) - offset);
     }
 }
 
@@ -98,7 +102,8 @@ fn scale_and_offset(block: &[u8], group: usize) -> [f32; 2] {
 pub(super) fn q4_k(block: &[u8], to: &mut [f32]) {
     for (group, to) in groups::<32>(to) {
         let [scale, offset] = scale_and_offset(block, group);
-        *to = unpack::<4, 32, 32>(&block[16..], 32 * group).map(|code| scale * f32::from(code) - offset);
+        *to = unpack::<4, 32, 32>(&block[16..], 32 * group)
+            .map(|code| scale * f32::from(code) - offset);
     }
 }
 

@@ -88,11 +88,16 @@ impl Parser<'_> {
             6 => Value::Float(f32::from_le_bytes(self.bytes()?).into()),
             7 => Value::Bool(self.bytes()? != [0]),
             // Some vocabularies have tokens that are parts of a character.
-            8 => String::from_utf8(self.string()?).map_or_else(|bytes| Value::Bytes(bytes.into_bytes()), Value::Str),
+            8 => String::from_utf8(self.string()?)
+                .map_or_else(|bytes| Value::Bytes(bytes.into_bytes()), Value::Str),
             9 => {
                 self.limits.check_nesting(depth + 1)?;
                 let kind = self.u32()?;
-                Value::List((0..self.count()?).map(|_| self.value(kind, depth + 1)).collect::<Result<_>>()?)
+                Value::List(
+                    (0..self.count()?)
+                        .map(|_| self.value(kind, depth + 1))
+                        .collect::<Result<_>>()?,
+                )
             }
             10 => u64::from_le_bytes(self.bytes()?).into(),
             11 => i64::from_le_bytes(self.bytes()?).into(),
@@ -118,7 +123,9 @@ pub(super) fn read(input: &Input, limits: &Limits) -> Result<Header> {
     let is_big_endian = version & 0xffff == 0;
     match if is_big_endian { version.swap_bytes() } else { version } {
         2 | 3 => {}
-        old @ (0 | 1) => return Err(err!(Unsupported, "GGUF version {old} is not read; versions 2 and 3 are")),
+        old @ (0 | 1) => {
+            return Err(err!(Unsupported, "GGUF version {old} is not read; versions 2 and 3 are"));
+        }
         new => return Err(err!(TooNew, "GGUF version {new} is unknown")),
     }
     let mut parser = Parser { cursor, limits, is_big_endian, entries: 0 };

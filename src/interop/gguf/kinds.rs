@@ -88,21 +88,33 @@ impl Quantization {
     /// The shape with each `from` of its last axis replaced by `to`.
     fn rescaled(&self, dims: &[usize], from: usize, to: usize) -> Result<Vec<usize>> {
         let (&row, outer) = dims.split_last().unwrap_or((&1, &[]));
-        ensure!(row % from == 0, Damaged, "its rows of {row} are not whole blocks of {}", self.name);
+        ensure!(
+            row % from == 0,
+            Damaged,
+            "its rows of {row} are not whole blocks of {}",
+            self.name
+        );
         Ok([outer, &[(row / from).saturating_mul(to)]].concat())
     }
 
     pub(super) fn stored_shape(&self, dims: &[usize]) -> Result<Option<Vec<usize>>> {
-        self.known.map(|&(_, _, elements, bytes, _)| self.rescaled(dims, elements, bytes)).transpose()
+        self.known
+            .map(|&(_, _, elements, bytes, _)| self.rescaled(dims, elements, bytes))
+            .transpose()
     }
 
     /// The values, as f32.
     pub fn dequantize(&self, stored: &LazyBlob) -> Result<LazyBlob> {
         let Some(&(_, _, elements, bytes, Some(decode))) = self.known else {
-            return Err(err!(Unsupported, "it is quantized as {}, which parablob cannot cast", self.name));
+            return Err(err!(
+                Unsupported,
+                "it is quantized as {}, which parablob cannot cast",
+                self.name
+            ));
         };
         let form = Form::stored(DType::F32, &self.rescaled(stored.shape(), bytes, elements)?)?;
-        Ok(stored.derive(form, move |source| Arc::new(Dequantized { source, elements, bytes, decode })))
+        Ok(stored
+            .derive(form, move |source| Arc::new(Dequantized { source, elements, bytes, decode })))
     }
 }
 
@@ -116,7 +128,8 @@ impl State {
     pub(crate) fn dequantized(&self) -> Result<State> {
         self.replace_tagged(&mut |name, value| {
             let Some((kind, stored)) = Quantization::of(value) else { return Ok(None) };
-            let values = kind.dequantize(stored).map_err(|error| stored.locate(error).in_blob(name))?;
+            let values =
+                kind.dequantize(stored).map_err(|error| stored.locate(error).in_blob(name))?;
             Ok(Some(values.into()))
         })
     }
@@ -140,7 +153,8 @@ impl Reader for Dequantized {
             for block in stored.chunks_exact(self.bytes) {
                 (self.decode)(block, values);
                 let wanted = &bytemuck::cast_slice(values)[std::mem::take(&mut skipped)..];
-                let room = to.split_off_mut(..to.len().min(wanted.len())).expect("it is within the rest");
+                let room =
+                    to.split_off_mut(..to.len().min(wanted.len())).expect("it is within the rest");
                 room.copy_from_slice(&wanted[..room.len()]);
             }
             Ok(())

@@ -23,10 +23,18 @@ pub(super) const HANDLER: Handler =
 pub(crate) fn split_stem(name: &str) -> Option<&str> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
-    [number, count].iter().all(|digits| digits.len() == 5 && digits.parse::<u32>().is_ok()).then_some(stem)
+    [number, count]
+        .iter()
+        .all(|digits| digits.len() == 5 && digits.parse::<u32>().is_ok())
+        .then_some(stem)
 }
 
-fn tensor(importer: &mut Importer<'_>, input: &Input, header: &Header, tensor: &Tensor) -> Result<Value> {
+fn tensor(
+    importer: &mut Importer<'_>,
+    input: &Input,
+    header: &Header,
+    tensor: &Tensor,
+) -> Result<Value> {
     let Tensor { name, dims, kind, offset } = tensor;
     let start = header.data_start.saturating_add(*offset);
     if let Some(dtype) = kinds::plain(*kind) {
@@ -42,7 +50,10 @@ fn tensor(importer: &mut Importer<'_>, input: &Input, header: &Header, tensor: &
         None => {
             let later = header.starts.range(offset.saturating_add(1)..).next();
             let end = later.map_or(input.len(), |next| header.data_start.saturating_add(*next));
-            importer.warn(format!("the type {} is unknown; such tensors are kept as plain bytes", kind.name()));
+            importer.warn(format!(
+                "the type {} is unknown; such tensors are kept as plain bytes",
+                kind.name()
+            ));
             vec![end.saturating_sub(start)]
         }
     };
@@ -51,10 +62,16 @@ fn tensor(importer: &mut Importer<'_>, input: &Input, header: &Header, tensor: &
     Ok(Value::tagged(kind.tag(), importer.blob(name, form, data)?))
 }
 
-fn add_tensors(importer: &mut Importer<'_>, input: &Input, header: &Header, root: &mut Map) -> Result<()> {
+fn add_tensors(
+    importer: &mut Importer<'_>,
+    input: &Input,
+    header: &Header,
+    root: &mut Map,
+) -> Result<()> {
     let mut total = 0usize;
     for each in &header.tensors {
-        let value = tensor(importer, input, header, each).map_err(|error| input.locate(error).in_blob(&each.name))?;
+        let value = tensor(importer, input, header, each)
+            .map_err(|error| input.locate(error).in_blob(&each.name))?;
         if let Value::Blob(blob) = value.untagged() {
             total = total.saturating_add(blob.size());
         }
@@ -77,11 +94,17 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
             err!(NotFound, "it is one of {count} files, which must be named as in model-00001-of-{count:05}.gguf")
         })?;
         for at in 0..count {
-            let input = opening.open_sibling(&format!("{stem}-{:05}-of-{count:05}.gguf", at + 1))?;
-            let part = header::read(&input, &importer.limits).map_err(|error| input.locate(error))?;
+            let input =
+                opening.open_sibling(&format!("{stem}-{:05}-of-{count:05}.gguf", at + 1))?;
+            let part =
+                header::read(&input, &importer.limits).map_err(|error| input.locate(error))?;
             let total = |header: &Header| header.count("split.tensors.count");
             if part.count("split.no") != Some(at) || total(&part) != total(&header) {
-                return Err(input.locate(err!(Damaged, "this is not part {} of the same model", at + 1)));
+                return Err(input.locate(err!(
+                    Damaged,
+                    "this is not part {} of the same model",
+                    at + 1
+                )));
             }
             add_tensors(&mut importer, &input, &part, &mut root)?;
             if at == 0 {
@@ -89,10 +112,17 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
             }
         }
         let expected = header.count("split.tensors.count").unwrap_or(root.len());
-        ensure!(root.len() == expected, Damaged, "the files hold {} tensors of {expected}", root.len());
+        ensure!(
+            root.len() == expected,
+            Damaged,
+            "the files hold {} tensors of {expected}",
+            root.len()
+        );
     }
     // The state is whole, whatever files it came from.
-    for (key, value) in header.metadata.into_entries().filter(|(key, _)| !key.to_string().starts_with("split.")) {
+    for (key, value) in
+        header.metadata.into_entries().filter(|(key, _)| !key.to_string().starts_with("split."))
+    {
         root.insert(key, value)?;
     }
     Ok(importer.finish(root))

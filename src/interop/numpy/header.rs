@@ -90,7 +90,9 @@ pub(super) fn parse(literal: &[u8]) -> Result<Header> {
     let (elements, is_big_endian) = match between("descr", '\'', '\'')? {
         "|O" | "|O4" | "|O8" => (Elements::Objects, false),
         "<V2" | "|V2" => (Elements::Void, false),
-        other => parse_descriptor(other).map(|(dtype, is_big)| (Elements::Numbers(dtype), is_big))?,
+        other => {
+            parse_descriptor(other).map(|(dtype, is_big)| (Elements::Numbers(dtype), is_big))?
+        }
     };
     let is_column_major = match after("fortran_order")? {
         rest if rest.starts_with("True") => true,

@@ -81,16 +81,23 @@ fn from_column_major(data: Data, form: &Form) -> Result<Data> {
 fn header(head: impl Fn(usize) -> Result<Vec<u8>>) -> Result<(Header, usize)> {
     let literal = header::literal_range(&head(header::PREAMBLE_BYTES)?)?;
     let head = head(literal.end)?;
-    let text = head.get(literal.clone()).ok_or_else(|| err!(Truncated, "the .npy header is cut short"))?;
+    let text =
+        head.get(literal.clone()).ok_or_else(|| err!(Truncated, "the .npy header is cut short"))?;
     Ok((header::parse(text)?, literal.end))
 }
 
 /// One array, from its header and a way to get what follows that.
-fn array(importer: &mut Importer<'_>, header: &Header, rest: impl FnOnce(&Form) -> Result<Data>) -> Result<Array> {
+fn array(
+    importer: &mut Importer<'_>,
+    header: &Header,
+    rest: impl FnOnce(&Form) -> Result<Data>,
+) -> Result<Array> {
     let dtype = match header.elements {
         Elements::Numbers(dtype) => dtype,
         Elements::Void => {
-            importer.warn("elements of two bytes with no type are read as bf16, which NumPy saves so".into());
+            importer.warn(
+                "elements of two bytes with no type are read as bf16, which NumPy saves so".into(),
+            );
             DType::BF16
         }
         Elements::Objects => return Err(err!(Unsupported, "it is an array of objects")),
@@ -102,9 +109,17 @@ fn array(importer: &mut Importer<'_>, header: &Header, rest: impl FnOnce(&Form) 
     Ok(Array { form, data, is_column_major: header.is_column_major })
 }
 
-fn objects(importer: &mut Importer<'_>, file: &Input, header: &Header, start: usize) -> Result<Value> {
+fn objects(
+    importer: &mut Importer<'_>,
+    file: &Input,
+    header: &Header,
+    start: usize,
+) -> Result<Value> {
     if header.dims.len() > 1 {
-        importer.warn(format!("an array of objects of the shape {:?} is read as one list", header.dims));
+        importer.warn(format!(
+            "an array of objects of the shape {:?} is read as one list",
+            header.dims
+        ));
     }
     let pickled = file.window(start, file.len().saturating_sub(start))?;
     super::pytorch::plain::objects(&pickled, importer, header.dims.is_empty())
@@ -190,7 +205,8 @@ fn sparse(
         found.transpose().map(|array| array.map(|array| (array.form.dtype, array.data)))
     };
     let row_pointers = part("indptr")?;
-    let mut required = |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
+    let mut required =
+        |name| part(name)?.ok_or_else(|| err!(Damaged, "a sparse array has no {name}"));
     let (dtype, values) = required("data")?;
     let (shape_type, shape) = required("shape")?;
     let indices = required("indices")?;

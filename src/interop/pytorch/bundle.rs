@@ -35,7 +35,8 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
             root.insert(key, importer.adopt(&name, imported))?;
         } else if name == "data" || name.ends_with(".json") {
             importer.expand(entry.len)?;
-            match json::parse(&entry.read(&importer.limits).map_err(|error| error.context(&name))?) {
+            match json::parse(&entry.read(&importer.limits).map_err(|error| error.context(&name))?)
+            {
                 Ok(value) => root.insert(name.trim_end_matches(".json"), value)?,
                 Err(_) => unread.push(name),
             }
@@ -44,7 +45,10 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
         }
     }
     if !unread.is_empty() {
-        importer.warn(format!("these entries are not read: {}", crate::base::listing::some_of(&unread)));
+        importer.warn(format!(
+            "these entries are not read: {}",
+            crate::base::listing::some_of(&unread)
+        ));
     }
     let imported = Imported { has_checksums, ..importer.finish(root) };
     check_limits(&imported.state, &opening.settings.limits).map(|()| imported)

@@ -26,7 +26,8 @@ fn is_old_state_dict(name: &str) -> bool {
 
 fn is_own(probe: &Probe<'_>) -> Result<bool> {
     let names = probe.zip_names()?.unwrap_or_default();
-    Ok(folder_of(LANDMARK, names.iter()).is_some() || names.iter().any(|name| is_old_state_dict(name)))
+    Ok(folder_of(LANDMARK, names.iter()).is_some()
+        || names.iter().any(|name| is_old_state_dict(name)))
 }
 
 #[derive(Deserialize)]
@@ -67,18 +68,31 @@ fn dtype(number: u32) -> Result<DType> {
     }
 }
 
-fn saved(opening: &Opening<'_>, importer: &mut Importer<'_>, name: &str, entry: &Entry) -> Result<Value> {
-    let imported = read_other(opening, &entry.open(importer)?).map_err(|error| error.context(name))?;
+fn saved(
+    opening: &Opening<'_>,
+    importer: &mut Importer<'_>,
+    name: &str,
+    entry: &Entry,
+) -> Result<Value> {
+    let imported =
+        read_other(opening, &entry.open(importer)?).map_err(|error| error.context(name))?;
     Ok(importer.adopt(name, imported).into())
 }
 
 /// The tensors of each model, from the folder of the weights or that of the constants.
-fn models(opening: &Opening<'_>, importer: &mut Importer<'_>, archive: &Archive, kind: &str) -> Result<Map> {
+fn models(
+    opening: &Opening<'_>,
+    importer: &mut Importer<'_>,
+    archive: &Archive,
+    kind: &str,
+) -> Result<Map> {
     let folder = format!("data/{kind}");
     let mut views = archive.storages(&folder, &importer.limits)?;
     let mut models = Map::new();
     for (path, entry) in &archive.entries {
-        let Some(file) = path.strip_prefix(&folder).and_then(|rest| rest.strip_prefix('/')) else { continue };
+        let Some(file) = path.strip_prefix(&folder).and_then(|rest| rest.strip_prefix('/')) else {
+            continue;
+        };
         // Torch 2.8.
         if let Some(model) = file.strip_suffix(".pt") {
             models.insert(model, saved(opening, importer, path, entry)?)?;
@@ -90,12 +104,22 @@ fn models(opening: &Opening<'_>, importer: &mut Importer<'_>, archive: &Archive,
         for (name, Payload { path_name, use_pickle, tensor_meta }) in config {
             let value = || match tensor_meta {
                 None => Ok(importer.unreadable(&name, "it is an object, and no tensor")),
-                Some(_) if use_pickle => {
-                    saved(opening, importer, &path_name, archive.entry(&format!("{folder}/{path_name}"))?)
-                }
+                Some(_) if use_pickle => saved(
+                    opening,
+                    importer,
+                    &path_name,
+                    archive.entry(&format!("{folder}/{path_name}"))?,
+                ),
                 Some(Layout { dtype: number, sizes, strides, storage_offset }) => {
-                    ensure!(sizes.len() == strides.len(), Damaged, "its strides do not fit its shape");
-                    let axes = sizes.iter().zip(&strides).map(|(size, stride)| (size.as_int, stride.as_int));
+                    ensure!(
+                        sizes.len() == strides.len(),
+                        Damaged,
+                        "its strides do not fit its shape"
+                    );
+                    let axes = sizes
+                        .iter()
+                        .zip(&strides)
+                        .map(|(size, stride)| (size.as_int, stride.as_int));
                     let view = View {
                         key: path_name,
                         dtype: dtype(number)?,
@@ -124,20 +148,28 @@ fn unwrapped(models: Map) -> Value {
 fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let verify = opening.settings.verify;
-    let (weights, constants, has_checksums) = if archive::names(opening.input)?.iter().any(|name| is_old_state_dict(name)) {
-        let entries = archive::entries(&mut importer, verify)?;
-        let mut part = |stem: &str| match entries.iter().find(|(name, entry)| name.starts_with(stem) && entry.len > 0) {
-            Some((name, entry)) => saved(opening, &mut importer, name, entry),
-            None => Ok(Map::new().into()),
+    let (weights, constants, has_checksums) =
+        if archive::names(opening.input)?.iter().any(|name| is_old_state_dict(name)) {
+            let entries = archive::entries(&mut importer, verify)?;
+            let mut part = |stem: &str| match entries
+                .iter()
+                .find(|(name, entry)| name.starts_with(stem) && entry.len > 0)
+            {
+                Some((name, entry)) => saved(opening, &mut importer, name, entry),
+                None => Ok(Map::new().into()),
+            };
+            (part("serialized_state_dict.")?, part("serialized_constants.")?, true)
+        } else {
+            let archive = Archive::open(&mut importer, verify, LANDMARK)?;
+            let weights = models(opening, &mut importer, &archive, "weights")?;
+            ensure!(
+                !weights.is_empty(),
+                Unsupported,
+                "the archive holds compiled code, and no exported program's weights"
+            );
+            let constants = models(opening, &mut importer, &archive, "constants")?;
+            (unwrapped(weights), unwrapped(constants), archive.has_checksums)
         };
-        (part("serialized_state_dict.")?, part("serialized_constants.")?, true)
-    } else {
-        let archive = Archive::open(&mut importer, verify, LANDMARK)?;
-        let weights = models(opening, &mut importer, &archive, "weights")?;
-        ensure!(!weights.is_empty(), Unsupported, "the archive holds compiled code, and no exported program's weights");
-        let constants = models(opening, &mut importer, &archive, "constants")?;
-        (unwrapped(weights), unwrapped(constants), archive.has_checksums)
-    };
     let constants = State::from_root(constants);
     let names: Vec<_> = constants.blobs().into_iter().map(|(name, _)| name).collect();
     importer.warn_of_unlisted("the program's constants", &names);

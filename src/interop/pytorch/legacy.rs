@@ -24,7 +24,6 @@ pub(super) fn is_legacy(head: &[u8]) -> bool {
             .any(|&at| head.get(at..).is_some_and(|rest| rest.starts_with(LEGACY_MAGIC)))
 }
 
-
 pub(super) fn read(importer: &mut Importer<'_>) -> Result<Contents> {
     let (pickle, storages) = parts(importer.input, importer)?;
     // These files are little-endian, whatever machine wrote them.

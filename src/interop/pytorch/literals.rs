@@ -8,7 +8,9 @@ pub(super) fn parse(opcode: u8, line: &[u8]) -> Option<Object> {
     Some(match (opcode, line) {
         (INT, b"00" | b"01") => Object::Bool(line == b"01"),
         (FLOAT, _) => Object::Float(text()?.parse().ok()?),
-        (STRING, [b'\'' | b'"', inside @ .., b'\'' | b'"']) => LongKind::OldStr.object(string(inside)?),
+        (STRING, [b'\'' | b'"', inside @ .., b'\'' | b'"']) => {
+            LongKind::OldStr.object(string(inside)?)
+        }
         (STRING, _) => return None,
         (UNICODE, _) => Object::Str(unicode(line)?),
         _ => Object::Int(text()?.trim_end_matches('L').parse::<i128>().ok()?.into()),

@@ -39,7 +39,8 @@ pub(super) const HANDLER: Handler = Handler::of_trees(KnownBy::Contents(is_own),
 
 fn is_own(probe: &Probe<'_>) -> Result<bool> {
     Ok(is_legacy(&probe.head)
-        || probe.zip_names()?.is_some_and(|names| top_folder(names.iter()).is_some()) && !script::is_own(probe)?)
+        || probe.zip_names()?.is_some_and(|names| top_folder(names.iter()).is_some())
+            && !script::is_own(probe)?)
 }
 
 struct Contents {
@@ -88,7 +89,8 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut imported = read_saved(opening)?;
     // One with several tensors is refused as an archive. This catches a part with a single one.
     if opening.input.path().extension().is_some_and(|extension| extension == "distcp") {
-        let warning = "this is one part of a distributed checkpoint; open its folder to read the others";
+        let warning =
+            "this is one part of a distributed checkpoint; open its folder to read the others";
         imported.warnings.insert(0, warning.into());
     }
     Ok(imported)
@@ -96,7 +98,8 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
 
 fn read_saved(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
-    Contents::of_torch_save(&mut importer, opening.settings.verify)?.import(importer, Modules::AsStateDicts)
+    Contents::of_torch_save(&mut importer, opening.settings.verify)?
+        .import(importer, Modules::AsStateDicts)
 }
 
 /// Reads what `torch.save` wrote inside or beside the file that is being opened.

@@ -68,7 +68,8 @@ impl Pickle {
 
     /// An entry or an attribute that is there, and is not `None`.
     pub fn get(&self, id: Id, name: &str) -> Option<Id> {
-        let is_named = |[key, _]: &&[Id; 2]| matches!(&self.objects[*key], Object::Str(key) if key == name);
+        let is_named =
+            |[key, _]: &&[Id; 2]| matches!(&self.objects[*key], Object::Str(key) if key == name);
         let [_, value] = *self.pairs(id).iter().find(is_named)?;
         (!matches!(self.objects[value], Object::None)).then_some(value)
     }

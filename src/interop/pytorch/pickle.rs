@@ -161,7 +161,9 @@ impl Machine<'_, '_> {
             EMPTY_LIST => Object::List(Vec::new()),
             LIST => Object::List(self.pop_to_mark()?),
             EMPTY_DICT => Object::Dict(Vec::new()),
-            DICT => Object::Dict(Some(self.pop_to_mark()?).filter(|all| all.len() % 2 == 0).ok_or_else(malformed)?),
+            DICT => Object::Dict(
+                Some(self.pop_to_mark()?).filter(|all| all.len() % 2 == 0).ok_or_else(malformed)?,
+            ),
             EMPTY_SET => Object::Set(Vec::new()),
             FROZENSET => Object::FrozenSet(self.pop_to_mark()?),
             GLOBAL => Object::Global(format!("{}.{}", self.line()?, self.line()?)),
@@ -343,4 +345,3 @@ impl Machine<'_, '_> {
         self.pop_many(count)
     }
 }
-

@@ -15,9 +15,8 @@ pub(in crate::interop) const HANDLER: Handler = Handler::of_trees(KnownBy::Conte
 
 fn is_own(Probe { head, .. }: &Probe<'_>) -> Result<bool> {
     /// The first two protocols have no magic. These are how they start a dict, a list or an object.
-    const OLD_STARTS: [&[u8]; 8] = [
-        b"(dp", b"(lp", b"}q", b"]q", b"ccopy_reg\n", b"ccollections\n", b"cnumpy.", b"(cnumpy.",
-    ];
+    const OLD_STARTS: [&[u8]; 8] =
+        [b"(dp", b"(lp", b"}q", b"]q", b"ccopy_reg\n", b"ccollections\n", b"cnumpy.", b"(cnumpy."];
     Ok(matches!(head[..], [opcodes::PROTO, 2..=5, ..])
         || OLD_STARTS.iter().any(|start| head.starts_with(start)))
 }
@@ -43,7 +42,11 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
 }
 
 /// What follows the header of a `.npy` file of objects: the one object, or a list of them all.
-pub(in crate::interop) fn objects(input: &Input, importer: &mut Importer<'_>, is_one: bool) -> Result<Value> {
+pub(in crate::interop) fn objects(
+    input: &Input,
+    importer: &mut Importer<'_>,
+    is_one: bool,
+) -> Result<Value> {
     let contents = unpickle(input, importer)?;
     let pickle = &contents.pickle;
     let state = pickle.call(pickle.root).and_then(|(.., call)| pickle.sequence(call.state?).ok());

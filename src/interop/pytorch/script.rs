@@ -16,7 +16,8 @@ pub(in crate::interop) const HANDLER: Handler = Handler::of_trees(KnownBy::Conte
 
 pub(super) fn is_own(probe: &Probe<'_>) -> Result<bool> {
     let names = probe.zip_names()?.unwrap_or_default();
-    Ok(top_folder(names.iter()).is_some_and(|folder| names.contains(&format!("{folder}constants.pkl"))))
+    Ok(top_folder(names.iter())
+        .is_some_and(|folder| names.contains(&format!("{folder}constants.pkl"))))
 }
 
 /// For each class of module, the names of its parameters and then of its buffers.
@@ -26,14 +27,23 @@ fn declared_weights(archive: &Archive, limits: &Limits) -> Result<Weights> {
     let mut classes = Weights::new();
     let mut total = 0usize;
     for (name, entry) in &archive.entries {
-        let Some(path) = name.strip_prefix("code/").and_then(|name| name.strip_suffix(".py")) else { continue };
+        let Some(path) = name.strip_prefix("code/").and_then(|name| name.strip_suffix(".py"))
+        else {
+            continue;
+        };
         total = total.saturating_add(entry.len);
         limits.check_index_bytes(total)?;
         let mut class = String::new();
         for line in String::from_utf8_lossy(&archive.read(name, limits)?).lines() {
             if let Some(rest) = line.strip_prefix("class ") {
-                class = format!("{}.{}", path.replace('/', "."), rest.split(['(', ':']).next().unwrap_or(""));
-            } else if line.starts_with("  __parameters__ = [") || line.starts_with("  __buffers__ = [") {
+                class = format!(
+                    "{}.{}",
+                    path.replace('/', "."),
+                    rest.split(['(', ':']).next().unwrap_or("")
+                );
+            } else if line.starts_with("  __parameters__ = [")
+                || line.starts_with("  __buffers__ = [")
+            {
                 let names = line.split('"').skip(1).step_by(2).map(str::to_owned);
                 classes.entry(class.clone()).or_default().extend(names);
             }
@@ -51,13 +61,17 @@ struct Gathered {
 impl Gathered {
     fn add(&mut self, classes: &Weights, name: &str, value: &Value) -> Result<()> {
         let class = match value {
-            Value::Tagged(tag, _) => tag.strip_prefix("pickle:").filter(|class| class.starts_with("__torch__.")),
+            Value::Tagged(tag, _) => {
+                tag.strip_prefix("pickle:").filter(|class| class.starts_with("__torch__."))
+            }
             _ => None,
         };
         let blobs = || State::from_root(Map::from_iter([(name, value.clone())]));
         match (class, value.untagged()) {
             (Some(class), Value::Map(attributes)) if classes.contains_key(class) => {
-                let joined = |key: &dyn std::fmt::Display| format!("{name}{}{key}", if name.is_empty() { "" } else { "." });
+                let joined = |key: &dyn std::fmt::Display| {
+                    format!("{name}{}{key}", if name.is_empty() { "" } else { "." })
+                };
                 let mut rest = attributes.clone();
                 for key in &classes[class] {
                     if let Some(weight) = rest.remove(key).filter(|weight| *weight != Value::Null) {
@@ -67,7 +81,9 @@ impl Gathered {
                 rest.iter().try_for_each(|(key, child)| self.add(classes, &joined(key), child))?;
             }
             // A quantized layer packs its weights in a way of its own.
-            (Some(_), _) if !blobs().blobs().is_empty() => self.state_dict.insert(name, value.clone())?,
+            (Some(_), _) if !blobs().blobs().is_empty() => {
+                self.state_dict.insert(name, value.clone())?
+            }
             _ => self.others.extend(blobs().blobs().into_iter().map(|(name, _)| name)),
         }
         Ok(())
@@ -86,12 +102,18 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let module = tree(archive.unpickle("data", &limits)?)?;
     let constants = tree(archive.unpickle("constants", &limits)?)?;
     // Each class of the archive's own was warned of as unknown.
-    importer.warnings.retain(|warning| warnings.contains(warning) || !warning.starts_with("__torch__."));
+    importer
+        .warnings
+        .retain(|warning| warnings.contains(warning) || !warning.starts_with("__torch__."));
 
     let mut gathered = Gathered::default();
     gathered.add(&declared_weights(&archive, &limits)?, "", &module)?;
     let Gathered { mut state_dict, mut others } = gathered;
-    let mut unlisted = if let Value::Map(attributes) = module.untagged() { attributes.clone() } else { Map::new() };
+    let mut unlisted = if let Value::Map(attributes) = module.untagged() {
+        attributes.clone()
+    } else {
+        Map::new()
+    };
     // Freezing turns the weights into constants, which have only the names that the code uses.
     let is_frozen = state_dict.is_empty();
     if let Value::List(constants) = constants.untagged() {
@@ -106,6 +128,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
         }
     }
     importer.warn_of_unlisted("not in the module's state_dict", &others);
-    let state = State::from_root(Value::tagged(tags::ORDERED_DICT, state_dict)).with_unlisted(unlisted.into());
+    let state = State::from_root(Value::tagged(tags::ORDERED_DICT, state_dict))
+        .with_unlisted(unlisted.into());
     Ok(Imported { has_checksums: archive.has_checksums, ..importer.finish_with(state) })
 }

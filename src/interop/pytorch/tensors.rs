@@ -100,7 +100,8 @@ impl<'p> Tensors<'p> {
     /// A storage that is a value in its own right.
     pub fn storage(&mut self, importer: &mut Importer<'_>, name: &str, id: Id) -> Result<LazyBlob> {
         let StorageId { key, dtype, count, .. } = StorageId::parse(self.pickle, id)?;
-        let view = View { key: key.into(), dtype, offset: 0, axes: vec![(count, 1)], signs: [false; 2] };
+        let view =
+            View { key: key.into(), dtype, offset: 0, axes: vec![(count, 1)], signs: [false; 2] };
         self.views.blob(importer, name, view)
     }
 
@@ -112,7 +113,8 @@ impl<'p> Tensors<'p> {
         };
         let key = format!("inline {bytes}");
         if !self.inline.contains_key(&bytes) {
-            let file = self.pickle.bytes(bytes).ok_or_else(|| err!(Damaged, "a tensor has no storage"))?;
+            let file =
+                self.pickle.bytes(bytes).ok_or_else(|| err!(Damaged, "a tensor has no storage"))?;
             let (dtype, data) = super::legacy::lone_storage(&file, importer)?;
             self.views.add_storage(&key, data);
             self.inline.insert(bytes, dtype);

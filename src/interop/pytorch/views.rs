@@ -76,4 +76,3 @@ impl Views {
         Ok(laid_out(blob, &strides))
     }
 }
-

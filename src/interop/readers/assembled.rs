@@ -69,7 +69,8 @@ impl Reader for Joined {
     fn read_at(&self, mut offset: usize, mut to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         while !to.is_empty() {
             let (end, part) = &self.0[self.0.partition_point(|(end, _)| *end <= offset)];
-            let run = to.split_off_mut(..to.len().min(end - offset)).expect("it is within the rest");
+            let run =
+                to.split_off_mut(..to.len().min(end - offset)).expect("it is within the rest");
             part.reader.check_whole()?;
             part.reader.read_at(part.len - (end - offset), run, scratch)?;
             offset += run.len();
@@ -89,7 +90,8 @@ impl Reader for Striped {
         while !to.is_empty() {
             let rank = &self.ranks[offset / self.each].reader;
             let start = offset % self.each;
-            let run = to.split_off_mut(..to.len().min(self.each - start)).expect("it is within the rest");
+            let run =
+                to.split_off_mut(..to.len().min(self.each - start)).expect("it is within the rest");
             rank.check_whole()?;
             rank.read_at(self.offset + start, run, scratch)?;
             offset += run.len();
@@ -126,7 +128,8 @@ impl Reader for Tiled {
                 let mut inner = wanted.start;
                 while inner < wanted.end {
                     let count = (run - inner % run).min(wanted.end - inner);
-                    let row = &values[dtype.bytes_for(inner)? - from..][..dtype.bytes_for(count)?];
+                    let row =
+                        &values[dtype.bytes_for(inner)? - from..][..dtype.bytes_for(count)?];
                     to[place(inner)?..][..row.len()].copy_from_slice(row);
                     inner += count;
                 }

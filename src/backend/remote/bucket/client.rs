@@ -52,7 +52,8 @@ impl<T> Reply<T> {
 impl Client {
     fn for_uploads(&self) -> &Store {
         // The same settings have given `store`, so this fails only for a passing reason.
-        self.for_uploads.get_or_init(|| (self.connect_for_uploads)().unwrap_or_else(|_| self.store.clone()))
+        self.for_uploads
+            .get_or_init(|| (self.connect_for_uploads)().unwrap_or_else(|_| self.store.clone()))
     }
 
     /// Starts a request that is safe to repeat, and that sends about this many bytes.
@@ -88,7 +89,9 @@ impl Bucket {
         }
         let (store, connect_for_uploads) = self.connect()?;
         let client = Client {
-            store, for_uploads: OnceLock::new(), connect_for_uploads,
+            store,
+            for_uploads: OnceLock::new(),
+            connect_for_uploads,
             retries: Retries::new(
                 self.variable("MAX_ATTEMPTS").and_then(|count| count.parse().ok()),
             ),
@@ -106,8 +109,10 @@ impl Bucket {
         use object_store::Error::*;
         let mut text = error.to_string();
         // A server may echo a request's headers in its complaint.
-        let is_secret =
-            |key: &str| ["SECRET", "TOKEN", "_KEY"].iter().any(|word| key.contains(word)) && !key.ends_with("_ID");
+        let is_secret = |key: &str| {
+            ["SECRET", "TOKEN", "_KEY"].iter().any(|word| key.contains(word))
+                && !key.ends_with("_ID")
+        };
         for (_, secret) in self.variables.iter().filter(|(key, _)| is_secret(key)) {
             text = text.replace(secret, "(hidden)");
         }

@@ -45,7 +45,8 @@ impl Prefix {
         ensure!(
             is_name,
             InvalidInput,
-            "the address is {}://bucket/prefix, with no credentials in it", service.scheme()
+            "the address is {}://bucket/prefix, with no credentials in it",
+            service.scheme()
         );
         Ok(Self {
             bucket: Arc::new(Bucket::new(service, bucket)),
@@ -177,7 +178,8 @@ impl Directory for Prefix {
     fn locate(&self, name: &Path) -> PathBuf {
         let parts = [&self.bucket.name, &self.prefix, &*name.to_string_lossy()].map(str::to_owned);
         format!(
-            "{}://{}", self.bucket.service.scheme(),
+            "{}://{}",
+            self.bucket.service.scheme(),
             parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
         )
         .into()
@@ -202,16 +204,19 @@ impl Directory for Prefix {
     }
 
     fn list(&self) -> Result<Vec<String>> {
-        let found = self
-            .object("")?
-            .request("list", |store, key| async move { store.list_with_delimiter(Some(&key)).await })?;
+        let found = self.object("")?.request("list", |store, key| async move {
+            store.list_with_delimiter(Some(&key)).await
+        })?;
         let keys =
             found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
         Ok(keys.filter_map(|key| key.filename().map(str::to_owned)).collect())
     }
 
     fn remove(&self, name: &str) -> Result<()> {
-        match self.object(name)?.request("remove", |store, key| async move { store.delete(&key).await }) {
+        match self
+            .object(name)?
+            .request("remove", |store, key| async move { store.delete(&key).await })
+        {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             other => other,
         }

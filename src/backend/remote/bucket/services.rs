@@ -52,7 +52,8 @@ impl Service {
 /// The three builders have the same methods, and no trait.
 macro_rules! connect {
     ($bucket:ident, $builder:ty, $named:ident) => {{
-        let mut builder = <$builder>::new().with_retry(RetryConfig { max_retries: 0, ..Default::default() });
+        let mut builder =
+            <$builder>::new().with_retry(RetryConfig { max_retries: 0, ..Default::default() });
         for (key, value) in $bucket.settings() {
             if let Ok(key) = key.parse() {
                 builder = builder.with_config(key, value);
@@ -105,8 +106,12 @@ impl Bucket {
             (key.contains("ENDPOINT") || key.ends_with("BASE_URL")) && value.starts_with("http://")
         });
         // The client's own 30 seconds are too few for a large part on a slow link.
-        let mut settings = vec![("timeout".into(), "30m"), ("allow_http".into(), if is_plain { "true" } else { "false" })];
-        for (key, value) in self.variables.iter().filter(|(key, _)| !key.ends_with("_READ_TIMEOUT")) {
+        let mut settings = vec![
+            ("timeout".into(), "30m"),
+            ("allow_http".into(), if is_plain { "true" } else { "false" }),
+        ];
+        for (key, value) in self.variables.iter().filter(|(key, _)| !key.ends_with("_READ_TIMEOUT"))
+        {
             let key = match &key[..] {
                 // The names that Azure's own tools use.
                 "AZURE_STORAGE_ACCOUNT" => "AZURE_STORAGE_ACCOUNT_NAME",

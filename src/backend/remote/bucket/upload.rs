@@ -7,8 +7,8 @@ use bytes::Bytes;
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::{Attribute, Attributes, GetOptions, MultipartId, ObjectStore, PutMode};
 
-use super::{Object, Service};
 use super::client::Reply;
+use super::{Object, Service};
 use crate::backend::Upload;
 use crate::base::error::{Result, ensure};
 use crate::base::hash::random_id;
@@ -74,7 +74,8 @@ impl ObjectUpload {
 
     fn begin(&self) -> Result<MultipartId> {
         // Azure takes no attributes here, and needs no mark: its last request can be repeated.
-        let mark = (self.object.bucket.service != Service::Azure).then(|| (MARK, self.mark.clone()));
+        let mark =
+            (self.object.bucket.service != Service::Azure).then(|| (MARK, self.mark.clone()));
         let attributes = Attributes::from_iter(mark);
         self.object.request("write", move |store, key| {
             let options = attributes.clone().into();

@@ -24,17 +24,25 @@ struct Version {
 
 /// Where in the file an answer's body starts, and the file's version.
 fn describe(answer: &Answer) -> Result<(usize, Version), Failure> {
-    let tag = answer.header("etag").or(answer.header("last-modified")).map(|tag| tag.trim_start_matches("W/").into());
+    let tag = answer
+        .header("etag")
+        .or(answer.header("last-modified"))
+        .map(|tag| tag.trim_start_matches("W/").into());
     if answer.status == 200 {
-        return Ok((0, Version { len: answer.header("content-length").and_then(|len| len.parse().ok()), tag }));
+        return Ok((
+            0,
+            Version { len: answer.header("content-length").and_then(|len| len.parse().ok()), tag },
+        ));
     }
     let parse = || {
-        let (range, len) = answer.header("content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+        let (range, len) =
+            answer.header("content-range")?.strip_prefix("bytes ")?.split_once('/')?;
         Some((range.split('-').next()?.parse().unwrap_or(usize::MAX), len.parse().ok()?))
     };
     let (start, len) = match parse() {
         None if answer.status == 416 => (usize::MAX, 0),
-        parsed => parsed.ok_or_else(|| err!(Io, "cannot read: the server does not say which bytes it sent"))?,
+        parsed => parsed
+            .ok_or_else(|| err!(Io, "cannot read: the server does not say which bytes it sent"))?,
     };
     Ok((start, Version { len: Some(len), tag }))
 }
@@ -70,10 +78,19 @@ pub(super) fn open(resource: Resource, note: impl FnOnce(&Answer)) -> Result<Inp
     if let Some(len) = opened.version.len.filter(|_| answer.status != 200) {
         let mut head = Vec::new();
         let is_head = describe(&answer).is_ok_and(|(start, _)| start == 0);
-        while is_head && head.len() <= BLOCK && let Ok(Some(bytes)) = answer.next() {
+        while is_head
+            && head.len() <= BLOCK
+            && let Ok(Some(bytes)) = answer.next()
+        {
             head.extend(bytes);
         }
-        let file = Ranged { opened, len, url: answer.url.into(), block: Mutex::new((0, head.clone())), head };
+        let file = Ranged {
+            opened,
+            len,
+            url: answer.url.into(),
+            block: Mutex::new((0, head.clone())),
+            head,
+        };
         return Ok(Input::new(Box::new(file), len, path));
     }
     let mut copy = Download::new(Some(answer)).map_err(|error| error.in_file(&path))?;
@@ -112,9 +129,13 @@ impl Ranged {
     fn fetch(&self, mut offset: usize, mut to: &mut [u8]) -> Result<()> {
         self.opened.resource.retrying(|has_advanced| {
             let (start, mut answer) = self.get(offset..offset + to.len())?;
-            let mut unwanted = offset.checked_sub(start).ok_or_else(|| err!(Io, "cannot read: the server sent other bytes than were asked for"))?;
+            let mut unwanted = offset.checked_sub(start).ok_or_else(|| {
+                err!(Io, "cannot read: the server sent other bytes than were asked for")
+            })?;
             while !to.is_empty() {
-                let bytes = answer.next()?.ok_or_else(|| Failure::passing("the server's answer is cut short"))?;
+                let bytes = answer
+                    .next()?
+                    .ok_or_else(|| Failure::passing("the server's answer is cut short"))?;
                 let skipped = unwanted.min(bytes.len());
                 let written = to.write(&bytes[skipped..]).expect("a slice takes what fits");
                 unwanted -= skipped;
@@ -132,7 +153,10 @@ impl ReadFile for Ranged {
             let held = offset.checked_sub(start).and_then(|at| bytes.get(at..at + to.len()));
             held.map(|bytes| to.copy_from_slice(bytes)).is_some()
         };
-        if serve(0, &self.head) || { let (start, bytes) = &*lock(&self.block); serve(*start, bytes) } {
+        if serve(0, &self.head) || {
+            let (start, bytes) = &*lock(&self.block);
+            serve(*start, bytes)
+        } {
             return Ok(());
         }
         if to.len() > BLOCK / 2 {
@@ -164,7 +188,12 @@ struct Download {
 impl Download {
     fn new(answer: Option<Answer>) -> Result<Self> {
         let file = tempfile::tempfile().cannot("make a temporary copy")?;
-        Ok(Self { file, len: 0, body: answer.map(|answer| (answer, 0)), process: std::process::id() })
+        Ok(Self {
+            file,
+            len: 0,
+            body: answer.map(|answer| (answer, 0)),
+            process: std::process::id(),
+        })
     }
 
     fn extend_to(&mut self, opened: &Opened, end: usize) -> Result<()> {
@@ -175,11 +204,18 @@ impl Download {
                     None => (opened.get(opened.resource.url.clone(), None)?.1, 0),
                 };
                 let Some(bytes) = answer.next()? else {
-                    return if end == usize::MAX { Ok(()) } else { Err(Failure::passing("the server's answer is cut short")) };
+                    return if end == usize::MAX {
+                        Ok(())
+                    } else {
+                        Err(Failure::passing("the server's answer is cut short"))
+                    };
                 };
                 let new = &bytes[(self.len - taken).min(bytes.len())..];
                 let at = SeekFrom::Start(self.len as u64);
-                self.file.seek(at).and_then(|_| self.file.write_all(new)).cannot("write a temporary copy")?;
+                self.file
+                    .seek(at)
+                    .and_then(|_| self.file.write_all(new))
+                    .cannot("write a temporary copy")?;
                 self.len += new.len();
                 self.body = Some((answer, taken + bytes.len()));
                 *has_advanced |= !new.is_empty();

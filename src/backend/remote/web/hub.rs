@@ -56,7 +56,8 @@ fn is_commit(text: &str) -> bool {
 
 /// The revision and the path after it. Only the Hub's own kinds of reference keep their slashes.
 fn split_revision(text: &str) -> (String, &str) {
-    let parts = if text.starts_with("refs/pr/") || text.starts_with("refs/convert/") { 3 } else { 1 };
+    let parts =
+        if text.starts_with("refs/pr/") || text.starts_with("refs/convert/") { 3 } else { 1 };
     let end = text.match_indices('/').nth(parts - 1).map_or(text.len(), |(at, _)| at);
     (percent_decode_str(&text[..end]).decode_utf8_lossy().into(), &text[end..])
 }
@@ -70,7 +71,8 @@ impl Folder {
         let (owner, rest) = rest.split_once('/').unwrap_or((rest, ""));
         let (name, rest) = rest.split_at(rest.find(['/', '@']).unwrap_or(rest.len()));
         let (revision, path) = rest.strip_prefix('@').map_or(("main".into(), rest), split_revision);
-        let is_word = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        let is_word =
+            |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         let is_name = |word: &str| is_word(word) && !word.trim_matches('.').is_empty();
         ensure!(
             is_name(owner) && is_name(name) && backend::confined(&revision).is_ok(),
@@ -80,13 +82,22 @@ impl Folder {
 
         let set: HashMap<_, _> = variables().collect();
         let user = std::env::home_dir().unwrap_or_default();
-        let folder = |key: &str| set.get(key).map(|path| path.strip_prefix("~/").map_or(path.into(), |rest| user.join(rest)));
+        let folder = |key: &str| {
+            set.get(key)
+                .map(|path| path.strip_prefix("~/").map_or(path.into(), |rest| user.join(rest)))
+        };
         let is_on = |key: &str| set.get(key).is_some_and(|value| is_yes(value));
         let caches = folder("XDG_CACHE_HOME").unwrap_or_else(|| user.join(".cache"));
         let home = folder("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
-        let cache = folder("HF_HUB_CACHE").or(folder("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub"));
-        let saved_token = || std::fs::read_to_string(folder("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
-        let token = set.get("HF_TOKEN").or(set.get("HUGGING_FACE_HUB_TOKEN")).cloned().or_else(saved_token);
+        let cache = folder("HF_HUB_CACHE")
+            .or(folder("HUGGINGFACE_HUB_CACHE"))
+            .unwrap_or_else(|| home.join("hub"));
+        let saved_token = || {
+            std::fs::read_to_string(folder("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token")))
+                .ok()
+        };
+        let token =
+            set.get("HF_TOKEN").or(set.get("HUGGING_FACE_HUB_TOKEN")).cloned().or_else(saved_token);
         let endpoint = set.get("HF_ENDPOINT").map_or("https://huggingface.co", |endpoint| endpoint);
         let repository = Repository {
             address: format!("hf://{}", &address[..address.len() - path.len()]),
@@ -94,7 +105,8 @@ impl Folder {
             name: format!("{owner}/{name}"),
             commit: if is_commit(&revision) { revision.clone().into() } else { OnceLock::new() },
             revision,
-            endpoint: Url::parse(endpoint).map_err(|cause| err!(InvalidInput, "HF_ENDPOINT is no address: {cause}"))?,
+            endpoint: Url::parse(endpoint)
+                .map_err(|cause| err!(InvalidInput, "HF_ENDPOINT is no address: {cause}"))?,
             token: token
                 .map(|token| token.trim().to_owned())
                 .filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
@@ -102,7 +114,11 @@ impl Folder {
             is_offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
             files: OnceLock::new(),
         };
-        let prefix = path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
+        let prefix = path
+            .split('/')
+            .filter(|part| !part.is_empty())
+            .map(|part| format!("{part}/"))
+            .collect();
         Ok(Self { repository: repository.into(), prefix })
     }
 }
@@ -143,19 +159,27 @@ impl Repository {
 
     fn files(&self) -> Result<&[String]> {
         if self.files.get().is_none() {
-            let resource = self.resource(&format!("api/{}/{}/revision", self.kind, self.name), "", (&self.address).into());
+            let resource = self.resource(
+                &format!("api/{}/{}/revision", self.kind, self.name),
+                "",
+                (&self.address).into(),
+            );
             let json = resource.retrying(|_| {
                 let mut answer = resource.get(resource.url.clone(), None)?;
                 let mut json = Vec::new();
-                while json.len() < LONGEST_LISTING && let Some(bytes) = answer.next()? {
+                while json.len() < LONGEST_LISTING
+                    && let Some(bytes) = answer.next()?
+                {
                     json.extend(bytes);
                 }
                 Ok(json)
             })?;
-            let Listing { sha, siblings } = serde_json::from_slice(&json)
-                .map_err(|cause| err!(Io, "the Hub's list of files is not valid: {cause}").in_file(&self.address))?;
+            let Listing { sha, siblings } = serde_json::from_slice(&json).map_err(|cause| {
+                err!(Io, "the Hub's list of files is not valid: {cause}").in_file(&self.address)
+            })?;
             self.pin(sha.as_ref());
-            self.files.get_or_init(|| siblings.into_iter().map(|sibling| sibling.rfilename).collect());
+            self.files
+                .get_or_init(|| siblings.into_iter().map(|sibling| sibling.rfilename).collect());
         }
         Ok(self.files.get().expect("it was set"))
     }
@@ -168,7 +192,9 @@ fn is_unreachable(error: &Error) -> bool {
 
 impl Readable for Folder {
     fn locate(&self, name: &Path) -> PathBuf {
-        format!("{}/{}{}", self.repository.address, self.prefix, name.display()).trim_end_matches('/').into()
+        format!("{}/{}{}", self.repository.address, self.prefix, name.display())
+            .trim_end_matches('/')
+            .into()
     }
 
     fn open(&self, name: &Path) -> Result<Input> {
@@ -185,7 +211,8 @@ impl Readable for Folder {
             return Err(repository.not_cached().in_file(shown));
         }
         let kind = if repository.kind == "models" { "" } else { repository.kind };
-        let resource = repository.resource(&format!("{kind}/{}/resolve", repository.name), &path, shown);
+        let resource =
+            repository.resource(&format!("{kind}/{}/resolve", repository.name), &path, shown);
         let remote = file::open(resource, |answer| repository.pin(answer.commit.as_ref()));
         match &remote {
             Err(error) if is_unreachable(error) => repository.pin_from_cache(),
@@ -199,8 +226,14 @@ impl Readable for Folder {
         let repository = &self.repository;
         let failure = match (!repository.is_offline).then(|| repository.files()) {
             Some(Ok(files)) => {
-                let inside = files.iter().filter_map(|file| file.strip_prefix(&self.prefix)?.split('/').next());
-                return Ok(inside.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect());
+                let inside = files
+                    .iter()
+                    .filter_map(|file| file.strip_prefix(&self.prefix)?.split('/').next());
+                return Ok(inside
+                    .collect::<BTreeSet<_>>()
+                    .into_iter()
+                    .map(str::to_owned)
+                    .collect());
             }
             Some(Err(error)) if !is_unreachable(&error) => return Err(error),
             Some(Err(error)) => error,
@@ -208,10 +241,15 @@ impl Readable for Folder {
         };
         repository.pin_from_cache();
         let folder = repository.snapshot().map(|snapshot| snapshot.join(&self.prefix));
-        folder.and_then(|folder| backend::directory(&folder).and_then(|folder| folder.list()).ok()).ok_or(failure)
+        folder
+            .and_then(|folder| backend::directory(&folder).and_then(|folder| folder.list()).ok())
+            .ok_or(failure)
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Directory> {
-        Arc::new(ReadOnly(Self { repository: self.repository.clone(), prefix: format!("{}{name}/", self.prefix) }))
+        Arc::new(ReadOnly(Self {
+            repository: self.repository.clone(),
+            prefix: format!("{}{name}/", self.prefix),
+        }))
     }
 }

@@ -29,7 +29,8 @@ pub(super) fn hub_folder(address: &str) -> Result<Arc<dyn Directory>> {
 
 /// The folder of the file at an address, and its name there.
 pub(super) fn site(address: &str) -> Result<(Arc<dyn Directory>, PathBuf)> {
-    let url = Url::parse(address).map_err(|cause| err!(InvalidInput, "this is no web address: {cause}"))?;
+    let url = Url::parse(address)
+        .map_err(|cause| err!(InvalidInput, "this is no web address: {cause}"))?;
     let last = url.path().rsplit('/').next().unwrap_or("");
     let name = PathBuf::from(&*percent_decode_str(last).decode_utf8_lossy());
     Ok((Arc::new(ReadOnly(Site { url, name: name.clone() })), name))
@@ -66,7 +67,12 @@ impl Readable for Site {
     /// Without a password or a query, which may be secret.
     fn locate(&self, name: &Path) -> PathBuf {
         let url = self.url(name);
-        format!("{}{}", url.origin().ascii_serialization(), percent_decode_str(url.path()).decode_utf8_lossy()).into()
+        format!(
+            "{}{}",
+            url.origin().ascii_serialization(),
+            percent_decode_str(url.path()).decode_utf8_lossy()
+        )
+        .into()
     }
 
     fn open(&self, name: &Path) -> Result<Input> {
@@ -75,7 +81,8 @@ impl Readable for Site {
     }
 
     fn list(&self) -> Result<Vec<String>> {
-        Err(err!(Unsupported, "a web server cannot list a folder; name a file").in_file(self.locate("".as_ref())))
+        Err(err!(Unsupported, "a web server cannot list a folder; name a file")
+            .in_file(self.locate("".as_ref())))
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Directory> {
@@ -88,7 +95,8 @@ struct ReadOnly<T>(T);
 
 impl<T: Readable> ReadOnly<T> {
     fn refusal(&self) -> Error {
-        err!(Unsupported, "parablob only reads from such an address").in_file(self.0.locate("".as_ref()))
+        err!(Unsupported, "parablob only reads from such an address")
+            .in_file(self.0.locate("".as_ref()))
     }
 }
 

@@ -56,7 +56,8 @@ impl From<reqwest::Error> for Failure {
             false => MOST_RETRIES,
         };
         let error = error.without_url();
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        let causes =
+            std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
         Self::Passing(causes.last().expect("it is its own first").to_string(), retries)
     }
 }
@@ -106,7 +107,8 @@ impl Answer {
 
     /// The next bytes of the body, or `None` at its end.
     pub fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        let mut response = self.response.take().ok_or_else(|| Failure::passing("the connection was lost"))?;
+        let mut response =
+            self.response.take().ok_or_else(|| Failure::passing("the connection was lost"))?;
         let (bytes, response) = wait(async move { (response.chunk().await, response) })?;
         let bytes = bytes?;
         self.response = Some(response);
@@ -116,7 +118,10 @@ impl Answer {
 
 impl Resource {
     /// Repeats `attempt` after failures that may pass. One that made progress starts the count anew.
-    pub fn retrying<T>(&self, mut attempt: impl FnMut(&mut bool) -> Result<T, Failure>) -> Result<T> {
+    pub fn retrying<T>(
+        &self,
+        mut attempt: impl FnMut(&mut bool) -> Result<T, Failure>,
+    ) -> Result<T> {
         let mut retries = 0;
         loop {
             let mut has_advanced = false;
@@ -152,24 +157,40 @@ impl Resource {
             let response = wait(async move { request.send().await })??;
             commit = commit.or_else(|| header(&response, "x-repo-commit").map(str::to_owned));
             let status = response.status();
-            let refusal = |kind, hint: &str| Error::new(kind, format!("cannot open: the server answered {status}{hint}"));
+            let refusal = |kind, hint: &str| {
+                Error::new(kind, format!("cannot open: the server answered {status}{hint}"))
+            };
             match (status.as_u16(), header(&response, LOCATION.as_str())) {
                 (status @ (200 | 206 | 416), _) => {
-                    if header(&response, "content-encoding").is_some_and(|coding| coding != "identity") {
-                        return Err(err!(Unsupported, "the server sends the file only compressed; download it").into());
+                    if header(&response, "content-encoding")
+                        .is_some_and(|coding| coding != "identity")
+                    {
+                        return Err(err!(
+                            Unsupported,
+                            "the server sends the file only compressed; download it"
+                        )
+                        .into());
                     }
                     return Ok(Answer { response: Some(response), url, status, commit });
                 }
                 (300..400, Some(location)) => {
-                    let next = url.join(location).map_err(|_| refusal(ErrorKind::Io, ", with no valid address"))?;
+                    let next = url
+                        .join(location)
+                        .map_err(|_| refusal(ErrorKind::Io, ", with no valid address"))?;
                     if next.scheme() != "https" && next.scheme() != url.scheme() {
-                        return Err(refusal(ErrorKind::Io, ", with an address that is not https").into());
+                        return Err(
+                            refusal(ErrorKind::Io, ", with an address that is not https").into()
+                        );
                     }
                     url = next;
                 }
                 (404 | 410, _) => return Err(refusal(ErrorKind::NotFound, "").into()),
-                (401 | 403, _) => return Err(refusal(ErrorKind::Io, "; the file is private, or not there").into()),
-                (408 | 429 | 500 | 502.., _) => return Err(Failure::passing(&format!("the server answered {status}"))),
+                (401 | 403, _) => {
+                    return Err(refusal(ErrorKind::Io, "; the file is private, or not there").into());
+                }
+                (408 | 429 | 500 | 502.., _) => {
+                    return Err(Failure::passing(&format!("the server answered {status}")));
+                }
                 _ => return Err(refusal(ErrorKind::Io, "").into()),
             }
         }

@@ -68,7 +68,9 @@ impl Chunk {
     fn blob(&self) -> Result<LazyBlob> {
         let Self { part, place, .. } = self;
         let rest = part.input.window(place.offset, part.input.len() - place.offset)?;
-        if place.length == self.form.bytes && safetensors::is_file(&rest.read_vec(0, rest.len().min(16))?) {
+        if place.length == self.form.bytes
+            && safetensors::is_file(&rest.read_vec(0, rest.len().min(16))?)
+        {
             let open = || Ok(safetensors::read_file(&part.opening(&rest))?.state);
             return part.bare.get_or_init(open).as_ref().map_err(Clone::clone)?.get(&self.name);
         }
@@ -81,7 +83,13 @@ impl Chunk {
     fn open(&self) -> Result<Data> {
         let open = || {
             let blob = self.blob()?;
-            ensure!(blob.form == self.form, Damaged, "a chunk is {}, and .metadata says {}", blob.form, self.form);
+            ensure!(
+                blob.form == self.form,
+                Damaged,
+                "a chunk is {}, and .metadata says {}",
+                blob.form,
+                self.form
+            );
             Data::of(&blob)
         };
         open().map_err(|error| self.part.input.locate(error))

@@ -57,13 +57,18 @@ impl Item {
     pub fn merge(&mut self, other: Self) -> Result<bool> {
         match (&mut self.kind, other.kind) {
             (Kind::Object(_), Kind::Object(_)) => Ok(false),
-            (Kind::Tensor(ours), Kind::Tensor(theirs)) if (ours.dtype, &ours.dims) == (theirs.dtype, &theirs.dims) => {
+            (Kind::Tensor(ours), Kind::Tensor(theirs))
+                if (ours.dtype, &ours.dims) == (theirs.dtype, &theirs.dims) =>
+            {
                 let is_new = |new: &Chunk| ours.chunks.iter().all(|old| old.origin != new.origin);
                 let are_new = theirs.chunks.iter().all(is_new);
                 ours.chunks.extend(theirs.chunks);
                 Ok(are_new)
             }
-            _ => Err(err!(Damaged, "the ranks disagree on its type or its shape").in_blob(&self.name)),
+            _ => {
+                Err(err!(Damaged, "the ranks disagree on its type or its shape")
+                    .in_blob(&self.name))
+            }
         }
     }
 }
@@ -75,12 +80,18 @@ fn places<'p>(pickle: &'p Pickle, limits: &Limits) -> Result<Places<'p>> {
     let mut places = Places::new();
     let mut text = 0;
     for &[index, info] in pickle.pairs(pickle.field(pickle.root, "storage_data")?) {
-        let origin = pickle.get(index, "offset").map(|origin| pickle.sizes(origin, limits)).transpose()?;
-        let transforms = pickle.get(info, "transform_descriptors").map(|list| pickle.sequence(list)).transpose()?;
+        let origin =
+            pickle.get(index, "offset").map(|origin| pickle.sizes(origin, limits)).transpose()?;
+        let transforms = pickle
+            .get(info, "transform_descriptors")
+            .map(|list| pickle.sequence(list))
+            .transpose()?;
         let is_compressed = match *transforms.unwrap_or_default() {
             [] => false,
             [only] if pickle.text(only)? == "stream.zstd/1" => true,
-            [first, ..] => return Err(err!(Unsupported, "the extension {} is unknown", pickle.text(first)?)),
+            [first, ..] => {
+                return Err(err!(Unsupported, "the extension {} is unknown", pickle.text(first)?));
+            }
         };
         let name = pickle.text(pickle.field(index, "fqn")?)?;
         let file = pickle.text(pickle.field(info, "relative_path")?)?;
@@ -118,9 +129,12 @@ impl<'p> Table<'p> {
     fn tensor(&mut self, name: &'p str, id: Id) -> Result<Tensor> {
         let Self { pickle, limits, .. } = *self;
         let properties = pickle.field(id, "properties")?;
-        let state = pickle.call(properties).and_then(|(.., call)| pickle.sequence(call.state?).ok());
+        let state =
+            pickle.call(properties).and_then(|(.., call)| pickle.sequence(call.state?).ok());
         let (dtype, strides) = match state {
-            Some([dtype, rest @ ..]) => (*dtype, rest.get(4).and_then(|&strides| pickle.sizes(strides, limits).ok())),
+            Some([dtype, rest @ ..]) => {
+                (*dtype, rest.get(4).and_then(|&strides| pickle.sizes(strides, limits).ok()))
+            }
             _ => (pickle.field(properties, "dtype")?, None),
         };
         let dtype = pickle.text(dtype)?;
@@ -138,7 +152,12 @@ impl<'p> Table<'p> {
                 chunks.push(Chunk { place: self.place(name, origin.clone())?, origin, dims });
             }
         }
-        Ok(Tensor { dtype, dims: pickle.sizes(pickle.field(id, "size")?, limits)?, strides, chunks })
+        Ok(Tensor {
+            dtype,
+            dims: pickle.sizes(pickle.field(id, "size")?, limits)?,
+            strides,
+            chunks,
+        })
     }
 
     fn item(&mut self, name: &'p str, id: Id) -> Result<Item> {
@@ -148,7 +167,12 @@ impl<'p> Table<'p> {
             Some("BytesStorageMetadata") => Kind::Object(self.place(name, Vec::new())?),
             _ => return Err(err!(Unsupported, "it is neither a tensor nor a pickled value")),
         };
-        let parts = self.paths.get(name).map(|&path| pickle.sequence(path)).transpose()?.unwrap_or_default();
+        let parts = self
+            .paths
+            .get(name)
+            .map(|&path| pickle.sequence(path))
+            .transpose()?
+            .unwrap_or_default();
         self.limits.check_nesting(parts.len())?;
         let mut path = Vec::new();
         for &part in parts {
@@ -167,12 +191,17 @@ pub(super) fn read(input: &Input, limits: &Limits) -> Result<Vec<Item>> {
     let mut cursor = Cursor::new(input);
     let pickle = &pickle::read(&mut cursor, limits)?;
     ensure!(cursor.left() == 0, Damaged, "{} bytes follow the pickle", cursor.left());
-    let paths = pickle.get(pickle.root, "planner_data").map_or(&[][..], |paths| pickle.pairs(paths));
-    let paths = paths.iter().map(|&[name, path]| Ok((pickle.text(name)?, path))).collect::<Result<_>>()?;
-    let mut table = Table { pickle, limits, places: places(pickle, limits)?, paths, chunks: 0, text: 0 };
-    let items = pickle.pairs(pickle.field(pickle.root, "state_dict_metadata")?).iter().map(|&[name, id]| {
-        let name = pickle.text(name)?;
-        table.item(name, id).map_err(|error| error.in_blob(name))
-    });
+    let paths =
+        pickle.get(pickle.root, "planner_data").map_or(&[][..], |paths| pickle.pairs(paths));
+    let paths =
+        paths.iter().map(|&[name, path]| Ok((pickle.text(name)?, path))).collect::<Result<_>>()?;
+    let mut table =
+        Table { pickle, limits, places: places(pickle, limits)?, paths, chunks: 0, text: 0 };
+    let items = pickle.pairs(pickle.field(pickle.root, "state_dict_metadata")?).iter().map(
+        |&[name, id]| {
+            let name = pickle.text(name)?;
+            table.item(name, id).map_err(|error| error.in_blob(name))
+        },
+    );
     items.collect()
 }

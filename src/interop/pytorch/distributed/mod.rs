@@ -63,7 +63,9 @@ fn tables(opening: &Opening<'_>, importer: &mut Importer<'_>) -> Result<Vec<Item
                 continue;
             };
             if !first.merge(item)? {
-                importer.warn("several ranks saved a copy of some values; the lowest rank's is read".into());
+                importer.warn(
+                    "several ranks saved a copy of some values; the lowest rank's is read".into(),
+                );
             }
         }
     }
@@ -93,7 +95,8 @@ fn region(form: &Form, origin: &[usize], dims: &[usize]) -> Result<Region> {
     if origin.len() != form.dims.len() || dims.len() != form.dims.len() {
         return Err(outside());
     }
-    let ranges: Vec<_> = origin.iter().zip(dims).map(|(&start, &len)| start..start.saturating_add(len)).collect();
+    let ranges: Vec<_> =
+        origin.iter().zip(dims).map(|(&start, &len)| start..start.saturating_add(len)).collect();
     Region::new(form, &ranges).map_err(|_| outside())
 }
 
@@ -113,7 +116,8 @@ fn value(item: &Item, parts: &mut Parts<'_>, importer: &mut Importer<'_>) -> Res
         let expected = Form::new(form.dtype, &chunk.dims)?;
         // Compressed chunks and broadcast ones are larger than what is stored.
         importer.expand(expected.bytes.saturating_sub(chunk.place.length.saturating_mul(4)))?;
-        tiles.push((region, parts.holding(&chunk.place)?.chunk(&item.name, &chunk.place, expected)));
+        tiles
+            .push((region, parts.holding(&chunk.place)?.chunk(&item.name, &chunk.place, expected)));
     }
     let data = Data::tiled(&form, tiles)?;
     let blob = importer.blob(&item.name, form, data)?;
@@ -126,7 +130,11 @@ fn place(root: &mut Value, path: &[Key], value: Value, room: &mut usize) -> Resu
     let mut node = root;
     for key in path {
         if *node == Value::Null {
-            *node = if matches!(key, Key::Int(_)) { Value::List(Vec::new()) } else { Map::new().into() };
+            *node = if matches!(key, Key::Int(_)) {
+                Value::List(Vec::new())
+            } else {
+                Map::new().into()
+            };
         }
         node = match (node, key) {
             (Value::List(items), Key::Int(at)) => {

@@ -25,7 +25,11 @@ pub(super) fn shard_number(name: &str) -> Option<usize> {
     shard.parse().ok().filter(|_| rest.ends_with(".safetensors"))
 }
 
-fn assemble(importer: &mut Importer<'_>, name: &str, mut chunks: Vec<(Vec<usize>, LazyBlob)>) -> Result<LazyBlob> {
+fn assemble(
+    importer: &mut Importer<'_>,
+    name: &str,
+    mut chunks: Vec<(Vec<usize>, LazyBlob)>,
+) -> Result<LazyBlob> {
     let first = chunks[0].1.clone();
     let mut dims = vec![0; first.shape().len()];
     for (origin, blob) in &chunks {
@@ -38,24 +42,40 @@ fn assemble(importer: &mut Importer<'_>, name: &str, mut chunks: Vec<(Vec<usize>
     chunks.retain(|(_, blob)| blob.count() > 0);
     chunks.sort_by(|a, b| a.0.cmp(&b.0));
     chunks.dedup_by(|a, b| a.0 == b.0);
-    let tiles = chunks.iter().map(|(origin, blob)| Ok((region(&form, origin, blob.shape())?, Data::of(blob)?)));
+    let tiles = chunks
+        .iter()
+        .map(|(origin, blob)| Ok((region(&form, origin, blob.shape())?, Data::of(blob)?)));
     let data = Data::tiled(&form, tiles.collect::<Result<_>>()?)?;
     importer.blob(name, form, data)
 }
 
 pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
-    let files: BTreeSet<_> = opening.siblings()?.into_iter().filter_map(|name| Some((shard_number(&name)?, name))).collect();
-    let last = files.last().ok_or_else(|| err!(Foreign, "its folder has no shards of a distributed checkpoint"))?.0;
+    let files: BTreeSet<_> = opening
+        .siblings()?
+        .into_iter()
+        .filter_map(|name| Some((shard_number(&name)?, name)))
+        .collect();
+    let last = files
+        .last()
+        .ok_or_else(|| err!(Foreign, "its folder has no shards of a distributed checkpoint"))?
+        .0;
     let mut tensors = IndexMap::<String, Vec<_>>::new();
     for (_, file) in &files {
         let input = opening.open_sibling(file)?;
-        let state = safetensors::read_file(&opening.of(&input)).map_err(|error| input.locate(error))?.state;
+        let state =
+            safetensors::read_file(&opening.of(&input)).map_err(|error| input.locate(error))?.state;
         let table = state.metadata().get("DCP_SHARDING_INFO").map_or("{}", |table| table);
-        let mut table: HashMap<String, Sharding> = serde_json::from_str(table)
-            .map_err(|cause| input.locate(err!(Damaged, "its table of offsets is not valid: {cause}")))?;
+        let mut table: HashMap<String, Sharding> =
+            serde_json::from_str(table).map_err(|cause| {
+                input.locate(err!(Damaged, "its table of offsets is not valid: {cause}"))
+            })?;
         for (name, blob) in state.blobs() {
-            let missing = || input.locate(err!(Damaged, "the file does not say where its chunk starts")).in_blob(&name);
+            let missing = || {
+                input
+                    .locate(err!(Damaged, "the file does not say where its chunk starts"))
+                    .in_blob(&name)
+            };
             let origin = table.remove(&name).ok_or_else(missing)?.saved_offsets;
             tensors.entry(name).or_default().push((origin, blob.clone()));
         }

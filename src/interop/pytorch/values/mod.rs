@@ -134,7 +134,9 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 _ => self.tensors.storage(self.importer, &self.name, id)?.into(),
             },
             Object::Long(..) => unreachable!("it was read above"),
-            Object::Call(_) if self.flattens_modules && self.is_module(id) => self.state_dict(id)?,
+            Object::Call(_) if self.flattens_modules && self.is_module(id) => {
+                self.state_dict(id)?
+            }
             Object::Call(_) => {
                 let (callee, arguments, call) = self
                     .pickle
@@ -251,7 +253,9 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         let family = match module {
             "builtins" | "__builtin__" => "builtins",
             "pathlib" | "pathlib._local" => "pathlib",
-            _ if module.starts_with("numpy.") => return self.numpy(id, name, arguments, call.state),
+            _ if module.starts_with("numpy.") => {
+                return self.numpy(id, name, arguments, call.state);
+            }
             _ => module,
         };
         let graded = |value: Value, flag: Option<&Id>| match flag {
@@ -304,7 +308,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             ("torch.nn.parameter", "Parameter", &[data, ref flag @ ..]) => {
                 let tensor = self.value(data)?.untagged().clone();
                 let is_trained = flag.first().is_none_or(|&flag| pickle.is_true(flag));
-                let tensor = if is_trained { Value::tagged(tags::REQUIRES_GRAD, tensor) } else { tensor };
+                let tensor =
+                    if is_trained { Value::tagged(tags::REQUIRES_GRAD, tensor) } else { tensor };
                 Value::tagged(tags::PARAMETER, tensor)
             }
             // TorchScript notes the types of its lists and dicts.

@@ -24,7 +24,9 @@ impl Converter<'_, '_, '_> {
     }
 
     pub(super) fn is_module(&self, id: Id) -> bool {
-        ["_parameters", "_buffers", "_modules"].iter().all(|name| self.pickle.get(id, name).is_some())
+        ["_parameters", "_buffers", "_modules"]
+            .iter()
+            .all(|name| self.pickle.get(id, name).is_some())
     }
 
     pub(super) fn state_dict(&mut self, module: Id) -> Result<Value> {
@@ -36,7 +38,13 @@ impl Converter<'_, '_, '_> {
         Ok(Value::tagged(tags::ORDERED_DICT, entries))
     }
 
-    fn gather(&mut self, module: Id, prefix: &str, entries: &mut Map, left_out: &mut Vec<String>) -> Result<()> {
+    fn gather(
+        &mut self,
+        module: Id,
+        prefix: &str,
+        entries: &mut Map,
+        left_out: &mut Vec<String>,
+    ) -> Result<()> {
         let pickle = self.pickle;
         let members = |table: &str| {
             let pairs = pickle.get(module, table).map_or(&[][..], |table| pickle.pairs(table));
@@ -56,11 +64,18 @@ impl Converter<'_, '_, '_> {
                 continue;
             }
             let tensor = self.child(&name, |this| this.value(tensor))?;
-            let detached = if matches!(tensor.untagged(), Value::Blob(_)) { tensor.untagged() } else { &tensor };
+            let detached = if matches!(tensor.untagged(), Value::Blob(_)) {
+                tensor.untagged()
+            } else {
+                &tensor
+            };
             entries.insert(name, detached.clone())?;
         }
         for &[key, attribute] in pickle.pairs(module) {
-            if pickle.call(attribute).is_some_and(|(callee, ..)| callee.starts_with("torch._utils._rebuild")) {
+            if pickle
+                .call(attribute)
+                .is_some_and(|(callee, ..)| callee.starts_with("torch._utils._rebuild"))
+            {
                 left_out.push(format!("{prefix}{}", pickle.text(key)?));
             }
         }

@@ -32,7 +32,9 @@ impl Fields for Value {
     }
 
     fn item(&self, at: usize) -> Result<&Value> {
-        self.list()?.get(at).ok_or_else(|| err!(Damaged, "DeepSpeed's file has nothing for group {at}"))
+        self.list()?
+            .get(at)
+            .ok_or_else(|| err!(Damaged, "DeepSpeed's file has nothing for group {at}"))
     }
 
     fn map(&self) -> Result<&Map> {
@@ -72,7 +74,11 @@ impl Fields for Value {
         };
         match self.map() {
             Ok(map) => map.iter().map(|(key, value)| Ok((key.to_string(), text(value)?))).collect(),
-            Err(_) => self.list()?.iter().map(|pair| Ok((text(pair.item(0)?)?, text(pair.item(1)?)?))).collect(),
+            Err(_) => self
+                .list()?
+                .iter()
+                .map(|pair| Ok((text(pair.item(0)?)?, text(pair.item(1)?)?)))
+                .collect(),
         }
     }
 }

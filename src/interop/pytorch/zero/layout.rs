@@ -21,7 +21,11 @@ impl Parameter {
     /// From a dict of shapes.
     pub fn all(shapes: &Value) -> Result<Vec<Self>> {
         let shapes = shapes.map()?.iter();
-        shapes.map(|(name, dims)| Ok(Self { name: name.to_string(), dims: dims.sizes()?, padding: 0 })).collect()
+        shapes
+            .map(|(name, dims)| {
+                Ok(Self { name: name.to_string(), dims: dims.sizes()?, padding: 0 })
+            })
+            .collect()
     }
 }
 
@@ -32,7 +36,9 @@ pub(super) struct Layout {
 }
 
 /// The values of one tensor of each rank, and their type.
-pub(super) fn vectors<'a>(ranks: impl Iterator<Item = Result<&'a Value>>) -> Result<(DType, Vec<Data>)> {
+pub(super) fn vectors<'a>(
+    ranks: impl Iterator<Item = Result<&'a Value>>,
+) -> Result<(DType, Vec<Data>)> {
     let blobs = ranks.map(|value| value?.blob()).collect::<Result<Vec<_>>>()?;
     let dtype = blobs.first().ok_or_else(|| err!(Damaged, "the run has no ranks"))?.dtype();
     ensure!(
@@ -50,8 +56,15 @@ impl Layout {
         if let Some(paddings) = ranks[0].find("param_alignment_paddings") {
             for (at, group) in groups.iter_mut().enumerate() {
                 let paddings = paddings.item(at)?.sizes()?;
-                ensure!(paddings.len() == group.len(), Damaged, "the paddings of group {at} do not fit its parameters");
-                group.iter_mut().zip(paddings).for_each(|(parameter, padding)| parameter.padding = padding);
+                ensure!(
+                    paddings.len() == group.len(),
+                    Damaged,
+                    "the paddings of group {at} do not fit its parameters"
+                );
+                group
+                    .iter_mut()
+                    .zip(paddings)
+                    .for_each(|(parameter, padding)| parameter.padding = padding);
             }
         }
         Ok(Self { groups, is_stage_3 })
@@ -77,7 +90,10 @@ impl Layout {
                     let each = form.count().div_ceil(parts.len()) * width;
                     (Data::striped(&parts, offset, each, form.bytes)?, each)
                 } else {
-                    (whole.part(offset, form.bytes)?, padding.saturating_mul(width).saturating_add(form.bytes))
+                    (
+                        whole.part(offset, form.bytes)?,
+                        padding.saturating_mul(width).saturating_add(form.bytes),
+                    )
                 };
                 offset = offset.saturating_add(taken);
                 importer.blob(name, form, data)
@@ -91,7 +107,12 @@ impl Layout {
             true => parts.iter().all(|part| part.len == offset),
             false => padded(offset) == padded(whole.len),
         };
-        ensure!(fits, Damaged, "the parameters of group {group} do not fill the {} values that the ranks hold", whole.len / width);
+        ensure!(
+            fits,
+            Damaged,
+            "the parameters of group {group} do not fill the {} values that the ranks hold",
+            whole.len / width
+        );
         Ok(blobs)
     }
 }

@@ -24,7 +24,9 @@ use layout::{Layout, Parameter};
 pub(in crate::interop) const HANDLER: Handler = Handler {
     in_folder: |names| {
         let is_own = |name: &&String| {
-            name.ends_with("_optim_states.pt") || name.starts_with("zero_pp_rank_") || is_a_layer(name)
+            name.ends_with("_optim_states.pt")
+                || name.starts_with("zero_pp_rank_")
+                || is_a_layer(name)
         };
         names.iter().find(is_own)
     },
@@ -47,7 +49,10 @@ fn is_a_layer(name: &str) -> bool {
 }
 
 fn refusal(kind: &str) -> crate::Error {
-    err!(Unsupported, "this DeepSpeed run is {kind}, and parablob reads only those that are data-parallel")
+    err!(
+        Unsupported,
+        "this DeepSpeed run is {kind}, and parablob reads only those that are data-parallel"
+    )
 }
 
 /// The optimizer's files, by rank.
@@ -63,7 +68,9 @@ fn optimizer_files(names: &[String]) -> Result<BTreeMap<usize, &str>> {
     let mut files = BTreeMap::new();
     for name in states {
         let rank = name.trim_start_matches("bf16_").strip_prefix("zero_pp_rank_");
-        let Some(Ok(rank)) = rank.and_then(|rest| rest.strip_suffix("_mp_rank_00_optim_states.pt")).map(str::parse) else {
+        let Some(Ok(rank)) =
+            rank.and_then(|rest| rest.strip_suffix("_mp_rank_00_optim_states.pt")).map(str::parse)
+        else {
             continue;
         };
         if let Some(other) = files.insert(rank, &name[..]) {
@@ -90,7 +97,8 @@ impl Folder<'_> {
     fn optimizers(&mut self) -> Result<Vec<Value>> {
         let names = self.opening.siblings()?;
         let files = optimizer_files(&names)?;
-        let prefix = if files.values().any(|name| name.starts_with("bf16_")) { "bf16_" } else { "" };
+        let prefix =
+            if files.values().any(|name| name.starts_with("bf16_")) { "bf16_" } else { "" };
         let mut ranks = Vec::new();
         let mut count = 1;
         while ranks.len() < count {
@@ -99,7 +107,9 @@ impl Folder<'_> {
             state.remove("param_slice_mappings");
             let state = Value::from(state);
             let counts = state.field("partition_count")?;
-            let found = counts.size().or_else(|_| counts.sizes().map(|each| each.into_iter().max().unwrap_or(0)))?;
+            let found = counts
+                .size()
+                .or_else(|_| counts.sizes().map(|each| each.into_iter().max().unwrap_or(0)))?;
             ensure!(
                 ranks.is_empty() || found == count,
                 Damaged,
@@ -108,15 +118,24 @@ impl Folder<'_> {
             count = found;
             ranks.push(state);
         }
-        ensure!(files.len() == count, Damaged, "the run had {count} ranks, and the folder has files of {}", files.len());
+        ensure!(
+            files.len() == count,
+            Damaged,
+            "the run had {count} ranks, and the folder has files of {}",
+            files.len()
+        );
         Ok(ranks)
     }
 }
 
 fn expect_only_data_parallel(model: &Value) -> Result<()> {
     let degree = |name| model.find("checkpoint_parallel_dimensions").and_then(|all| all.find(name));
-    let is_many = |count: Option<&Value>| count.is_some_and(|count| count.size().is_ok_and(|count| count > 1));
-    let has_experts = |key: &str| model.find(key).is_some_and(|layers| layers.list().is_ok_and(|layers| !layers.is_empty()));
+    let is_many = |count: Option<&Value>| {
+        count.is_some_and(|count| count.size().is_ok_and(|count| count > 1))
+    };
+    let has_experts = |key: &str| {
+        model.find(key).is_some_and(|layers| layers.list().is_ok_and(|layers| !layers.is_empty()))
+    };
     if is_many(degree("pp_degree")) {
         Err(refusal("pipeline-parallel"))
     } else if is_many(degree("tp_degree")) || is_many(model.find("mp_world_size")) {
@@ -160,7 +179,12 @@ fn buffer(importer: &mut Importer<'_>, name: &str, blob: &LazyBlob) -> Result<La
 }
 
 /// The parameters that were not trained, which have no f32 copy. Stage 3 splits them too.
-fn frozen(folder: &mut Folder<'_>, importer: &mut Importer<'_>, model: &Value, split_among: Option<usize>) -> Result<Map> {
+fn frozen(
+    folder: &mut Folder<'_>,
+    importer: &mut Importer<'_>,
+    model: &Value,
+    split_among: Option<usize>,
+) -> Result<Map> {
     let parameters = model.find("frozen_param_shapes").map_or(Ok(Vec::new()), Parameter::all)?;
     let mut weights = Map::new();
     if parameters.is_empty() {
@@ -191,7 +215,11 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut folder = Folder { opening, has_checksums: true };
     let ranks = folder.optimizers()?;
     let is_stage_3 = ranks[0].find("fp32_flat_groups").is_some();
-    let model = folder.read(&if is_stage_3 { stage_3_model(0) } else { "mp_rank_00_model_states.pt".into() })?;
+    let model = folder.read(&if is_stage_3 {
+        stage_3_model(0)
+    } else {
+        "mp_rank_00_model_states.pt".into()
+    })?;
     expect_only_data_parallel(&model)?;
     let layout = Layout::new(&model, &ranks, is_stage_3)?;
 
@@ -203,7 +231,10 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
             weights.insert(key.clone(), buffer(&mut importer, &key.to_string(), value.blob()?)?)?;
         }
     }
-    weights.extend(frozen(&mut folder, &mut importer, &model, is_stage_3.then_some(ranks.len()))?.into_entries());
+    weights.extend(
+        frozen(&mut folder, &mut importer, &model, is_stage_3.then_some(ranks.len()))?
+            .into_entries(),
+    );
     let masters = if is_stage_3 { "fp32_flat_groups" } else { "single_partition_of_fp32_groups" };
     for group in 0..layout.groups.len() {
         let vectors = ranks.iter().map(|rank| rank.field(masters)?.item(group));
@@ -227,7 +258,8 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
         Err(cause) => importer.warn(format!("the optimizer's state is not read: {cause}")),
     }
     for (key, value) in model.map()?.iter() {
-        if !BOOKKEEPING.iter().any(|&known| *key == known.into()) && root.get(key.clone()).is_none() {
+        if !BOOKKEEPING.iter().any(|&known| *key == known.into()) && root.get(key.clone()).is_none()
+        {
             root.insert(key.clone(), value.clone())?;
         }
     }

@@ -26,7 +26,11 @@ fn param_groups(layout: &Layout, rank: &Value) -> Result<Value> {
     for group in inner(rank)?.field("param_groups")?.list()? {
         let mut names = Vec::new();
         for at in group.field("params")?.sizes()? {
-            ensure!(at == vectors && at < layout.groups.len(), Unsupported, "its groups are not those of the model");
+            ensure!(
+                at == vectors && at < layout.groups.len(),
+                Unsupported,
+                "its groups are not those of the model"
+            );
             names.extend(layout.groups[at].iter().map(|parameter| Value::from(&parameter.name)));
             vectors += 1;
         }
@@ -38,8 +42,13 @@ fn param_groups(layout: &Layout, rank: &Value) -> Result<Value> {
     Ok(Value::List(groups))
 }
 
-pub(super) fn assemble(importer: &mut Importer<'_>, layout: &Layout, ranks: &[Value]) -> Result<Map> {
-    let groups = inner(&ranks[0])?.map().is_ok().then(|| param_groups(layout, &ranks[0])).transpose()?;
+pub(super) fn assemble(
+    importer: &mut Importer<'_>,
+    layout: &Layout,
+    ranks: &[Value],
+) -> Result<Map> {
+    let groups =
+        inner(&ranks[0])?.map().is_ok().then(|| param_groups(layout, &ranks[0])).transpose()?;
     let mut state = Map::new();
     for (group, parameters) in layout.groups.iter().enumerate() {
         let Some(first) = of_group(&ranks[0], group)? else { continue };
@@ -48,9 +57,15 @@ pub(super) fn assemble(importer: &mut Importer<'_>, layout: &Layout, ranks: &[Va
             let name = key.to_string();
             if value.blob().is_ok_and(|blob| !blob.shape().is_empty()) {
                 let missing = || err!(Damaged, "a rank has no state for group {group}");
-                let parts = ranks.iter().map(|rank| of_group(rank, group)?.ok_or_else(missing)?.field(&name));
-                let blobs = layout.cut(importer, group, parts).map_err(|error| error.context(&name))?;
-                states.iter_mut().zip(blobs).for_each(|(state, (_, blob))| drop(state.replace(&name, blob)));
+                let parts = ranks
+                    .iter()
+                    .map(|rank| of_group(rank, group)?.ok_or_else(missing)?.field(&name));
+                let blobs =
+                    layout.cut(importer, group, parts).map_err(|error| error.context(&name))?;
+                states
+                    .iter_mut()
+                    .zip(blobs)
+                    .for_each(|(state, (_, blob))| drop(state.replace(&name, blob)));
                 continue;
             }
             for state in &mut states {
