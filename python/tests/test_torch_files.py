@@ -9,10 +9,7 @@ import pytest
 import torch
 from support import assert_same, cli
 
-
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
 def through_torch(obj, **options):
@@ -98,7 +95,7 @@ def test_a_part_of_torchs_distributed_checkpoint_does_not_pass_for_a_whole_file(
     import torch.distributed.checkpoint as dcp
 
     dcp.save({"a": torch.ones(3), "b": torch.ones(50), "n": 1}, checkpoint_id="several")
-    with pytest.raises(parablob.UnsupportedError, match="dcp_to_torch"):
+    with pytest.raises(parablob.UnsupportedError, match="open its folder"):
         parablob.load("several/__0_0.distcp")
     dcp.save({"a": torch.ones(3)}, checkpoint_id="one")
     with pytest.warns(UserWarning, match="one part"):

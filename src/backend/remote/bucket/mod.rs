@@ -97,7 +97,7 @@ impl Object {
     {
         let key = self.key.clone();
         let client = self.bucket.client().map_err(|error| error.in_file(&self.url))?;
-        Ok(client.start(sent, move |s3| request(store, key.clone())))
+        Ok(client.start(sent, move |store| request(store, key.clone())))
     }
 
     fn wait<T>(&self, action: &str, reply: Reply<T>) -> Result<T> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 
 use bytes::Bytes;
-use object_store::multipart::{MultipartStore, PartId};
+use object_store::multipart::PartId;
 use object_store::{Attribute, Attributes, GetOptions, MultipartId, ObjectStore, PutMode};
 
 use super::client::Reply;

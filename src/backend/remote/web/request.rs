@@ -173,7 +173,7 @@ impl Resource {
                     }
                     return Ok(Answer { response: Some(response), url, status, commit });
                 }
-                (300..400, Some(location)) => {
+                (300..=399, Some(location)) => {
                     let next = url
                         .join(location)
                         .map_err(|_| refusal(ErrorKind::Io, ", with no valid address"))?;

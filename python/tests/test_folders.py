@@ -1,0 +1,92 @@
+"""Folders as transformers, PEFT and diffusers leave them."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import parablob
+import pytest
+import safetensors.torch
+import torch
+from support import assert_same, cli
+
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
+
+def gpt():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+    return GPT2LMHeadModel(config)
+
+
+def test_a_sharded_variant_opens_and_several_candidates_are_listed():
+    model = gpt()
+    model.save_pretrained("whole")
+    model.save_pretrained("model", variant="fp16", max_shard_size=2000)
+    assert len(os.listdir("model")) > 4
+    assert parablob.diff("whole", "model") == []
+    model.save_pretrained("model", variant="ema")
+    with pytest.raises(parablob.InvalidError, match=r"model\.ema\.safetensors.*fp16"):
+        parablob.open("model")
+
+
+def test_an_adapter_in_either_format_opens():
+    import peft
+
+    model = peft.get_peft_model(gpt(), peft.LoraConfig(r=2, fan_in_fan_out=True))
+    model.save_pretrained("safe")
+    model.save_pretrained("pickled", safe_serialization=False)
+    assert parablob.load("pickled").keys() == peft.load_peft_weights("safe").keys()
+    assert parablob.diff("safe", "pickled") == []
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_trainers_checkpoint_is_one_state_that_still_loads_into_the_model():
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments("out", max_steps=2, save_steps=2, use_cpu=True, report_to=[])
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
+    Trainer(gpt(), arguments, train_dataset=rows).train()
+    folder = Path("out/checkpoint-2")
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    with parablob.open(folder) as file:
+        assert file["trainer_state.global_step"] == 2
+        theirs = torch.load(folder / "optimizer.pt")["state"][0]["exp_avg"]
+        assert_same(theirs, file["optimizer.state.0.exp_avg"])
+    state = parablob.load(folder)
+    assert state.keys() == weights.keys()
+    assert_same(torch.load(folder / "scheduler.pt"), state.scheduler)
+    parablob.load_into(folder, {name: tensor.clone() for name, tensor in weights.items()})
+
+    cli("convert", folder, "model.safetensors")
+    assert parablob.diff("model.safetensors", folder / "model.safetensors") == []
+    cli("store", "add", "run", folder, "--step", "2")
+    cli("convert", "run@2", "optimizer.pblob", "--key", "optimizer")
+    assert_same(torch.load(folder / "optimizer.pt"), parablob.load("optimizer.pblob"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("diffusers"), reason="there is no diffusers")
+def test_a_pipeline_gives_each_component_under_its_name():
+    from diffusers import DDIMScheduler, LDMPipeline, UNet2DModel, VQModel
+
+    sizes = {"block_out_channels": (4,), "norm_num_groups": 2}
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    parts = {"unet": UNet2DModel(attention_head_dim=2, **sizes, **blocks), "vqvae": VQModel(**sizes)}
+    LDMPipeline(scheduler=DDIMScheduler(), **parts).save_pretrained("pipeline", variant="fp16")
+    ours = parablob.load("pipeline")
+    assert ours.keys() == parts.keys()
+    for name, part in parts.items():
+        assert_same(sorted(part.state_dict().items()), sorted(ours[name].items()))
+    next(Path("pipeline/vqvae").glob("*.safetensors")).unlink()
+    with pytest.raises(parablob.FormatError, match="vqvae"):
+        parablob.open("pipeline")
+
+
+def test_what_stays_out_is_named():
+    for folder, file, word in [("a", "tf_model.h5", "HDF5"), ("b", "_METADATA", "Orbax")]:
+        os.mkdir(folder)
+        Path(folder, file).write_bytes(b"")
+        with pytest.raises(parablob.UnsupportedError, match=word):
+            parablob.open(folder)

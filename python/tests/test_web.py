@@ -1,0 +1,151 @@
+"""Files on web servers and on a stand-in for the Hub, all on loopback."""
+
+import io
+import json
+import os
+from pathlib import Path
+
+import parablob
+import pytest
+import safetensors.torch
+import torch
+from support import assert_same, cli, python
+from web_server import Site, serving
+
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
+WEIGHTS = {f"layer{at}": torch.arange(300_000.0) + at for at in range(8)}
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving(Site()) as site:
+        yield site
+
+
+@pytest.fixture
+def downloads():
+    with serving(Site()) as site:
+        yield site
+
+
+@pytest.fixture
+def hub(site, downloads, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", site.address)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    site.publish("team/model", FIRST, sharded(WEIGHTS), downloads)
+    return site
+
+
+def encoded(extension, weights=WEIGHTS):
+    if extension == "safetensors":
+        return safetensors.torch.save(weights)
+    file = io.BytesIO()
+    (torch.save if extension == "pt" else parablob.save)(weights, file)
+    return file.getvalue()
+
+
+def sharded(weights):
+    places = {name: f"model-0000{at // 4 + 1}-of-00002.safetensors" for at, name in enumerate(weights)}
+    files = {
+        file: safetensors.torch.save({name: weights[name] for name in places if places[name] == file})
+        for file in places.values()
+    }
+    index = json.dumps({"weight_map": places}).encode()
+    return files | {"model.safetensors.index.json": index, "config.json": b"{}"}
+
+
+@pytest.mark.parametrize("extension", ["pblob", "safetensors", "pt"])
+def test_inspect_reads_the_headers_and_a_slice_little_more(site, extension):
+    site.files[f"/a model@1.{extension}"] = encoded(extension)
+    address = f"{site.address}/a%20model@1.{extension}?signed=a/b"
+    assert "layer7" in cli("inspect", address)
+    assert site.bytes_sent < 200_000
+    assert parablob.open(address).lazy("layer3")[5:7].tolist() == [8, 9]
+    assert site.bytes_sent < 2_000_000
+    assert_same(WEIGHTS, parablob.load(address))
+    assert all(path.endswith("?signed=a/b") for path, _ in site.requests)
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {"has_ranges": False},
+        {"has_ranges": False, "tells_length": False},
+        {"has_ranges": False, "drops_after": 1_000_000},
+        {"drops_after": 200_000},
+        {"busy": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("extension", ["pblob", "safetensors"])
+def test_a_poor_server_gives_the_same_values(site, extension, faults):
+    site.files["/model"] = encoded(extension)
+    vars(site).update(faults)
+    assert_same(WEIGHTS, parablob.load(f"{site.address}/model"))
+
+
+def test_failures_name_the_address_and_keep_its_secrets(site):
+    with pytest.raises(parablob.NotFoundError, match=r"/absent\.pt.*404") as raised:
+        parablob.open(f"{site.address}/absent.pt?key=hush")
+    assert "hush" not in str(raised.value)
+    site.files |= {"/page": b"<html>Sign in</html>", "/empty": b"", "/model": encoded("safetensors")}
+    assert "web page" in cli("inspect", f"{site.address}/page", status=2)
+    assert "empty" in cli("inspect", f"{site.address}/empty", status=2)
+    site.redirects["/loop"] = "/loop"
+    assert "redirects" in cli("inspect", f"{site.address}/loop", status=2)
+    with pytest.raises(parablob.UnsupportedError, match="only reads"):
+        parablob.save({}, f"{site.address}/new.pblob")
+
+    file = parablob.open(f"{site.address}/model")
+    site.files["/model"] = encoded("safetensors", {k: -v for k, v in WEIGHTS.items()})
+    with pytest.raises(parablob.StorageError, match="replaced"):
+        file["layer5"]
+
+
+def test_a_model_on_the_hub_opens_by_name_revision_or_file(hub, downloads):
+    assert "layer7" in cli("inspect", "hf://team/model")
+    assert downloads.bytes_sent < 50_000
+    for rest in ["", "@main", f"@{FIRST}/model.safetensors.index.json"]:
+        assert_same(WEIGHTS, parablob.load(f"hf://team/model{rest}"))
+    assert len(parablob.open("hf://team/model/model-00002-of-00002.safetensors")) == 4
+    for rest in ["other", "model@v2", "model/absent.bin"]:
+        with pytest.raises(parablob.NotFoundError, match=f"hf://team/{rest}"):
+            parablob.open(f"hf://team/{rest}")
+
+
+def test_an_open_model_stays_at_its_commit(hub, downloads):
+    file = parablob.open("hf://team/model")
+    hub.publish("team/model", SECOND, sharded({k: -v for k, v in WEIGHTS.items()}), downloads)
+    assert_same(WEIGHTS, dict(file))
+    assert_same(-WEIGHTS["layer1"], parablob.open("hf://team/model")["layer1"])
+
+
+def test_the_token_goes_to_the_hub_and_to_no_other_host(hub, downloads, monkeypatch):
+    hub.token = "hf_secret"
+    assert "private" in cli("inspect", "hf://team/model", status=2)
+    os.mkdir("home")
+    Path("home/token").write_text("hf_secret\n")
+    assert_same(WEIGHTS, parablob.load("hf://team/model"))
+    monkeypatch.setenv("HF_TOKEN", "hf_other")
+    assert "hf_other" not in cli("inspect", "hf://team/model", status=2)
+    assert {token for _, token in downloads.requests} == {None}
+
+
+def test_what_the_hubs_own_client_has_cached_is_not_fetched_again(hub, downloads, monkeypatch):
+    download = "import huggingface_hub as hub, sys\n"
+    download += "for file in sys.argv[1:]: hub.hf_hub_download('team/model', file)"
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    python("-c", download, *sharded(WEIGHTS))
+    downloads.bytes_sent = 0
+    assert_same(WEIGHTS, parablob.load("hf://team/model"))
+    assert downloads.bytes_sent == 0
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert_same(WEIGHTS, parablob.load("hf://team/model"))
+    assert "offline" in cli("inspect", "hf://team/other", status=2)
+    assert hub.requests == []
