@@ -1,5 +1,6 @@
 //! What the fuzz targets do with their bytes. Any panic is a finding; an error is not.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 use std::path::Path;
 
@@ -103,6 +104,38 @@ pub fn zipped(entries: &[(&str, &[u8])]) -> Vec<u8> {
         archive.write_all(contents).unwrap();
     }
     archive.finish().unwrap().into_inner()
+}
+
+/// Opens a folder whose files are given as `NAME` and contents, each after a line of `====`.
+/// `NAME!ENTRY` is an entry of a zip archive, whose checksums are thus right after a mutation.
+pub fn folder(bytes: &[u8]) {
+    const RULE: &[u8] = b"\n====\n";
+    let mut starts: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(RULE)).collect();
+    starts.push(bytes.len());
+    let records: Vec<_> =
+        starts.windows(2).filter_map(|at| bytes.get(at[0] + RULE.len()..at[1])).collect();
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, contents: &[u8]| {
+        if !name.contains('/') {
+            drop(std::fs::write(folder.path().join(name), contents));
+        }
+    };
+    let mut archives = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for [name, contents] in records.as_chunks().0 {
+        let Ok(name) = str::from_utf8(name) else { return };
+        match name.split_once('!') {
+            Some((name, entry)) => drop(archives.entry(name).or_default().insert(entry, *contents)),
+            None => write(name, contents),
+        }
+    }
+    for (name, entries) in archives {
+        write(name, &zipped(&Vec::from_iter(entries)));
+    }
+    if let Ok(file) = options().verify(false).open(folder.path())
+        && is_small(&file)
+    {
+        read_and_save(&file);
+    }
 }
 
 pub fn blob_proto(bytes: &[u8]) {

@@ -4,5 +4,5 @@ set -euo pipefail
 project=$(cd "$(dirname "$0")/../.." && pwd)
 env=$project/target/python/env
 [ -d "$env" ] || python3 -m venv "$env"
-"$env/bin/python" -m pip install --quiet -r "$project/benches/python/requirements.txt" "$project/python"
+DS_ACCELERATOR=cpu "$env/bin/python" -m pip install --quiet -r "$project/benches/python/requirements.txt" "$project/python"
 exec "$env/bin/python" "$project/benches/python/compare.py" "$@"

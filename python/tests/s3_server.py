@@ -26,6 +26,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.random = random.Random(0)
         self.fault = lambda method, path: None
         self.ignores_conditions = False
+        self.translate = lambda headers: headers
         self.requests, self.faults, self.bytes_read = [], [], 0
         self.part_sizes = []
         self.rot = {}
@@ -67,7 +68,7 @@ class Relay(http.server.BaseHTTPRequestHandler):
         if proxy.ignores_conditions and "If-None-Match" in self.headers:
             return self.answer(200, [("ETag", '"0"'), ("Content-Length", "0")], b"")
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream)) as server:
-            server.request(self.command, self.path, body, dict(self.headers))
+            server.request(self.command, self.path, body, proxy.translate(dict(self.headers)))
             reply = server.getresponse()
             data = reply.read()
         if rotten := proxy.rot.get(self.path):

@@ -36,7 +36,7 @@ pub(super) struct Signature {
 fn signature(format: Format) -> Option<&'static Signature> {
     match &format.handler().known_by {
         KnownBy::Fields(signature) => Some(signature),
-        KnownBy::Contents(_) => None,
+        KnownBy::Contents(_) | KnownBy::Folder => None,
     }
 }
 
