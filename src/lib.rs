@@ -26,6 +26,7 @@
 //! | exchange one blob with SINGA | [`BlobProto`] |
 //! | save and load | [`State`], [`save`], [`open`], [`Writer`] |
 //! | keep a run's steps | [`Store`], [`Retention`] |
+//! | follow, mirror, average or examine a run | [`Store::follow`], [`Store::copy_to`], [`Series`] |
 //! | draw random numbers, borrow temp space | [`ResourceManager`] |
 //! | run a graph of operators | [`exec`] |
 //! | use a GPU or an engine's own layout | [`Blob::gpu_data`], [`Stream`], [`Layout`] |
@@ -84,9 +85,9 @@ pub use resource::{
 pub use state::serde::as_blob;
 pub use state::{FromValue, Int, Key, LoadReport, Map, State, Target, Value};
 pub use store::{
-    Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed, Retention, Saved, Step,
+    CopyReport, Follower, Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed, Retention, Saved, Step,
     Store, StoreOptions, StoreVerification,
 };
-pub use tools::{Change, Difference, Overflows, Stats, diff};
+pub use tools::{Averaging, Change, Difference, Gain, Health, Jump, Overflows, Series, Stats, diff};
 pub use types::dtype::DType;
 pub use types::element::{Complex, Contents, Element, Float, Real, Untyped};

@@ -57,10 +57,13 @@ pub fn save(
             }
         }?
         .left_out;
-        let warning =
-            || format!("the format cannot hold these, so they are left out: {left_out:?}");
-        Ok(Vec::from_iter((!left_out.is_empty()).then(warning)))
+        Ok(warning_of(&left_out))
     })
+}
+
+pub fn warning_of(left_out: &[String]) -> Vec<String> {
+    let warning = || format!("the format cannot hold these, so they are left out: {left_out:?}");
+    Vec::from_iter((!left_out.is_empty()).then(warning))
 }
 
 /// A name, how it differs, and for elements their count, greatest and mean difference.

@@ -7,6 +7,8 @@ mod file;
 mod from_python;
 mod pending;
 mod process;
+mod resuming;
+mod series;
 mod store;
 mod stream;
 mod tagged;
@@ -25,6 +27,10 @@ mod _native {
     use crate::pending::Pending;
     #[pymodule_export]
     use crate::process::fail_at_exit;
+    #[pymodule_export]
+    use crate::resuming::Follower;
+    #[pymodule_export]
+    use crate::series::{Averaged, average, health};
     #[pymodule_export]
     use crate::store::{Store, repair};
     #[pymodule_export]

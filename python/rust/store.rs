@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
-    Error, ErrorKind, Goal, Limits, NewStep, Repair, Resumed, Retention, Saved, State, Step,
+    CopyReport, Goal, Limits, NewStep, Repair, Retention, Saved, State, Step,
     StoreOptions,
 };
 use pyo3::prelude::*;
@@ -18,6 +18,7 @@ use crate::file::File;
 use crate::from_python::{ChosenLimits, to_state};
 use crate::pending::Pending;
 use crate::process::OfProcess;
+use crate::resuming::{Attempts, Follower, ResumedFields};
 use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
 
@@ -26,6 +27,7 @@ struct Rules {
     last: Option<usize>,
     every: Option<u64>,
     best: Vec<Best>,
+    finite: bool,
 }
 
 #[derive(FromPyObject)]
@@ -40,9 +42,10 @@ fn goal(higher_is_better: bool) -> Goal {
 }
 
 impl From<Rules> for Retention {
-    fn from(Rules { last, every, best }: Rules) -> Self {
+    fn from(Rules { last, every, best, finite }: Rules) -> Self {
         let rules = last.into_iter().fold(Self::new(), Self::last);
         let rules = every.into_iter().fold(rules, Self::every);
+        let rules = if finite { rules.last_finite() } else { rules };
         best.into_iter().fold(rules, |rules, Best { metric, higher_is_better, count }| {
             rules.best(metric, goal(higher_is_better), count)
         })
@@ -56,6 +59,7 @@ struct Settings {
     create: bool,
     compress: bool,
     delta: bool,
+    max_deltas: Option<usize>,
     reuse: bool,
     verify_reused: Option<bool>,
     memory_budget: Option<usize>,
@@ -97,7 +101,7 @@ impl From<Step> for StepFields {
     }
 }
 
-fn texts(errors: &[parablob::Error]) -> Vec<String> {
+pub fn texts(errors: &[parablob::Error]) -> Vec<String> {
     errors.iter().map(ToString::to_string).collect()
 }
 
@@ -113,23 +117,14 @@ impl From<Saved> for SavedFields {
     }
 }
 
+/// The arguments of Python's `CopyReport`.
 #[derive(IntoPyObject)]
-struct ResumedFields<T> {
-    step: u64,
-    state: T,
-    skipped: Vec<String>,
-    warnings: Vec<String>,
-}
-
-impl<T> ResumedFields<T> {
-    fn new<S>(resumed: &Resumed<S>, state: T) -> Self {
-        Self {
-            step: resumed.step.step,
-            state,
-            skipped: texts(&resumed.skipped),
-            warnings: texts(&resumed.warnings),
-        }
-    }
+struct CopyFields {
+    steps: Vec<u64>,
+    added: Vec<u64>,
+    dropped: Vec<u64>,
+    files: usize,
+    bytes: u64,
 }
 
 /// The arguments of Python's `Verification`.
@@ -138,14 +133,6 @@ struct VerificationFields {
     steps: BTreeMap<u64, Vec<String>>,
     roots: Vec<String>,
     strays: Vec<String>,
-}
-
-/// Why a step did not load.
-#[derive(FromPyObject)]
-struct Loss {
-    message: String,
-    /// A file is missing or ends early, as in a store that was copied in part.
-    is_cut_short: bool,
 }
 
 #[pyclass(frozen, module = "parablob._native")]
@@ -209,6 +196,7 @@ impl Store {
             .limits(settings.limits.0)
             .retention(settings.rules.into());
         let options = settings.memory_budget.into_iter().fold(options, StoreOptions::memory_budget);
+        let options = settings.max_deltas.into_iter().fold(options, StoreOptions::max_deltas);
         let options = settings.verify_reused.into_iter().fold(options, StoreOptions::verify_reused);
         let store = py.detach(|| options.open(&settings.location)).raise()?;
         let store = Mutex::new(OfProcess::new(Arc::new(store)));
@@ -296,25 +284,20 @@ impl Store {
     /// Resumes with `load` as the check. It is given a step's number, and returns `None` if that
     /// has loaded, or else what is damaged or gone. An exception ends the search.
     fn resume_with(&self, py: Python<'_>, load: Py<PyAny>) -> PyResult<Option<ResumedFields<()>>> {
-        let mut raised = None;
-        let resumed = self.with(py, |store| {
-            store.resume_with(|step| {
-                match Python::attach(|py| {
-                    load.call1(py, (step.step(),))?.extract::<Option<Loss>>(py)
-                }) {
-                    Ok(None) => Ok(()),
-                    Ok(Some(Loss { message, is_cut_short: true })) => {
-                        Err(Error::new(ErrorKind::Truncated, message))
-                    }
-                    Ok(Some(Loss { message, .. })) => Err(Error::new(ErrorKind::Damaged, message)),
-                    Err(exception) => {
-                        raised = Some(exception);
-                        Err(Error::new(ErrorKind::Cancelled, "the load raised an exception"))
-                    }
-                }
-            })
-        });
-        Ok(raised.map_or(resumed, Err)?.map(|resumed| ResumedFields::new(&resumed, ())))
+        let mut attempts = Attempts::new(load);
+        let resumed = self.with(py, |store| store.resume_with(|step| attempts.load(step.step())));
+        attempts.outcome(resumed)
+    }
+
+    /// It has a handle of its own, which Ctrl-C cancels.
+    fn follow(&self, py: Python<'_>) -> PyResult<Follower> {
+        self.reading(py, |store| Ok(store.follow().into()))
+    }
+
+    fn copy_to(&self, py: Python<'_>, path: PathBuf) -> PyResult<CopyFields> {
+        let CopyReport { steps, added, dropped, files, bytes, .. } =
+            self.reading(py, |store| store.copy_to(path))?;
+        Ok(CopyFields { steps, added, dropped, files, bytes })
     }
 
     fn prune(&self, py: Python<'_>, rules: Rules) -> PyResult<Vec<u64>> {

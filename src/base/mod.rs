@@ -2,6 +2,7 @@
 
 pub(crate) mod copy;
 pub(crate) mod error;
+pub(crate) mod figures;
 pub(crate) mod hash;
 pub(crate) mod limits;
 pub(crate) mod listing;

@@ -60,6 +60,11 @@ impl Checkpoint {
         self.imported
     }
 
+    /// The other files that hold its chunks.
+    pub(crate) fn needs(&self) -> impl Iterator<Item = &String> {
+        self.pblob.iter().flat_map(|file| file.needs())
+    }
+
     pub(crate) fn warn(&mut self, warning: String) {
         self.imported.warnings.push(warning);
     }

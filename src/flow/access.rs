@@ -114,6 +114,28 @@ impl<'a> BlobReader<'a> {
             .inspect_err(|_| to.fill(0))
     }
 
+    /// Whether targets are worth looking at before they are filled.
+    pub fn refreshes(&self) -> bool {
+        self.blob.settings().held.is_some()
+    }
+
+    /// As [`read_at`](Self::read_at), into a target.
+    pub fn refresh_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        let (Access::Stored(reader), true) = (&self.access, self.refreshes()) else {
+            return self.read_at(offset, to, scratch);
+        };
+        reader
+            .refresh_at(offset, to, scratch)
+            .map_err(|error| self.locate(error))
+            .and_then(|()| self.accept(to))
+            .inspect_err(|_| to.fill(0))
+    }
+
+    pub fn fingerprint(&self, range: Range<usize>) -> Option<u128> {
+        let Access::Stored(reader) = &self.access else { return None };
+        reader.fingerprint(range)
+    }
+
     pub fn announce(&self, range: Range<usize>, wanted: &mut Wanted) {
         if let Access::Stored(reader) = &self.access {
             reader.announce(range, wanted);

@@ -46,19 +46,22 @@ fn fill<'a>(
         |batch, scratch: &mut Scratch| {
             scratch.expect(batch.iter().map(|(reader, range, _)| (*reader, range.clone())));
             batch.into_iter().try_for_each(|(reader, range, part)| match part {
-                Destination::Host(bytes) => reader.read_at(range.start, bytes, scratch),
+                Destination::Host(bytes) => reader.refresh_at(range.start, bytes, scratch),
                 Destination::New(bytes, pages) => {
                     pages.supply(bytes);
                     reader.read_at(range.start, bytes, scratch)
                 }
                 Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
-                Destination::Device(view) if range.len() <= STAGING_BYTES => view
+                Destination::Device(view) if range.len() <= STAGING_BYTES && !reader.refreshes() => view
                     .upload_with(range.start, range.len(), |pinned| {
                         reader.read_at(range.start, pinned, scratch)
                     })
                     .map_err(|error| reader.locate(error)),
                 Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
-                    reader.read_at(range.start, bytes, scratch)?;
+                    if reader.refreshes() {
+                        view.download(range.start, bytes).map_err(|error| reader.locate(error))?;
+                    }
+                    reader.refresh_at(range.start, bytes, scratch)?;
                     view.upload(range.start, bytes).map_err(|error| reader.locate(error))
                 }),
             })
@@ -172,12 +175,11 @@ pub(crate) fn fill_targets(pairs: Vec<Pair<'_>>) -> Result<()> {
 
 fn fill_round(pairs: &[Pair<'_>], readers: &[BlobReader<'_>]) -> Result<()> {
     let mut views = Vec::with_capacity(pairs.len());
-    for ((name, _), RawBlob { form, memory, .. }) in pairs {
+    for (((name, _), RawBlob { form, memory, .. }), reader) in pairs.iter().zip(readers) {
+        let intent = if reader.refreshes() { Intent::Modify } else { Intent::Overwrite };
         let view = match memory.lives_on_device() {
-            true => {
-                memory.lend().write_device(form.bytes, None, Intent::Overwrite).map(View::Device)
-            }
-            false => memory.lend().write_host(form.bytes, Intent::Overwrite).map(View::Host),
+            true => memory.lend().write_device(form.bytes, None, intent).map(View::Device),
+            false => memory.lend().write_host(form.bytes, intent).map(View::Host),
         };
         views.push(view.map_err(|error| error.in_blob(name))?);
     }

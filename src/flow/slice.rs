@@ -51,18 +51,32 @@ impl Slice {
             dtype.bytes_for(run - position % run)?,
         ))
     }
-}
 
-impl Reader for Slice {
-    fn read_at(&self, mut offset: usize, mut to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+    /// Calls `read` on each part of `to` that lies together in the whole blob, with its offset there.
+    fn each_run(
+        &self,
+        mut offset: usize,
+        mut to: &mut [u8],
+        mut read: impl FnMut(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         self.inner.check_whole()?;
         while !to.is_empty() {
             let (start, together) = self.run_at(offset)?;
             let part = to.split_off_mut(..together.min(to.len())).expect("it is within the rest");
-            self.inner.read_at(start, part, scratch)?;
+            read(start, part)?;
             offset += part.len();
         }
         Ok(())
+    }
+}
+
+impl Reader for Slice {
+    fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        self.each_run(offset, to, |start, part| self.inner.read_at(start, part, scratch))
+    }
+
+    fn refresh_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        self.each_run(offset, to, |start, part| self.inner.refresh_at(start, part, scratch))
     }
 
     fn span_end(&self, offset: usize) -> Option<usize> {

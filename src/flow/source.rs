@@ -1,5 +1,6 @@
 //! The one road by which every kind of file gives up its values.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,6 +39,8 @@ pub(crate) struct ReadSettings {
     pub progress: Option<Progress>,
     /// Set for the length of one pass over a store's steps.
     pub findings: Option<Arc<Findings>>,
+    /// For a follower: the files of the step whose values its targets most likely hold.
+    pub held: Option<Arc<HashSet<String>>>,
 }
 
 impl ReadSettings {
@@ -48,6 +51,7 @@ impl ReadSettings {
         limits: Limits::DEFAULT,
         progress: None,
         findings: None,
+        held: None,
     };
 }
 
@@ -90,6 +94,17 @@ pub(crate) trait Source: Send + Sync {
 pub(crate) trait Reader: Send + Sync {
     /// Fills `to`, whose ends lie between elements. Checks whatever the format lets it check.
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()>;
+
+    /// As `read_at`, when `to` may hold these values already, or an earlier step's. Whatever it
+    /// holds, the outcome is the same.
+    fn refresh_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        self.read_at(offset, to, scratch)
+    }
+
+    /// A number that only ranges with the same bytes have, if one is known without reading them.
+    fn fingerprint(&self, _range: Range<usize>) -> Option<u128> {
+        None
+    }
 
     /// Says which bytes of which files a read of this range will need.
     fn announce(&self, _range: Range<usize>, _wanted: &mut Wanted) {}

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use smallvec::SmallVec;
 
 use super::PblobFile;
+use super::chunks::Place;
 use super::layout::ALIGNMENT;
 use super::piece::Piece;
 use crate::base::error::{Error, Result, ensure, err};
@@ -130,7 +131,9 @@ impl StoredBlob {
     /// A failure here is left for the read to meet.
     pub fn announce_chunk(&self, piece: &Piece, chunk: usize, wanted: &mut Wanted) {
         for place in piece.table(&self.file).iter().flat_map(|table| table.chain(chunk)) {
-            if let Ok(input) = self.file.input(place.file) {
+            if !self.is_held(&place)
+                && let Ok(input) = self.file.input(place.file)
+            {
                 input.announce(place.offset, place.length, wanted);
             }
         }
@@ -162,7 +165,16 @@ impl StoredBlob {
         scratch: &mut Scratch,
     ) -> Result<()> {
         let table = piece.table(&self.file)?;
-        for place in table.chain(chunk) {
+        self.apply(&table.chain(chunk), to, scratch)?;
+        if self.file.settings().verify && hash(to) != table.hash(chunk) {
+            return Err(self.failed_checksum(piece, chunk)?);
+        }
+        Ok(())
+    }
+
+    /// Decodes links of a chain, each onto what the one before left in `to`.
+    fn apply(&self, links: &[Place], to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        for place in links {
             let input = self.file.input(place.file)?;
             if place.codec == Codec::Raw {
                 input.read_buffered(place.offset, to, scratch)?;
@@ -174,10 +186,26 @@ impl StoredBlob {
                     .map_err(|error| input.locate(error))
             })?;
         }
-        if self.file.settings().verify && hash(to) != table.hash(chunk) {
-            return Err(self.failed_checksum(piece, chunk)?);
-        }
         Ok(())
+    }
+
+    /// Whether a follower has most likely applied this link.
+    fn is_held(&self, place: &Place) -> bool {
+        let held = self.file.settings().held.as_ref();
+        held.is_some_and(|held| self.file.file_name(place.file).is_ok_and(|name| held.contains(name)))
+    }
+
+    /// Tries to make `to` the chunk without reading the links that are held. What it holds is only
+    /// a guess, so the hash alone says whether that worked.
+    fn catch_up(&self, want: &Want, to: &mut [u8], scratch: &mut Scratch) -> Result<bool> {
+        let table = self.pieces[want.piece].table(&self.file)?;
+        let is_current = |values: &[u8]| hash(values) == table.hash(want.chunk);
+        let chain = table.chain(want.chunk);
+        let held = chain.iter().take_while(|place| self.is_held(place)).count();
+        Ok(is_current(to)
+            || (1..chain.len()).contains(&held)
+                && self.apply(&chain[held..], to, scratch).is_ok()
+                && is_current(to))
     }
 
     /// The usual read, of exactly one chunk of the only piece, which needs no plan.
@@ -284,6 +312,36 @@ impl StoredBlob {
 impl Reader for StoredBlob {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         self.read(offset, to, scratch).map_err(|error| self.file.explain(error))
+    }
+
+    fn refresh_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
+        let length = to.len();
+        match self.plan(offset..offset + length).as_deref() {
+            Ok([want])
+                if self.pieces[want.piece].cuts.length_of(want.chunk) == length
+                    && self.catch_up(want, to, scratch).unwrap_or(false) =>
+            {
+                Ok(())
+            }
+            _ => self.read_at(offset, to, scratch),
+        }
+    }
+
+    fn fingerprint(&self, range: Range<usize>) -> Option<u128> {
+        if let Some((piece, chunk)) = self.whole_chunk(range.clone()) {
+            return Some(piece.table(&self.file).ok()?.hash(chunk));
+        }
+        let mut print = Hasher::new();
+        print.write(bytemuck::cast_slice(&self.form.dims));
+        print.write(bytemuck::bytes_of(&[range.start, range.end]));
+        for Want { piece, chunk, .. } in self.plan(range).ok()? {
+            let Piece { region, cuts, .. } = &self.pieces[piece];
+            print.write(&self.pieces[piece].table(&self.file).ok()?.hash(chunk).to_le_bytes());
+            print.write(bytemuck::bytes_of(&[chunk, cuts.chunk_bytes]));
+            print.write(bytemuck::cast_slice(&region.origin));
+            print.write(bytemuck::cast_slice(&region.extent));
+        }
+        Some(print.finish_128())
     }
 
     fn announce(&self, range: Range<usize>, wanted: &mut Wanted) {

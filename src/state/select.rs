@@ -1,6 +1,6 @@
 //! Choosing and renaming a state's values by their flat names.
 
-use super::{Map, State, Value, names};
+use super::{COMPANION, Map, State, Value, names};
 use crate::base::error::Result;
 
 impl State {
@@ -14,6 +14,24 @@ impl State {
         let root =
             kept(&self.root, &mut decisions.into_iter()).unwrap_or_else(|| Map::new().into());
         self.with_root(root)
+    }
+
+    /// One part, such as `model`, with this state's metadata: the value of that flat name, or else
+    /// the blobs whose names start with it and a dot. It fails as [`value`](Self::value) does.
+    pub fn subtree(&self, name: &str) -> Result<State> {
+        match self.value(name) {
+            Ok(Value::Tagged(tag, inner)) if tag == COMPANION => Ok(self.with_root((**inner).clone())),
+            Ok(value) => Ok(self.with_root(value.clone())),
+            Err(missing) => {
+                let mut part = Map::new();
+                for (full, blob) in self.blobs() {
+                    if let Some(rest) = full.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')) {
+                        part.insert(rest, blob.clone())?;
+                    }
+                }
+                if part.is_empty() { Err(missing) } else { Ok(self.with_root(part)) }
+            }
+        }
     }
 
     /// A *flat* map of the same blobs and plain values under new names; [`rename_keys`](Self::rename_keys)

@@ -18,7 +18,7 @@ use crate::base::sync::lock;
 use crate::format::check_footer;
 
 /// Older roots are there to fall back on if the newest is damaged.
-const ROOTS_KEPT: u64 = 3;
+pub(super) const ROOTS_KEPT: u64 = 3;
 
 /// How closely the steps that stay are checked before others go in their favour.
 #[derive(Clone, Copy, PartialEq)]
@@ -87,8 +87,14 @@ impl<'a> Change<'a> {
         if !self.next.steps.iter().all(|entry| verdict.keeps(entry)) {
             self.check_counted(rules, care)?;
             let verdict = rules.judge(&self.next.steps)?;
-            let (kept, taken): (Vec<_>, Vec<_>) =
-                self.next.steps.iter().cloned().partition(|entry| verdict.keeps(entry));
+            let finite = match rules.keeps_finite {
+                true => self.engine.last_finite(&self.next.steps, |entry| verdict.keeps(entry))?,
+                false => None,
+            };
+            let (finite, reason) = finite.unzip();
+            self.warnings.extend(reason);
+            let stays = |entry: &Entry| verdict.keeps(entry) || Some(entry.number()) == finite;
+            let (kept, taken): (Vec<_>, Vec<_>) = self.next.steps.iter().cloned().partition(stays);
             self.next.steps = kept;
             self.taken.extend(taken);
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::StoreOptions;
 use super::entry::Entry;
+use super::finite::Census;
 use super::log::Log;
 use super::root::Root;
 use super::survey::StepFile;
@@ -27,12 +28,13 @@ pub(super) struct Engine {
     /// Unlisted steps that have been opened, for the same reason.
     pub step_files: Mutex<HashMap<String, Arc<StepFile>>>,
     pub recent: Arc<Recent>,
+    pub census: Mutex<Census>,
 }
 
 impl Engine {
     pub fn new(log: Log, options: StoreOptions) -> Self {
         let recent = Arc::new(Recent::new(options.memory_budget));
-        Self { log, options, recent, seen_whole: Mutex::default(), step_files: Mutex::default() }
+        Self { log, options, recent, seen_whole: Mutex::default(), step_files: Mutex::default(), census: Mutex::default() }
     }
 
     pub fn is_damaged(&self, entry: &Entry) -> bool {

@@ -87,7 +87,7 @@ impl Log {
     }
 
     /// The store as it is now, or `None` if the folder has no file of a store.
-    fn view_if_any(&self) -> Result<Option<View>> {
+    pub fn view_if_any(&self) -> Result<Option<View>> {
         let mut rootless = 0;
         'list: for _ in 0..MOST_TRIES {
             let names = self.list()?;

@@ -3,9 +3,12 @@
 mod background;
 mod collect;
 mod commit;
+mod copy;
 mod edit;
 mod engine;
 mod entry;
+mod finite;
+mod follow;
 mod log;
 mod names;
 mod options;
@@ -28,7 +31,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use background::PendingSave;
+pub use copy::CopyReport;
 pub use edit::PruneReport;
+pub use follow::Follower;
 pub use options::StoreOptions;
 pub use read::StoreVerification;
 pub use repair::{Repair, RepairReport};

@@ -68,6 +68,16 @@ impl Store {
         Ok(self.engine.log.view()?.root.steps.into_iter().map(|entry| entry.info).collect())
     }
 
+    /// For tools that take all the steps, and would mislead on none or on those of two runs.
+    pub(crate) fn steps_of_one_run(&self) -> Result<Vec<Step>> {
+        let view = self.engine.log.view()?;
+        self.engine.other_run(&view)?.map_or(Ok(()), Err)?;
+        if view.root.steps.is_empty() {
+            return Err(err!(Missing, "the store has no steps").in_file(self.path()));
+        }
+        Ok(view.root.steps.into_iter().map(|entry| entry.info).collect())
+    }
+
     /// The step with the best value of a metric, and of equals the earliest. NaN never wins, nor
     /// does a step that is known to be damaged. `None` if no step is left.
     pub fn best(&self, metric: &str, goal: Goal) -> Result<Option<Step>> {

@@ -7,6 +7,7 @@ use super::survey::suggests_partial_copy;
 use super::{Step, Store, names};
 use crate::base::error::{Error, Result, err};
 use crate::checkpoint::Checkpoint;
+use crate::flow::ReadSettings;
 
 /// The step that a run goes on from.
 #[derive(Debug)]
@@ -66,34 +67,44 @@ impl Store {
         mut load: impl FnMut(Checkpoint) -> Result<T>,
     ) -> Result<Option<Resumed<T>>> {
         self.wait()?;
-        let engine = &self.engine;
-        let log = &engine.log;
+        self.engine.resume(&self.engine.log.reading, |_, checkpoint| load(checkpoint))
+    }
+}
+
+impl Engine {
+    pub fn resume<T>(
+        &self,
+        reading: &ReadSettings,
+        mut load: impl FnMut(&Entry, Checkpoint) -> Result<T>,
+    ) -> Result<Option<Resumed<T>>> {
+        let log = &self.log;
         'view: for _ in 0..MOST_TRIES {
             let view = log.view()?;
-            engine.other_run(&view)?.map_or(Ok(()), Err)?;
-            let reading = Engine::remembering(log.reading.clone());
+            self.other_run(&view)?.map_or(Ok(()), Err)?;
+            let reading = Engine::remembering(reading.clone());
             let mut skipped = view.warnings();
             let mut candidates = view.root.steps.clone();
             let mut has_fallbacks = candidates.is_empty();
             if has_fallbacks {
-                candidates = engine.fallbacks(&view)?;
+                candidates = self.fallbacks(&view)?;
             }
             while let Some(entry) = candidates.pop() {
-                let error = match log.open_step(&entry, &reading).and_then(&mut load) {
+                let opened = log.open_step(&entry, &reading);
+                let error = match opened.and_then(|step| load(&entry, step)) {
                     Ok(state) => {
                         reading.findings.inspect(|findings| findings.forget());
-                        let warnings = engine.caveats(&view, &entry);
+                        let warnings = self.caveats(&view, &entry);
                         return Ok(Some(Resumed { step: entry.info, state, skipped, warnings }));
                     }
-                    Err(error) if !engine.is_own_loss(&error) => return Err(error),
-                    Err(_) if engine.has_gone(&view, &entry)? => continue 'view,
+                    Err(error) if !self.is_own_loss(&error) => return Err(error),
+                    Err(_) if self.has_gone(&view, &entry)? => continue 'view,
                     Err(error) => error,
                 };
-                engine.note_damage(&entry, true);
+                self.note_damage(&entry, true);
                 if !has_fallbacks && suggests_partial_copy(&error) {
                     has_fallbacks = true;
                     // The sort is stable, so of two with one number the listed one is tried first.
-                    candidates.splice(..0, engine.fallbacks(&view)?);
+                    candidates.splice(..0, self.fallbacks(&view)?);
                     candidates.sort_by_key(Entry::number);
                 }
                 skipped.push(error.context(format!("step {} was skipped", entry.number())));
@@ -107,9 +118,7 @@ impl Store {
         }
         Err(log.contended())
     }
-}
 
-impl Engine {
     /// Whether an error says that a step is lost, and is not about some other file.
     fn is_own_loss(&self, error: &Error) -> bool {
         let Some(file) = error.file() else { return error.is_damage() };

@@ -26,7 +26,10 @@ pub enum Goal {
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Retention(Vec<Rule>);
+pub struct Retention {
+    rules: Vec<Rule>,
+    pub(super) keeps_finite: bool,
+}
 
 #[derive(Clone, Debug)]
 enum Rule {
@@ -74,18 +77,25 @@ impl Retention {
         self.with(rule(Tie::Higher)).with(rule(Tie::Lower))
     }
 
+    /// Also keeps the last step from before any blob gained NaN or infinity, so that a run which
+    /// has diverged cannot push it out. Alone, this drops nothing. Each step is read back once.
+    pub fn last_finite(mut self) -> Self {
+        self.keeps_finite = true;
+        self
+    }
+
     pub(super) fn keeps_all(&self) -> bool {
-        self.0.is_empty()
+        self.rules.is_empty()
     }
 
     fn with(mut self, rule: Rule) -> Self {
-        self.0.push(rule);
+        self.rules.push(rule);
         self
     }
 
     /// What a step must reach to stay, given the listed steps in ascending order.
     pub(super) fn judge<'a>(&'a self, steps: &'a [Entry]) -> Result<Verdict<'a>> {
-        for rule in &self.0 {
+        for rule in &self.rules {
             if let Rule::Best(name, ..) = rule {
                 let is_known = steps.iter().any(|entry| entry.info.metrics.contains_key(name));
                 ensure!(steps.is_empty() || is_known, Missing, "no step has the metric \"{name}\"");
@@ -97,12 +107,12 @@ impl Retention {
         for at in (1..commits.len()).rev() {
             commits[at - 1].1 = commits[at - 1].1.min(commits[at].1);
         }
-        let mut verdict = Verdict { rules: self, commits, bars: Vec::new(), counted: Vec::new() };
+        let mut verdict = Verdict { rules: &self.rules, commits, bars: Vec::new(), counted: Vec::new() };
         for branch_only in [false, true] {
             let counts =
                 |entry: &&Entry| !entry.is_damaged && (!branch_only || verdict.is_on_branch(entry));
             let good: Vec<_> = steps.iter().filter(counts).collect();
-            for rule in self.0.iter().chain([&Rule::Last(1)]) {
+            for rule in self.rules.iter().chain([&Rule::Last(1)]) {
                 let (Rule::Last(count) | Rule::Best(.., count)) = *rule else { continue };
                 let mut ranked: Vec<_> =
                     good.iter().filter_map(|&entry| Some((rule.rank(entry)?, entry))).collect();
@@ -145,7 +155,7 @@ struct Bar<'a> {
 
 /// The rules, applied to one list of steps. It can judge a step that is not in the list, too.
 pub(super) struct Verdict<'a> {
-    rules: &'a Retention,
+    rules: &'a [Rule],
     /// Each commit in order, with the lowest step that it or a later one saved.
     commits: Vec<(u64, u64)>,
     bars: Vec<Bar<'a>>,
@@ -169,10 +179,10 @@ impl Verdict<'_> {
             bar.rule.rank(entry).is_some_and(|rank| Some(rank) >= bar.lowest)
                 && (!bar.branch_only || self.is_on_branch(entry))
         };
-        self.rules.0.is_empty()
+        self.rules.is_empty()
             || entry.info.pinned
             || self.later_commits(entry).is_none()
-            || self.rules.0.iter().any(is_multiple)
+            || self.rules.iter().any(is_multiple)
             || self.bars.iter().any(clears)
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct Root {
     pub dropped: BTreeSet<String>,
     /// Files that may never be committed.
     pub abandoned: BTreeSet<String>,
+    /// Whether `copy_to` brought it from another folder.
+    pub is_copy: bool,
 }
 
 impl Root {
@@ -39,7 +41,7 @@ impl Root {
         // A damaged root's id is unknown, but its place in the line has to be kept.
         let unknown = (self.number + 1..number).map(|_| 0);
         let lineage = [random_id()].into_iter().chain(unknown).chain(self.lineage.iter().copied());
-        Self { number, lineage: lineage.take(LINEAGE).collect(), ..self.clone() }
+        Self { number, lineage: lineage.take(LINEAGE).collect(), is_copy: false, ..self.clone() }
     }
 
     /// The id of the root of this number that this one follows, if it remembers.

@@ -30,6 +30,7 @@ pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
         store_id: root.store_id,
         dropped: root.dropped.iter().cloned().collect(),
         abandoned: root.abandoned.iter().cloned().collect(),
+        is_copy: root.is_copy,
         ..Default::default()
     };
     put_needs(root, &mut message);
@@ -101,6 +102,7 @@ fn from_message(message: pb::Root) -> Root {
         spared: message.spared.into_iter().collect(),
         dropped: message.dropped.into_iter().collect(),
         abandoned: message.abandoned.into_iter().collect(),
+        is_copy: message.is_copy,
     };
     for need in message.needs {
         root.need(need.file.clone(), need.first_commit);

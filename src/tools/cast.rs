@@ -7,12 +7,13 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::losses::{Caveat, Counts, Overflows};
+use super::rounding::Rounding;
 use crate::base::error::{Result, ensure};
 use crate::base::simd::vectorised;
 use crate::flow::{LazyBlob, Named, Reader, Scratch};
 use crate::state::State;
 use crate::types::dtype::DType;
-use crate::types::numbers::{BLOCK_BYTES, power_of_two, widen};
+use crate::types::numbers::{BLOCK_BYTES, widen};
 use crate::types::shape::Form;
 
 impl State {
@@ -32,7 +33,7 @@ impl State {
     /// # Ok::<(), parablob::Error>(())
     /// ```
     pub fn cast(&self, dtype: DType) -> Result<(State, Overflows)> {
-        let is_target = dtype == DType::F64 || Target::of(dtype).is_some();
+        let is_target = dtype == DType::F64 || Rounding::of(dtype).is_some();
         ensure!(
             is_target,
             Unsupported,
@@ -45,8 +46,7 @@ impl State {
         let scales = Scales::among(&blobs);
         let cast = |(name, blob): (String, &LazyBlob)| {
             let narrows = dtype.bits() <= blob.dtype().bits();
-            let is_count = blob.count() == 1 && split(&name).1 == "step";
-            if !blob.dtype().is_float() || blob.dtype() == dtype || is_count && narrows {
+            if !blob.dtype().is_float() || blob.dtype() == dtype || is_count(&name, blob) && narrows {
                 return Ok(blob.clone());
             }
             let form = Form::new(dtype, blob.shape())?;
@@ -74,6 +74,11 @@ impl State {
     }
 }
 
+/// Whether it is an optimizer's count, which torch keeps as a float.
+pub(super) fn is_count(name: &str, blob: &LazyBlob) -> bool {
+    blob.count() == 1 && split(name).1 == "step"
+}
+
 /// A flat name's parent and its last part.
 fn split(name: &str) -> (&str, &str) {
     name.rsplit_once('.').unwrap_or(("", name))
@@ -81,18 +86,25 @@ fn split(name: &str) -> (&str, &str) {
 
 /// The parents that have both a quantized blob and a scale. Only names tell a scale, as in
 /// `weight_scale`, `weight_scale_inv` and `scale_weight`.
-struct Scales(HashSet<String>);
+pub(super) struct Scales(HashSet<String>);
 
 impl Scales {
-    fn among(blobs: &[Named<'_>]) -> Self {
+    pub fn among(blobs: &[Named<'_>]) -> Self {
         let (scales, others): (Vec<_>, Vec<_>) =
             blobs.iter().partition(|(name, _)| Self::is_scale(name));
         let scaled: HashSet<_> = scales.iter().map(|(name, _)| split(name).0).collect();
-        let quantized = others.iter().filter(|(_, blob)| {
-            blob.dtype().bits() <= 8 && blob.dtype() != DType::Bool || blob.dtype() == DType::I32
-        });
+        let quantized = others.iter().filter(|(_, blob)| Self::may_hold_codes(blob.dtype()));
         let parents = quantized.map(|(name, _)| split(name).0);
         Self(parents.filter(|parent| scaled.contains(parent)).map(str::to_owned).collect())
+    }
+
+    fn may_hold_codes(dtype: DType) -> bool {
+        dtype.bits() <= 8 && dtype != DType::Bool || dtype == DType::I32
+    }
+
+    /// Whether it is a matrix that means nothing without a scale beside it.
+    pub fn is_quantized(&self, name: &str, blob: &LazyBlob) -> bool {
+        self.0.contains(split(name).0) && Self::may_hold_codes(blob.dtype()) && blob.shape().len() > 1
     }
 
     fn is_scale(name: &str) -> bool {
@@ -169,7 +181,7 @@ fn cast_block(
         );
     }
     widen(from, values, numbers);
-    let target = Target::of(dtype);
+    let target = Rounding::of(dtype);
     let width = dtype.word_bytes();
     let mut counts = Counts::default();
     for (element, &number) in to.chunks_mut(width).zip(&*numbers) {
@@ -215,56 +227,4 @@ fn halve(values: &[[u8; 4]], dtype: DType, to: &mut [[u8; 2]]) -> Counts {
         vanished = vanished.wrapping_add(u32::from((value != 0.0) & (magnitude == 0)));
     }
     Counts { overflows: overflows.into(), nonzero: nonzero.into(), vanished: vanished.into() }
-}
-
-/// A signed float type, by its bit patterns.
-struct Target {
-    mantissa_bits: i32,
-    bias: i32,
-    sign: u64,
-    largest: u64,
-    /// The pattern after the largest, or else the largest itself.
-    infinity: u64,
-    nan: u64,
-}
-
-impl Target {
-    fn of(dtype: DType) -> Option<Self> {
-        let (mantissa_bits, bias, largest, has_infinity, nan) = match dtype {
-            DType::F32 => (23, 127, 0x7f7f_ffff, true, 0x7fc0_0000),
-            DType::F16 => (10, 15, 0x7bff, true, 0x7e00),
-            DType::BF16 => (7, 127, 0x7f7f, true, 0x7fc0),
-            DType::F8E5M2 => (2, 15, 0x7b, true, 0x7f),
-            DType::F8E4M3 => (3, 7, 0x7e, false, 0x7f),
-            DType::F8E4M3Fnuz => (3, 8, 0x7f, false, 0x80),
-            DType::F8E5M2Fnuz => (2, 16, 0x7f, false, 0x80),
-            _ => return None,
-        };
-        Some(Self {
-            mantissa_bits,
-            bias,
-            sign: 1 << (dtype.bits() - 1),
-            largest,
-            infinity: largest + u64::from(has_infinity),
-            nan,
-        })
-    }
-
-    /// The nearest pattern, and whether the number was too large for any.
-    fn round(&self, number: f64) -> (u64, bool) {
-        if number.is_nan() {
-            return (self.nan, false);
-        }
-        let lowest = 1 - self.bias;
-        let exponent = ((number.abs().to_bits() >> 52) as i32 - 1023).clamp(lowest, 200);
-        let steps =
-            (number.abs() * power_of_two(self.mantissa_bits - exponent)).round_ties_even() as u64;
-        // Patterns count up through the subnormals and each exponent in turn, so a carry is right.
-        let magnitude = steps.saturating_add(((exponent - lowest) as u64) << self.mantissa_bits);
-        let overflows =
-            magnitude > self.largest && (number.is_finite() || self.infinity == self.largest);
-        // Where the negative zero's pattern is NaN, there is no negative zero.
-        let is_negative = number.is_sign_negative() && (magnitude > 0 || self.nan != self.sign);
-        (magnitude.min(self.infinity) | if is_negative { self.sign } else { 0 }, overflows)
-    }
 }

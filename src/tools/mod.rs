@@ -1,10 +1,18 @@
-//! Jobs on whole states: cast, compare, summarise.
+//! Jobs on whole states and runs: cast, compare, summarise, average, examine.
 
+mod average;
 mod cast;
 mod diff;
+mod health;
 mod losses;
+mod report;
+mod rounding;
+mod series;
 mod stats;
 
+pub use average::Averaging;
 pub use diff::{Change, Difference, diff};
+pub use health::{Gain, Health, Jump};
 pub use losses::Overflows;
+pub use series::Series;
 pub use stats::Stats;

@@ -30,11 +30,19 @@ from ._filling.nest import LoadReport
 from ._loader import Resumable
 from ._native import Tagged, __version__
 from ._random import GlobalRandom, capture_rng, restore_rng
-from ._store import PendingSave, RepairReport, Resumed, Step, Store, Verification
+from ._series import Gain, Health, Jump, average, health, report
+from ._store import CopyReport, PendingSave, RepairReport, Resumed, Step, Store, Verification
 from ._types import RankValues, register
 
 __all__ = [
     "Checkpoint",
+    "CopyReport",
+    "Gain",
+    "Health",
+    "Jump",
+    "average",
+    "health",
+    "report",
     "DamagedError",
     "Difference",
     "Error",

@@ -27,6 +27,7 @@ class Rules:
     last: int | None
     every: int | None
     best: list[BestRule]
+    finite: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class StoreSettings:
     create: bool
     compress: bool
     delta: bool
+    max_deltas: int | None = None
     reuse: bool
     verify_reused: bool | None
     memory_budget: int | None
@@ -48,6 +50,14 @@ class SaveSettings:
     metadata: dict[str, str]
     compress: bool
     durable: bool
+    limits: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    paths: list[str]
+    last: int | None
+    key: str | None
     limits: dict[str, int]
 
 
@@ -93,7 +103,7 @@ def is_higher_better(goal: Any) -> bool:
     return bool(goal == "max")
 
 
-def rules(*, last: int | None, every: int | None, best: Best | Sequence[Best] | None) -> Rules:
+def rules(*, last: int | None, every: int | None, best: Best | Sequence[Best] | None, finite: bool) -> Rules:
     is_one = not isinstance(best, Sequence | None) or (best and isinstance(best[0], str))
     several: Any = [best] if is_one else best or []
     if any(
@@ -113,6 +123,7 @@ def rules(*, last: int | None, every: int | None, best: Best | Sequence[Best] | 
         last=None if last is None else whole_number(last, "keep_last"),
         every=None if every is None else whole_number(every, "keep_every"),
         best=chosen,
+        finite=bool(finite),
     )
 
 

@@ -1,7 +1,8 @@
 """A store of training steps."""
 
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,10 +10,12 @@ from . import _native, _pending
 from ._checkpoint import Checkpoint, load_whole, warn_of
 from ._decode import Decoder, Framework
 from ._encode import Encoder
-from ._errors import DamagedError, InvalidError, MissingError, NotFoundError, TruncatedError
+from ._errors import DamagedError, Error, InvalidError, MissingError, NotFoundError, TruncatedError
 from ._files import Difference, diff
 from ._filling.nest import Choices, Nest
+from ._filling.saved import Rename
 from ._places import PathLike
+from ._series import Health, health
 from ._settings import (
     Best,
     Limits,
@@ -63,6 +66,17 @@ class RepairReport:
 
 
 @dataclass(frozen=True)
+class CopyReport:
+    """The mirror's steps, those that it gained and lost, and the files that were copied."""
+
+    steps: list[int]
+    added: list[int]
+    dropped: list[int]
+    files: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Verification:
     """What `Store.verify` found: each step's damage, that of the roots, and unlisted steps."""
 
@@ -76,6 +90,15 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.is_whole
+
+
+def _loss(failure: Error) -> Loss:
+    """What a failed load says of its step. One that says nothing of it is raised."""
+    # Without a file, it is a value that cannot be rebuilt, and that loses no step.
+    if failure.file is None or isinstance(failure, MissingError):
+        raise failure
+    is_cut_short = isinstance(failure, TruncatedError) or not isinstance(failure, DamagedError)
+    return Loss(message=str(failure), is_cut_short=is_cut_short)
 
 
 class PendingSave:
@@ -101,6 +124,7 @@ class Store:
 
     The `keep_` rules are applied at each save. A step stays if any of them keeps it; with none,
     all stay. `keep_best` is one rule such as `("loss", "min", 3)`, or a list of them.
+    `keep_finite` also keeps the last step from before any blob gained NaN or infinity.
     """
 
     def __init__(
@@ -110,8 +134,10 @@ class Store:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | Sequence[Best] | None = (),
+        keep_finite: bool = False,
         compress: bool = False,
         delta: bool = False,
+        max_deltas: int | None = None,
         reuse: bool = True,
         memory_budget: int | None = None,
         create: bool = True,
@@ -126,10 +152,11 @@ class Store:
         location = self.path if is_address or not self.path else os.path.abspath(self.path)
         settings = StoreSettings(
             location=location,
-            rules=rules(last=keep_last, every=keep_every, best=keep_best),
+            rules=rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite),
             create=create,
             compress=compress,
             delta=delta,
+            max_deltas=max_deltas and whole_number(max_deltas, "max_deltas"),
             reuse=reuse,
             verify_reused=verify_reused,
             memory_budget=memory_budget and whole_number(memory_budget, "memory_budget"),
@@ -151,6 +178,10 @@ class Store:
         _pending.wait_for_all(self._owner)
         _pending.report(self._owner)
         return self._store
+
+    def _settled_location(self) -> str:
+        self._settled()
+        return str(self._settings.location)
 
     @staticmethod
     def repair(
@@ -251,14 +282,9 @@ class Store:
             try:
                 state = load(file := native.open(step))
             except (DamagedError, NotFoundError, MissingError) as failure:
-                # Without a file, it is a value that cannot be rebuilt, and that loses no step.
-                is_pruned = isinstance(failure, MissingError) and file is None
-                if not is_pruned and (failure.file is None or isinstance(failure, MissingError)):
-                    raise
-                is_cut_short = isinstance(failure, TruncatedError) or not isinstance(
-                    failure, DamagedError
-                )
-                return Loss(message=str(failure), is_cut_short=is_cut_short)
+                if file is None and isinstance(failure, MissingError):
+                    return Loss(message=str(failure), is_cut_short=True)
+                return _loss(failure)
             return None
 
         found = native.resume_with(attempt)
@@ -266,6 +292,45 @@ class Store:
             return None
         warn_of(found["skipped"] + found["warnings"])
         return Resumed(found["step"], state, found["skipped"])
+
+    def follow(
+        self,
+        target: Any,
+        *,
+        timeout: float | None = None,
+        key: str | None = None,
+        rename: Rename | None = None,
+        strict: bool = True,
+        cast: bool = False,
+        device: Any = None,
+    ) -> Iterator[int]:
+        """Brings a model to the newest step in place, yields its number, and waits for the next.
+
+        It reads only what has changed, and checks the whole model against the step's hashes. The
+        target is as for `resume_into`, and the other choices as for `load_into`. The loop ends
+        when no step has come for `timeout` seconds.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise InvalidError(f"a timeout is a number of seconds, not {timeout!r}")
+        choices = Choices(
+            strict=strict, key=key, rename=rename, cast=cast, device=device, is_resume=True, refreshes=True
+        )
+        follower = self._settled().follow()
+
+        def attempt(file: _native.File) -> Loss | None:
+            try:
+                # The model may have been given new tensors since the last turn.
+                Nest(target, choices).fill(file)
+            except (DamagedError, NotFoundError) as failure:
+                return _loss(failure)
+            return None
+
+        def turns() -> Iterator[int]:
+            while found := follower.next_with(math.inf if timeout is None else timeout, attempt):
+                warn_of(found["skipped"] + found["warnings"])
+                yield found["step"]
+
+        return turns()
 
     def _number(self, step: int | str) -> int:
         """Of a step that is named as after the `@` of `STORE@STEP`."""
@@ -329,6 +394,18 @@ class Store:
         """Reads and checks every step. The result is true if nothing is damaged."""
         return Verification(**self._settled().verify())
 
+    def health(self, *, key: str | None = None) -> Health:
+        """Finds the first step with new NaNs or infinities, and the one to rewind to."""
+        return health(self, key=key, limits=self._settings.limits)
+
+    def copy_to(self, path: "PathLike | Store") -> CopyReport:
+        """Mirrors the store, which may be in use: only what is missing, and verified.
+
+        Steps that this store has dropped go from the mirror too.
+        """
+        place = path._settled_location() if isinstance(path, Store) else path
+        return CopyReport(**self._settled().copy_to(place))
+
     def diff(self, a: int | str, b: int | str) -> list[Difference]:
         """How two steps differ."""
         return diff(self.open(a), self.open(b))
@@ -339,9 +416,10 @@ class Store:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | Sequence[Best] | None = (),
+        keep_finite: bool = False,
     ) -> list[int]:
         """Drops the steps that these rules do not keep, and returns their numbers."""
-        return self._settled().prune(rules(last=keep_last, every=keep_every, best=keep_best))
+        return self._settled().prune(rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite))
 
     def rewind(self, step: int | str) -> list[int]:
         """Drops every step above this one, and returns their numbers."""

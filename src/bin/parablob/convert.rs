@@ -1,8 +1,8 @@
 use std::io::{self, BufWriter, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use parablob::{
-    DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, Value, escape,
+    DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
 };
 
 use crate::bar::with_bar;
@@ -57,6 +57,10 @@ fn parse_target(text: &str) -> Result<Target> {
 
 fn usage(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
+}
+
+pub fn no_format(path: &Path, remedy: &str) -> Error {
+    usage(format!("{}: the extension names no format; end it in .pblob{remedy}", path.display()))
 }
 
 impl Convert {
@@ -114,12 +118,7 @@ impl Convert {
         }
         let format =
             format.or(Format::from_extension(&self.dst)).or(to_stdout.then_some(Format::Pblob));
-        let format = format.ok_or_else(|| {
-            usage(format!(
-                "{}: the extension names no format; end it in .pblob, or give --to",
-                self.dst.display()
-            ))
-        })?;
+        let format = format.ok_or_else(|| no_format(&self.dst, ", or give --to"))?;
         if self.shard_size.is_some() && (to_stdout || format != Format::Safetensors) {
             return Err(usage("only safetensors files are written in shards".into()));
         }
@@ -127,7 +126,7 @@ impl Convert {
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
         let state = match &self.key {
-            Some(key) => part_of(&state, key).map_err(|error| self.in_source(&error))?,
+            Some(key) => state.subtree(key).map_err(|error| self.in_source(&error))?,
             None => state,
         };
         lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
@@ -164,38 +163,18 @@ impl Convert {
                 }
             })?;
         note_overflows(&overflows);
-        note_list(&format!("{format} cannot hold these, so they are left out"), &report.left_out);
+        note_left_out(format, &report.left_out);
         note_list("these keep the template's values", &report.kept_from_template);
         Ok(Outcome::default())
     }
 }
 
-/// The value of this name, or else those whose names start with it, as in a flat file.
-fn part_of(state: &State, key: &str) -> Result<State> {
-    let mut part = match state.value(key) {
-        Ok(Value::Tagged(tag, inner)) if tag == "parablob.companion" => {
-            State::from_root((**inner).clone())
-        }
-        Ok(value) => State::from_root(value.clone()),
-        Err(missing) => {
-            let mut part = State::new();
-            for (name, blob) in state.blobs() {
-                if let Some(rest) = name.strip_prefix(key).and_then(|rest| rest.strip_prefix('.')) {
-                    part.insert(rest, blob.clone())?;
-                }
-            }
-            if part.blobs().is_empty() {
-                return Err(missing);
-            }
-            part
-        }
-    };
-    part.metadata_mut().clone_from(state.metadata());
-    Ok(part)
-}
-
 fn note_overflows(overflows: &Overflows) {
     overflows.warnings().iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
+}
+
+pub fn note_left_out(format: Format, names: &[String]) {
+    note_list(&format!("{format} cannot hold these, so they are left out"), names);
 }
 
 fn note_list(heading: &str, names: &[String]) {

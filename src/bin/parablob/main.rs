@@ -1,11 +1,14 @@
 //! The `parablob` command: arguments in, a library call, text out.
 
+mod average;
 mod bar;
 mod convert;
 mod devices;
 mod diff;
+mod health;
 mod inspect;
 mod limits;
+mod mirror;
 mod model_folder;
 mod patterns;
 mod repair;
@@ -23,7 +26,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "A checkpoint is a file in any supported format, or STORE@STEP, STORE@latest or STORE@best:METRIC:min (or max).\n\nExit status: 0 for success; 1 if diff finds a difference or verify finds damage; 2 for any other failure."
+    after_help = "A checkpoint is a file in any supported format, or STORE@STEP, STORE@latest or STORE@best:METRIC:min (or max).\n\nExit status: 0 for success; 1 if diff finds a difference, verify finds damage or store health finds a bad step; 2 for any other failure."
 )]
 struct Arguments {
     #[command(subcommand)]
@@ -38,6 +41,8 @@ enum Command {
     Inspect(inspect::Inspect),
     Verify(verify::Verify),
     Diff(diff::Diff),
+    Average(average::Average),
+    Report(health::Report),
     /// List the GPUs, or say why there are none
     Devices,
     #[command(subcommand)]
@@ -76,6 +81,8 @@ fn main() -> ExitCode {
         Command::Inspect(command) => command.run(),
         Command::Verify(command) => command.run(),
         Command::Diff(command) => command.run(),
+        Command::Average(command) => command.run(),
+        Command::Report(command) => command.run(),
         Command::Devices => Ok(devices::list().into()),
         Command::Store(command) => command.run(),
         Command::Completions { shell } => Ok(completions(shell).into()),

@@ -1,9 +1,9 @@
 //! Opening what a command reads.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use parablob::{Checkpoint, Format, OpenOptions, Progress, Result, State, escape};
+use parablob::{Checkpoint, Format, OpenOptions, Progress, Result, Series, State, escape};
 
 use crate::text;
 
@@ -19,12 +19,13 @@ impl Reading {
         Self { from: Some(format) }
     }
 
+    fn options(&self, progress: &Progress) -> OpenOptions {
+        let options = OpenOptions::new().limits(crate::limits::chosen()).progress(progress);
+        self.from.into_iter().fold(options, OpenOptions::format)
+    }
+
     pub fn open(&self, path: &Path, progress: &Progress) -> Result<Checkpoint> {
-        let options = self.from.into_iter().fold(
-            OpenOptions::new().limits(crate::limits::chosen()).progress(progress),
-            OpenOptions::format,
-        );
-        let checkpoint = options.open(path)?;
+        let checkpoint = self.options(progress).open(path)?;
         for warning in checkpoint.warnings() {
             text::note(format_args!(
                 "warning: {}: {}",
@@ -33,6 +34,29 @@ impl Reading {
             ));
         }
         Ok(checkpoint)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Sources {
+    /// The checkpoints, from the oldest. A store stands for all its steps
+    #[arg(required = true)]
+    src: Vec<PathBuf>,
+    /// Take only the last N
+    #[arg(long, value_name = "N")]
+    last: Option<usize>,
+    /// Take only this part of each, such as model
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Sources {
+    pub fn open(&self, progress: &Progress) -> Result<Series> {
+        let series = self.reading.options(progress).open_series(&self.src)?;
+        let series = self.key.iter().fold(series, Series::key);
+        self.last.into_iter().try_fold(series, Series::last)
     }
 }
 

@@ -24,6 +24,9 @@ pub enum Store {
     },
     Prune(Prune),
     Repair(crate::repair::Repair),
+    Health(crate::health::Health),
+    Copy(crate::mirror::Copy),
+    Follow(crate::mirror::Follow),
     /// Keep a step whatever the pruning rules say
     Pin(OneStep),
     /// Let a step be pruned again
@@ -62,6 +65,9 @@ pub struct Add {
     /// Store changed chunks as differences from the previous step, where that is smaller
     #[arg(long)]
     delta: bool,
+    /// The most deltas in one chain, up to 255
+    #[arg(long, value_name = "N", requires = "delta")]
+    max_deltas: Option<usize>,
     /// Whether to read a chunk back before reusing it. The default is true on a disk, and false on S3
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     verify_reused: Option<bool>,
@@ -91,6 +97,9 @@ pub struct Prune {
     /// Keep the N best steps by a metric; may be repeated
     #[arg(long, value_name = "NAME:min|max:N", value_parser = best)]
     keep_best: Vec<(String, Goal, usize)>,
+    /// Also keep the last step from before any blob gained NaN or infinity
+    #[arg(long)]
+    keep_finite: bool,
     /// Say what would go, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -112,11 +121,11 @@ fn best(text: &str) -> Result<(String, Goal, usize), &'static str> {
     count.map(|count| (name.to_owned(), goal, count)).ok_or("write it as in loss:min:3")
 }
 
-fn existing(path: &Path) -> Result<parablob::Store> {
+pub fn existing(path: &Path) -> Result<parablob::Store> {
     StoreOptions::new().limits(crate::limits::chosen()).create(false).open(path)
 }
 
-fn warn(warnings: &[Error]) {
+pub fn warn(warnings: &[Error]) {
     warnings.iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
 }
 
@@ -131,6 +140,9 @@ impl Store {
             }
             Self::Prune(prune) => prune.run()?,
             Self::Repair(repair) => repair.run()?,
+            Self::Health(health) => return health.run(),
+            Self::Copy(copy) => copy.run()?,
+            Self::Follow(follow) => follow.run()?,
             Self::Pin(OneStep { store, step }) => {
                 existing(&store)?.pin(step, true).map(|()| String::new())?
             }
@@ -156,6 +168,7 @@ impl Add {
             .limits(crate::limits::chosen())
             .compress(self.compress)
             .delta(self.delta);
+        let options = self.max_deltas.into_iter().fold(options, StoreOptions::max_deltas);
         let store = self
             .verify_reused
             .into_iter()
@@ -184,6 +197,7 @@ impl Prune {
             .keep_best
             .into_iter()
             .fold(rules, |rules, (name, goal, count)| rules.best(name, goal, count));
+        let rules = if self.keep_finite { rules.last_finite() } else { rules };
         let store = existing(&self.store)?;
         let report = if self.dry_run { store.plan_prune(&rules) } else { store.prune(&rules) };
         Ok(describe(&report?, self.dry_run))
@@ -211,16 +225,16 @@ fn time(step: &Step) -> String {
     humantime::format_rfc3339_seconds(step.time.min(last_printable)).to_string()
 }
 
+pub fn step_as_json(step: &Step) -> serde_json::Value {
+    let metrics = step.metrics.iter().map(|(name, &value)| (name.clone(), text::json_number(value)));
+    json!({
+        "step": step.step, "time": time(step), "metrics": serde_json::Map::from_iter(metrics),
+        "bytes": step.bytes, "added_bytes": step.added_bytes, "pinned": step.pinned, "ranks": step.ranks,
+    })
+}
+
 fn as_json(steps: &[Step]) -> String {
-    let entry = |step: &Step| {
-        let metrics =
-            step.metrics.iter().map(|(name, &value)| (name.clone(), text::json_number(value)));
-        json!({
-            "step": step.step, "time": time(step), "metrics": serde_json::Map::from_iter(metrics),
-            "bytes": step.bytes, "added_bytes": step.added_bytes, "pinned": step.pinned, "ranks": step.ranks,
-        })
-    };
-    text::json(&json!({"steps": steps.iter().map(entry).collect::<Vec<_>>()}))
+    text::json(&json!({"steps": steps.iter().map(step_as_json).collect::<Vec<_>>()}))
 }
 
 fn as_table(steps: &[Step]) -> String {

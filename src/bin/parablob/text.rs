@@ -8,6 +8,11 @@ use parablob::{LazyBlob, Value, escape};
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
+#[path = "../../base/figures.rs"]
+mod figures;
+
+pub use figures::{number, size};
+
 /// Prints a line on standard error. If that is closed, there is nobody to tell.
 pub fn note(line: impl Display) {
     drop(writeln!(std::io::stderr(), "{line}"));
@@ -17,35 +22,12 @@ pub fn path(path: &Path) -> String {
     escape(&path.to_string_lossy()).to_string()
 }
 
-pub fn size(bytes: u64) -> String {
-    let power = (1..=6).rfind(|&power| bytes as f64 >= 1024f64.powi(power) * 0.99995).unwrap_or(0);
-    match power {
-        0 => format!("{bytes} B"),
-        _ => format!(
-            "{:.1} {}iB",
-            bytes as f64 / 1024f64.powi(power),
-            char::from(b" KMGTPE"[power as usize])
-        ),
-    }
-}
-
 pub fn grouped(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
-}
-
-/// About four significant digits.
-pub fn number(value: f64) -> String {
-    match value.abs() {
-        ..1e9 if value.fract() == 0.0 => format!("{value}"),
-        magnitude @ 1e-3..1e6 => {
-            format!("{value:.*}", (3.0 - magnitude.log10().floor()).max(0.0) as usize)
-        }
-        _ => format!("{value:.3e}"),
-    }
 }
 
 pub fn form(blob: &LazyBlob) -> String {

@@ -36,6 +36,8 @@ class Choices:
     device: Any = None
     is_resume: bool = False
     """Plain values are replaced, and saved parts that the nest lacks at its top are left out."""
+    refreshes: bool = False
+    """The targets most likely hold an earlier step, so staging starts from their values."""
 
 
 def _is_a(obj: Any, module: str, name: str) -> bool:
@@ -227,7 +229,7 @@ class _Load:
 
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
-        self._transfer = Transfer(cast=choices.cast)
+        self._transfer = Transfer(cast=choices.cast, refreshes=choices.refreshes)
         self._copies: list[Callable[[], object]] = []
         self._absent: list[tuple[str, object]] = []
         """Tensors that have no saved value, and their views. One may be tied to one that has."""

@@ -78,6 +78,10 @@ class TensorTarget:
         staged = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
         return tensors.capsule(staged), staged
 
+    def give(self, staged: Any, bounds: Bounds) -> None:
+        with torch.no_grad():
+            staged.copy_(windows.part(self._tensor, bounds))
+
     def take(self, staged: Any, bounds: Bounds) -> None:
         is_pinned = self._tensor.device.type in tensors.WITH_STREAMS
         with torch.inference_mode() if self._tensor.is_inference() else torch.no_grad():

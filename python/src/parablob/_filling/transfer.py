@@ -14,6 +14,8 @@ from .._values import arrays, windows
 from .._values.dtypes import PACKED
 from .._values.windows import WINDOW_BYTES, Array, Bounds
 
+_CHUNK_BYTES = 1 << 20
+
 
 class Target(Protocol):
     """Somewhere to load into."""
@@ -28,6 +30,9 @@ class Target(Protocol):
 
     def stage(self, source: Buffer) -> tuple[object, Any]:
         """Memory for one box of the source, as the native code and as `take` want it."""
+
+    def give(self, staged: Any, bounds: Bounds) -> None:
+        """Copies a box of its present values there."""
 
     def take(self, staged: Any, bounds: Bounds) -> None: ...
 
@@ -49,6 +54,9 @@ class ArrayTarget:
         staged = np.empty(source.shape, arrays.dtype_of(source))
         return arrays.memory(staged), staged
 
+    def give(self, staged: Any, bounds: Bounds) -> None:
+        staged[...] = windows.part(self._array, bounds)
+
     def take(self, staged: Any, bounds: Bounds) -> None:
         windows.part(self._array, bounds)[...] = staged
 
@@ -67,6 +75,10 @@ class _Pair:
         # A box of packed values might start inside a byte.
         is_cut = self.source.size > WINDOW_BYTES and self.source.dtype != PACKED
         step = WINDOW_BYTES * count // self.source.size if is_cut else max(count, 1)
+        if is_cut:
+            # Where it can, a window is whole rows and whole chunks, so that no chunk is read twice.
+            grain = math.lcm(count // self.source.shape[0], _CHUNK_BYTES * count // self.source.size)
+            step = step // grain * grain or step
         for start in range(0, count, step):
             yield from windows.boxes(self.source.shape, start, min(start + step, count))
 
@@ -74,8 +86,9 @@ class _Pair:
 class Transfer:
     """Checks pairs as they are added, and moves them when it is run."""
 
-    def __init__(self, *, cast: bool) -> None:
+    def __init__(self, *, cast: bool, refreshes: bool = False) -> None:
         self._cast = cast
+        self._refreshes = refreshes
         self._pairs: list[_Pair] = []
         self._first: dict[object, _Pair] = {}
 
@@ -122,16 +135,18 @@ class Transfer:
                 batch.append((pair, pair.source.slice(bounds) if bounds else pair.source, bounds))
                 size += batch[-1][1].size
                 if size >= WINDOW_BYTES:
-                    _through_staging(batch)
+                    self._through_staging(batch)
                     batch, size = [], 0
-        _through_staging(batch)
+        self._through_staging(batch)
         for pair in pairs:
             pair.target.finish()
 
-
-def _through_staging(batch: list[tuple[_Pair, Buffer, Bounds]]) -> None:
-    """An accelerator takes this batch while the next one is read."""
-    staged = [(pair, box, bounds, *pair.target.stage(box)) for pair, box, bounds in batch]
-    _native.fill([(pair.name, box, memory) for pair, box, _, memory, _ in staged])
-    for pair, _, bounds, _, values in staged:
-        pair.target.take(values, bounds)
+    def _through_staging(self, batch: list[tuple[_Pair, Buffer, Bounds]]) -> None:
+        """An accelerator takes this batch while the next one is read."""
+        staged = [(pair, box, bounds, *pair.target.stage(box)) for pair, box, bounds in batch]
+        for pair, _, bounds, _, values in staged:
+            if self._refreshes and pair.source.dtype == pair.target.dtype:
+                pair.target.give(values, bounds)
+        _native.fill([(pair.name, box, memory) for pair, box, _, memory, _ in staged])
+        for pair, _, bounds, _, values in staged:
+            pair.target.take(values, bounds)

@@ -1,0 +1,106 @@
+//! The commands that keep something else up with a store.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use parablob::{Checkpoint, Error, ErrorKind, Format, Progress, Result, SaveOptions, Step, StoreOptions};
+use serde_json::json;
+
+use crate::bar::with_bar;
+use crate::convert::no_format;
+use crate::store::{existing, warn};
+use crate::text;
+
+/// Mirror a store, which may be in use, in another folder or a bucket
+///
+/// Only missing files are copied, and new steps are verified. Steps that the source has dropped go from the mirror too.
+#[derive(clap::Args)]
+pub struct Copy {
+    /// The store
+    from: PathBuf,
+    /// The mirror, which is made if need be
+    to: PathBuf,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Copy {
+    pub fn run(self) -> Result<String> {
+        let progress = Progress::new();
+        let options = StoreOptions::new().limits(crate::limits::chosen()).create(false);
+        let store = options.progress(&progress).open(&self.from)?;
+        let there = existing(&self.to).and_then(|mirror| mirror.steps()).unwrap_or_default();
+        let is_new = |step: &Step| there.binary_search_by_key(&step.step, |old| old.step).is_err();
+        let new = store.steps()?.into_iter().filter(is_new);
+        let bytes = new.fold(0u64, |total, step| total.saturating_add(step.added_bytes));
+        let report = with_bar(&progress, bytes, || store.copy_to(&self.to))?;
+        warn(&store.warnings()?);
+        Ok(match self.json {
+            true => text::json(&json!({
+                "steps": report.steps, "added": report.added, "dropped": report.dropped,
+                "files": report.files, "bytes": report.bytes,
+            })),
+            false => format!(
+                "copied {} in {}: {} added, {} dropped, {} in the mirror\n",
+                text::size(report.bytes),
+                text::counted(report.files, "file"),
+                text::counted(report.added.len(), "step"),
+                report.dropped.len(),
+                report.steps.len()
+            ),
+        })
+    }
+}
+
+/// Print a line for the newest step, and for each later one as it comes
+#[derive(clap::Args)]
+pub struct Follow {
+    /// The store's folder
+    store: PathBuf,
+    /// First replace this file with the step, atomically. Its extension picks the format
+    #[arg(long, short, value_name = "DST")]
+    output: Option<PathBuf>,
+    /// Write only this part, such as model
+    #[arg(long, value_name = "NAME", requires = "output")]
+    key: Option<String>,
+    /// Stop when no step has come for this long
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    /// Print JSON, one object on each line
+    #[arg(long)]
+    json: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.ok_or("write it as in 60")
+}
+
+impl Follow {
+    fn write(&self, step: Checkpoint) -> Result<()> {
+        let Some(path) = &self.output else { return Ok(()) };
+        let format = Format::from_extension(path).ok_or_else(|| no_format(path, ""))?;
+        let state = self.key.iter().try_fold(step.into_state(), |state, key| state.subtree(key))?;
+        SaveOptions::new().limits(crate::limits::chosen()).export(&state, path, format).map(drop)
+    }
+
+    pub fn run(self) -> Result<String> {
+        let mut follower = existing(&self.store)?.follow();
+        let timeout = self.timeout.unwrap_or(Duration::MAX);
+        while let Some(now) = follower.next_with(timeout, |step| self.write(step))? {
+            warn(&now.skipped);
+            warn(&now.warnings);
+            let line = match self.json {
+                true => text::json(&crate::store::step_as_json(&now.step)),
+                false => format!("{}\n", now.step.step),
+            };
+            match io::stdout().write_all(line.as_bytes()) {
+                Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => break,
+                other => other.map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write the output: {cause}")))?,
+            }
+        }
+        Ok(String::new())
+    }
+}

@@ -1,0 +1,175 @@
+//! Measuring the blobs of one step after another. Values that were measured before are not read.
+
+use std::collections::HashMap;
+
+use super::{BlobReader, LazyBlob, Named, Reader, Scratch, Span, stream_batches};
+use crate::base::error::Result;
+use crate::base::hash::hash;
+use crate::base::progress;
+use crate::blob::Accumulator;
+use crate::types::dtype::DType;
+use crate::types::numbers::{BLOCK_BYTES, widen};
+
+/// How many values are not finite. A complex element counts as its two parts.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct NonFinite {
+    pub nans: u64,
+    pub infinities: u64,
+}
+
+impl NonFinite {
+    pub fn exceeds(self, earlier: Self) -> bool {
+        self.nans > earlier.nans || self.infinities > earlier.infinities
+    }
+
+    pub fn any(self) -> bool {
+        self.exceeds(Self::default())
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Measure {
+    pub non_finite: NonFinite,
+    /// The sum of the squares of the finite values. 0 for integers.
+    pub squares: f64,
+    /// The same of the differences from the earlier blob, if one was given.
+    pub moved_squares: f64,
+    /// The same for blobs with the same bytes.
+    pub digest: u128,
+}
+
+impl Measure {
+    fn of(dtype: DType, values: &[u8]) -> Self {
+        let mut measure = Self { digest: hash(values), ..Self::default() };
+        let mut numbers = Vec::new();
+        for block in values.chunks(BLOCK_BYTES).filter(|_| is_inexact(dtype)) {
+            widen(dtype, block, &mut numbers);
+            measure.squares += finite_squares(&mut numbers, &mut measure.non_finite);
+        }
+        measure
+    }
+
+    fn extend(&mut self, next: Self) {
+        self.non_finite.nans += next.non_finite.nans;
+        self.non_finite.infinities += next.non_finite.infinities;
+        self.squares += next.squares;
+        self.moved_squares += next.moved_squares;
+        self.digest = hash(bytemuck::bytes_of(&[self.digest, next.digest]));
+    }
+}
+
+/// Whether the type is a float or a pair of them.
+pub(crate) fn is_inexact(dtype: DType) -> bool {
+    dtype.is_float() || matches!(dtype, DType::C64 | DType::C128)
+}
+
+/// Counts the numbers that are not finite, and sums the squares of the rest.
+fn finite_squares(numbers: &mut Vec<f64>, counts: &mut NonFinite) -> f64 {
+    let sum = |numbers: &[f64]| {
+        let mut sum = Accumulator::default();
+        sum.add_all(numbers, |number| number * number);
+        sum.total()
+    };
+    let all = sum(numbers);
+    if all.is_finite() {
+        return all;
+    }
+    counts.nans += numbers.iter().filter(|number| number.is_nan()).count() as u64;
+    counts.infinities += numbers.iter().filter(|number| number.is_infinite()).count() as u64;
+    numbers.retain(|number| number.is_finite());
+    sum(numbers)
+}
+
+fn moved_squares(dtype: DType, values: &[u8], earlier: &[u8]) -> f64 {
+    let mut moves = Vec::new();
+    let mut old = Vec::new();
+    let blocks = values.chunks(BLOCK_BYTES).zip(earlier.chunks(BLOCK_BYTES));
+    let squares = blocks.filter(|(new, old)| new != old).map(|(values, earlier)| {
+        widen(dtype, values, &mut moves);
+        widen(dtype, earlier, &mut old);
+        moves.iter_mut().zip(&old).for_each(|(new, old)| *new -= old);
+        finite_squares(&mut moves, &mut NonFinite::default())
+    });
+    squares.sum()
+}
+
+type SpanKey = (u128, DType);
+
+/// Remembers the spans of the last step that it measured, from which the next one's are reused.
+#[derive(Default)]
+pub(crate) struct Gauge(HashMap<SpanKey, Measure>);
+
+impl Gauge {
+    /// `earlier` gives what the blob at a position was, under the same form, to measure its move.
+    pub fn measure<'a>(
+        &mut self,
+        blobs: &[Named<'_>],
+        earlier: impl Fn(usize) -> Option<&'a LazyBlob>,
+    ) -> Result<Vec<Measure>> {
+        let open = |at| {
+            let blob = earlier(at).filter(|blob| is_inexact(blob.dtype()));
+            blob.map(|blob| Ok((blob, blob.reader().map_err(|error| blob.locate(error))?)))
+        };
+        let earlier =
+            (0..blobs.len()).map(|at| open(at).transpose()).collect::<Result<Vec<_>>>()?;
+        let prepare = |spans: Vec<Span<'_>>, (): &mut (), scratch: &mut Scratch| {
+            let plan = |span: &Span<'_>| {
+                let print = span.reader.fingerprint(span.range.clone());
+                let key = print.map(|print| (print, span.reader.blob.dtype()));
+                let before = earlier[span.blob].as_ref().map(|(blob, reader)| (*blob, &**reader));
+                let before = before.filter(|(_, reader)| {
+                    print.is_none() || reader.fingerprint(span.range.clone()) != print
+                });
+                let known = key.and_then(|key| self.0.get(&key)).filter(|_| before.is_none());
+                (key, before, known.copied())
+            };
+            let plans: Vec<_> = spans.iter().map(plan).collect();
+            let unknown = spans.iter().zip(&plans).filter(|(_, (.., known))| known.is_none());
+            scratch.expect(unknown.map(|(span, _)| (&*span.reader, span.range.clone())));
+            let measure = |(Span { blob, range, reader }, (key, before, known))| {
+                let measure = match known {
+                    Some(known) => {
+                        progress::advance(reader.blob.settings().progress.as_ref(), range.len())?;
+                        known
+                    }
+                    None => scratch.with_buffer(range.len(), |values, scratch| {
+                        read(&reader, before, range.start, values, scratch)
+                    })?,
+                };
+                Ok((blob, key, measure))
+            };
+            spans.into_iter().zip(plans).map(measure).collect::<Result<Vec<_>>>()
+        };
+        let mut totals = vec![Measure::default(); blobs.len()];
+        let mut seen = HashMap::new();
+        let threads = blobs.first().map_or(0, |(_, blob)| blob.settings().threads);
+        stream_batches(blobs, threads, 1 << 19, prepare, |measures, ()| {
+            for (blob, key, measure) in measures {
+                totals[blob].extend(measure);
+                seen.extend(key.map(|key| (key, Measure { moved_squares: 0.0, ..measure })));
+            }
+            Ok(())
+        })?;
+        self.0 = seen;
+        Ok(totals)
+    }
+}
+
+fn read(
+    reader: &BlobReader<'_>,
+    earlier: Option<(&LazyBlob, &dyn Reader)>,
+    offset: usize,
+    values: &mut [u8],
+    scratch: &mut Scratch,
+) -> Result<Measure> {
+    reader.read_at(offset, values, scratch)?;
+    let dtype = reader.blob.dtype();
+    let mut measure = Measure::of(dtype, values);
+    if let Some((blob, earlier)) = earlier.filter(|_| !values.is_empty()) {
+        measure.moved_squares = scratch.with_buffer(values.len(), |old, scratch| {
+            earlier.read_at(offset, old, scratch).map_err(|error| blob.locate(error))?;
+            Ok(moved_squares(dtype, values, old))
+        })?;
+    }
+    Ok(measure)
+}

@@ -1,0 +1,203 @@
+//! Finding where a run went wrong.
+
+use indexmap::IndexMap;
+
+use super::Series;
+use super::cast::is_count;
+use super::series::{Member, Opened};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::flow::{Gauge, LazyBlob, Measure, Named, NonFinite, distinct};
+use crate::state::State;
+use crate::types::shape::Form;
+
+/// Weights drift, and Adam's moments wander by a factor of two or three.
+const JUMP: f64 = 5.0;
+
+/// What [`Series::health`] found. A file that is no step of a store counts as the step of its
+/// position, from 0.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Health {
+    /// The steps that were read.
+    pub steps: Vec<u64>,
+    /// For each blob that gained NaN or infinity, the first time, in the order of the steps.
+    pub gains: Vec<Gain>,
+    /// The step before the first gain, or else the last one. It is the one to rewind to.
+    pub last_good: Option<u64>,
+    /// The blobs that had NaN or infinity when they first appeared, such as masks.
+    pub from_the_start: Vec<Gain>,
+    /// Each time that a blob's norm grew or shrank fivefold, unless it started at zero.
+    pub jumps: Vec<Jump>,
+    /// The blobs that are the same in all the steps, if there are several.
+    pub unchanged: Vec<String>,
+    /// Why each other step could not be read.
+    pub damage: Vec<Error>,
+    /// What opening the checkpoints warned of.
+    pub warnings: Vec<String>,
+}
+
+/// A blob with values that are not finite.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gain {
+    /// The step.
+    pub step: u64,
+    /// The blob's flat name.
+    pub name: String,
+    /// How many NaNs it has there.
+    pub nans: u64,
+    /// How many infinities, of either sign.
+    pub infinities: u64,
+}
+
+/// A sudden change in the Euclidean norm of a blob's finite values.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Jump {
+    /// The step.
+    pub step: u64,
+    /// The blob's flat name.
+    pub name: String,
+    /// The norm at the step before.
+    pub before: f64,
+    /// The norm at this one.
+    pub after: f64,
+}
+
+impl Health {
+    /// The first step at which a blob gained NaN or infinity, and the first such blob in it.
+    pub fn first_bad(&self) -> Option<&Gain> {
+        self.gains.first()
+    }
+}
+
+/// One step that has been read.
+pub(super) struct Visit<'a> {
+    pub number: u64,
+    pub member: &'a Member,
+    pub state: &'a State,
+    /// Each storage, under its first name.
+    pub blobs: &'a [Named<'a>],
+    pub measures: &'a [Measure],
+}
+
+/// What is remembered of one blob.
+struct Track {
+    form: Form,
+    last: Measure,
+    has_gained: bool,
+    /// The number of steps at which it has been as it first was.
+    steps_unchanged: usize,
+}
+
+/// Keys that hold dots can give two blobs one flat name, so each is numbered among its namesakes.
+type Tracks = IndexMap<(String, usize), Track>;
+
+fn numbered(blobs: &[Named<'_>]) -> Vec<(String, usize)> {
+    let mut seen = std::collections::HashMap::<&str, usize>::new();
+    let mut keys = Vec::with_capacity(blobs.len());
+    for (name, _) in blobs {
+        keys.push((name.clone(), *seen.entry(name).and_modify(|count| *count += 1).or_default()));
+    }
+    keys
+}
+
+impl Health {
+    fn note(&mut self, tracks: &mut Tracks, visit: &Visit<'_>) {
+        let step = visit.number;
+        let blobs = numbered(visit.blobs).into_iter().zip(visit.blobs).zip(visit.measures);
+        for ((key, (name, blob)), &now) in blobs {
+            let NonFinite { nans, infinities } = now.non_finite;
+            let found = || Gain { step, name: name.clone(), nans, infinities };
+            let Some(track) = tracks.get_mut(&key).filter(|track| track.form == blob.form) else {
+                // An optimizer's moments may first appear when the harm is done.
+                let has_gained = nans > 0 && !self.steps.is_empty();
+                match now.non_finite.any() {
+                    true if has_gained => self.gains.push(found()),
+                    true => self.from_the_start.push(found()),
+                    false => {}
+                }
+                let form = blob.form.clone();
+                tracks.insert(key, Track { form, last: now, has_gained, steps_unchanged: 1 });
+                continue;
+            };
+            if now.non_finite.exceeds(track.last.non_finite) && !track.has_gained {
+                track.has_gained = true;
+                self.gains.push(found());
+            }
+            let before = track.last.squares.sqrt();
+            let after = now.squares.sqrt();
+            let is_comparable = before > 0.0 && now.non_finite == track.last.non_finite;
+            if is_comparable && !is_count(name, blob) && after.max(before) >= JUMP * after.min(before) {
+                self.jumps.push(Jump { step, name: name.clone(), before, after });
+            }
+            track.steps_unchanged += usize::from(now.digest == track.last.digest && blob.count() > 0);
+            track.last = now;
+        }
+        if self.gains.is_empty() {
+            self.last_good = Some(step);
+        }
+        self.steps.push(step);
+    }
+}
+
+impl Series {
+    /// Reads the checkpoints in order, in bounded memory. A chunk that a step shares with the one
+    /// before is not read again. A step that is pruned meanwhile is left out.
+    ///
+    /// # Errors
+    /// Those of [reading](ErrorKind#reading). Damage is in the result, unless no step is without it.
+    pub fn health(&self) -> Result<Health> {
+        self.survey(false, |_| Ok(()))
+    }
+
+    /// `with_moves` also measures how far each blob moved, for which both steps are read.
+    pub(super) fn survey(
+        &self,
+        with_moves: bool,
+        mut visit: impl FnMut(&Visit<'_>) -> Result<()>,
+    ) -> Result<Health> {
+        let mut health = Health::default();
+        let mut tracks = Tracks::new();
+        let mut gauge = Gauge::default();
+        let mut earlier = IndexMap::<(String, usize), LazyBlob>::new();
+        let mut last_failure = None;
+        for (position, member) in self.members.iter().enumerate() {
+            let read = self.open_member(member).and_then(|Opened { state, step, warnings }| {
+                let blobs = distinct(state.blobs()).0;
+                let keys = numbered(&blobs);
+                let was = |at: usize| earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form);
+                let measures = match gauge.measure(&blobs, was) {
+                    // The fault may be the earlier step's, if that has been pruned.
+                    Err(error) if error.is_loss() && !earlier.is_empty() => gauge.measure(&blobs, |_| None),
+                    other => other,
+                }?;
+                let number = step.unwrap_or(position as u64);
+                let read = Visit { number, member, state: &state, blobs: &blobs, measures: &measures };
+                visit(&read)?;
+                health.note(&mut tracks, &read);
+                health.warnings.extend(warnings);
+                if with_moves {
+                    earlier = keys.into_iter().zip(blobs.iter().map(|(_, blob)| (*blob).clone())).collect();
+                }
+                Ok(())
+            });
+            let Err(error) = read else { continue };
+            let is_lost = error.is_damage() || error.is_loss() && matches!(member, Member::Step(..));
+            match error.kind() {
+                ErrorKind::Missing | ErrorKind::NotFound if member.has_gone()? => {}
+                _ if is_lost => health.damage.push(error.clone().context(member.name().display())),
+                _ => return Err(error),
+            }
+            last_failure = Some(error);
+        }
+        if let Some(error) = last_failure.filter(|_| health.steps.is_empty()) {
+            return Err(error);
+        }
+        let steps = health.steps.len();
+        let unchanged = tracks.into_iter().filter(|(_, track)| steps > 1 && track.steps_unchanged == steps);
+        health.unchanged = unchanged.map(|((name, _), _)| name).collect();
+        health.warnings.dedup();
+        Ok(health)
+    }
+}

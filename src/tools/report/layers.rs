@@ -1,0 +1,40 @@
+//! Sorting many blobs into few rows, by their names.
+
+use indexmap::IndexMap;
+
+/// Names the groups, and gives the positions of each one's names. There are at most `most`.
+///
+/// Names are cut at the deepest dot that leaves few enough. If a list of layers is still too long,
+/// neighbours share a group.
+pub(super) fn group(names: &[&str], most: usize) -> Vec<(String, Vec<usize>)> {
+    let by = |prefix: &dyn Fn(&str) -> usize| {
+        let mut groups = IndexMap::<&str, Vec<usize>>::new();
+        for (at, name) in names.iter().enumerate() {
+            groups.entry(&name[..prefix(name)]).or_default().push(at);
+        }
+        groups
+    };
+    let cut = |extra: usize| by(&|name| after_the_layer(name, extra));
+    let groups = [usize::MAX, 2, 1].into_iter().map(cut).find(|groups| groups.len() <= most);
+    let groups: Vec<_> = groups.unwrap_or_else(|| cut(0)).into_iter().collect();
+    let join = |neighbours: &[(&str, Vec<usize>)]| {
+        let name = match neighbours {
+            [(first, _), .., (last, _)] => {
+                let shared = first.split('.').zip(last.split('.')).take_while(|(a, b)| a == b);
+                let shared: usize = shared.map(|(part, _)| part.len() + 1).sum();
+                format!("{first} to {}", last.get(shared..).unwrap_or(last))
+            }
+            _ => neighbours[0].0.to_owned(),
+        };
+        (name, neighbours.iter().flat_map(|(_, members)| members.iter().copied()).collect())
+    };
+    groups.chunks(groups.len().div_ceil(most).max(1)).map(join).collect()
+}
+
+/// Where a name ends `extra` parts after its first number, or after its parent if it has none.
+fn after_the_layer(name: &str, extra: usize) -> usize {
+    let parts: Vec<_> = name.split('.').collect();
+    let number = parts.iter().position(|part| part.parse::<u64>().is_ok());
+    let count = number.map_or(parts.len().max(2) - 1, |at| at + 1).saturating_add(extra);
+    parts.iter().take(count).map(|part| part.len() + 1).sum::<usize>() - 1
+}

@@ -1,0 +1,130 @@
+//! Checkpoints in order, such as the steps of a run.
+
+use std::path::{Path, PathBuf};
+
+use crate::backend;
+use crate::base::error::{Result, ensure};
+use crate::locate::OpenOptions;
+use crate::state::State;
+use crate::store::{Step, Store, StoreOptions};
+
+/// Checkpoints from the oldest to the newest, to [average](Self::average), to
+/// [examine](Self::health) or to [report on](Self::report). Each is opened when it is needed.
+///
+/// ```
+/// use parablob::{Averaging, Blob, Series, State, Store};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let run = folder.path();
+/// # let store = Store::open(run)?;
+/// # for step in 1..=4 { store.save(step, &State::from_iter([("w", Blob::from(vec![step as f32]))]))?; }
+///
+/// let series = Series::open([run])?;
+/// assert!(series.health()?.first_bad().is_none());
+/// let mean = series.last(2)?.average(&Averaging::Mean)?;
+/// assert_eq!(mean.get::<Blob<f32>>("w")?.to_vec()?, [3.5]);
+/// # Ok::<(), parablob::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Series {
+    pub(super) members: Vec<Member>,
+    options: OpenOptions,
+    key: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Member {
+    Step(Store, Step),
+    File(PathBuf),
+}
+
+/// A member that is open.
+pub(super) struct Opened {
+    pub state: State,
+    pub step: Option<u64>,
+    pub warnings: Vec<String>,
+}
+
+impl Member {
+    /// What to call it in messages.
+    pub fn name(&self) -> PathBuf {
+        match self {
+            Self::Step(store, step) => format!("{}@{}", store.path().display(), step.step).into(),
+            Self::File(path) => path.clone(),
+        }
+    }
+
+    /// Whether it has been pruned, and so its failure to read is no damage.
+    pub fn has_gone(&self) -> Result<bool> {
+        let Self::Step(store, step) = self else { return Ok(false) };
+        Ok(!store.steps()?.iter().any(|now| now.step == step.step && now.time == step.time))
+    }
+}
+
+impl OpenOptions {
+    /// As [`Series::open`], with these options.
+    pub fn open_series(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Series> {
+        let mut members = Vec::new();
+        for path in paths {
+            let path = path.as_ref();
+            if backend::is_on_the_web(path) || !Store::exists(path) {
+                members.push(Member::File(path.into()));
+                continue;
+            }
+            let store = StoreOptions::reading(&self.settings).open(path)?;
+            members.extend(store.steps_of_one_run()?.into_iter().map(|step| Member::Step(store.clone(), step)));
+        }
+        ensure!(!members.is_empty(), InvalidInput, "there are no checkpoints to read");
+        Ok(Series { members, options: self.clone(), key: None })
+    }
+}
+
+impl Series {
+    /// Each path is whatever [`open`](crate::open) takes, or a store, which stands for all its steps.
+    ///
+    /// # Errors
+    /// [`Missing`](crate::ErrorKind::Missing) for a store with no steps, and those of
+    /// [reading](crate::ErrorKind#reading) its list.
+    pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        OpenOptions::new().open_series(paths)
+    }
+
+    /// Only the last `count`. None, or more than there are, is [`InvalidInput`](crate::ErrorKind::InvalidInput).
+    pub fn last(mut self, count: usize) -> Result<Self> {
+        let all = self.members.len();
+        ensure!((1..=all).contains(&count), InvalidInput, "cannot take the last {count} of {all}");
+        self.members.drain(..all - count);
+        Ok(self)
+    }
+
+    /// Only this [subtree](State::subtree) of each.
+    pub fn key(mut self, name: impl Into<String>) -> Self {
+        self.key = Some(name.into());
+        self
+    }
+
+    /// The path of each, or `STORE@STEP`.
+    pub fn names(&self) -> Vec<PathBuf> {
+        self.members.iter().map(Member::name).collect()
+    }
+
+    /// The size of all their blobs, uncompressed, as far as stores tell it.
+    pub fn listed_bytes(&self) -> u64 {
+        let bytes = |member: &Member| if let Member::Step(_, step) = member { step.bytes } else { 0 };
+        self.members.iter().map(bytes).fold(0, u64::saturating_add)
+    }
+
+    pub(super) fn open_member(&self, member: &Member) -> Result<Opened> {
+        let checkpoint = match member {
+            Member::Step(store, step) => store.open_step(step.step),
+            Member::File(path) => self.options.open(path),
+        }?;
+        let step = checkpoint.step();
+        let warnings = checkpoint.warnings().to_vec();
+        let state = match &self.key {
+            Some(key) => checkpoint.subtree(key).map_err(|error| error.in_file(member.name()))?,
+            None => checkpoint.into_state(),
+        };
+        Ok(Opened { state, step, warnings })
+    }
+}
