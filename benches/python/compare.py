@@ -17,12 +17,14 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from convert import convert
+from following import following, tools
+from gather import gather
 from history import history
 from peers import LOADERS, SAVERS, Disk, Tensors, zipnn
 from race import Entry, evict, heading, measured, note, race, remove, size_of, warm
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling", "convert", "history"]
+SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling", "convert", "history", "gather", "following", "tools"]
 
 
 def bytes_in(tensors: Tensors) -> int:
@@ -265,10 +267,10 @@ def main() -> None:
             with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
                 section(tensors, Path(folder))
     with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
-        if "tiny" in arguments.only:
-            tiny(Path(folder))
-        if "convert" in arguments.only:
-            convert(Path(folder))
+        for section in (tiny, convert, gather, following, tools):
+            if section.__name__ in arguments.only:
+                with tempfile.TemporaryDirectory(dir=folder) as own:
+                    section(Path(own))
         if "history" in arguments.only:
             history(arguments.series, Path(folder))
         if "scaling" in arguments.only:

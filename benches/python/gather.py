@@ -39,9 +39,9 @@ def _race(title: str, source: Path, out: Path, flags: list[str], theirs: list[st
         warm(source)
 
     command: list[str | Path] = [PROJECT / "target/release/parablob", "convert", source, out]
-    ours = [*command, "--to", "safetensors", "--no-sync", *flags]
+    ours = [*command, "--to", "safetensors", *flags]
     entries = [("parablob", ours), ("its own tool", [sys.executable, *theirs])]
-    race(title, [Entry(name, partial(run, line), prepare, elsewhere=True) for name, line in entries])
+    race(title, [Entry(name, partial(run, line), prepare, elsewhere=True) for name, line in entries], peaks=True)
     remove(out)
     remove(source)
 

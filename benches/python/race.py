@@ -83,7 +83,7 @@ def _once(entry: Entry) -> tuple[float, int]:
     return result if entry.elsewhere else (seconds, peak)
 
 
-def race(title: str, entries: list[Entry], report: bool = True) -> None:
+def race(title: str, entries: list[Entry], report: bool = True, peaks: bool = False) -> None:
     """Prints a row. The first entry is ours, and the first round warms up."""
     rounds = [[_once(entry) for entry in entries] for _ in range(1 + ROUNDS)][1:]
     times = [[seconds for seconds, _ in results] for results in zip(*rounds, strict=True)]
@@ -93,6 +93,8 @@ def race(title: str, entries: list[Entry], report: bool = True) -> None:
         f"{entry.name} {statistics.median(seconds) / ours:.2f}x"
         for entry, seconds in zip(entries[1:], times[1:], strict=True)
     )
+    if peaks:
+        ratios += f", in {statistics.median(results[1][1] for results in rounds) / 1e6:.0f} MB"
     timing = f"{ours * 1e3:.1f} ±{(high - low) / ours * 50:.0f}%"
     if report:
         print(f"| {title} | {timing} | {peak:.0f} | {ratios} |", flush=True)

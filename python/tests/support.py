@@ -28,6 +28,10 @@ def python(*arguments):
     return done.stdout
 
 
+def bytes_read():
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
 def raw(tensor):
     values = (
         tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)

@@ -54,6 +54,8 @@ def test_the_rust_suite_of_the_store_passes_on_a_faulty_server(proxy):
         "store::",
         "store_parts::",
         "s3::",
+        "mirrors::only",
+        "following::a_follower_is_right",
     ]
     subprocess.run(
         command,
@@ -266,3 +268,19 @@ def test_a_prefix_with_torchs_own_checkpoint_is_not_an_empty_store(url):
     parablob.save(1, f"{url}/.metadata")
     with pytest.raises(parablob.FormatError, match="not a store"):
         parablob.dcp.load({}, url)
+
+
+def test_a_follower_fetches_only_deltas_and_a_mirror_goes_both_ways(proxy, url, tmp_path):
+    weight = torch.randn(2 << 20).bfloat16()
+    model, store = torch.zeros_like(weight), parablob.Store(url, compress=True, delta=True)
+    turns = store.follow({"w": model}, timeout=0)
+    for step in range(4):
+        weight.view(torch.int16)[step::100] += 1
+        added = store.save(step, {"w": weight}).added_bytes
+        proxy.reset()
+        assert next(turns) == step and torch.equal(model, weight)
+        assert proxy.bytes_read < 2 * added + 30_000
+    assert store.copy_to(tmp_path / "disk").steps == [0, 1, 2, 3]
+    cli("store", "copy", tmp_path / "disk", f"{url} again")
+    assert torch.equal(parablob.load(f"{url} again@latest")["w"], weight)
+    assert parablob.health(f"{url} again").last_good == 3

@@ -1,6 +1,7 @@
 //! The store on a simulated disk.
 
 mod background;
+mod mirrors;
 mod model;
 mod races;
 mod sweeps;
