@@ -1,4 +1,5 @@
 """Runs the Rust, Python and shell blocks of the README and the manual, each page in a new folder.
+A diff is a change to a Python script, and runs as changed.
 
 Run it with a Python that has parablob and torch. Commands that build or install are CI's own steps.
 """
@@ -40,6 +41,8 @@ def build() -> list[str]:
 def run_block(language: str, code: str, folder: Path, crates: list[str]) -> None:
     if language == "python":
         run(sys.executable, "-c", code, folder=folder)
+    elif language == "diff":
+        run_block("python", re.sub(r"^-.*\n|^[+ ]", "", code, flags=re.MULTILINE), folder, crates)
     elif language == "sh":
         run("bash", "-ec", code, folder=folder)
     else:
