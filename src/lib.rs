@@ -39,6 +39,9 @@ mod backend;
 mod base;
 mod blob;
 mod checkpoint;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod codec;
 mod device;
 pub mod exec;

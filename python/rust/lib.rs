@@ -26,7 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]
-    use crate::process::fail_at_exit;
+    use crate::process::{fail_at_exit, run_command};
     #[pymodule_export]
     use crate::resuming::Follower;
     #[pymodule_export]

@@ -1,4 +1,4 @@
-//! Forks, and the end of the process.
+//! The process as a whole: forks, its end, and being the command.
 
 use pyo3::prelude::*;
 
@@ -36,4 +36,9 @@ pub fn fail_at_exit() {
     }
     // SAFETY: the function calls nothing of Python's, which is gone by then.
     unsafe { pyo3::ffi::Py_AtExit(Some(fail)) };
+}
+
+#[pyfunction]
+pub fn run_command(py: Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+    py.detach(|| parablob::cli::run(arguments))
 }

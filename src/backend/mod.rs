@@ -15,6 +15,9 @@ mod remote;
 mod sibling;
 #[cfg(test)]
 pub(crate) mod simulated;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod family;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;

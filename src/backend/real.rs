@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use super::disk::{Access, Disk, DiskFile, Kind, Lock, Stat};
-use super::{ReadFile, descriptors, system};
+use super::{ReadFile, descriptors, family, system};
 use crate::base::hash::hash;
 use crate::memory::HugePageWatch;
 
@@ -19,7 +19,6 @@ struct RealFile {
     file: File,
     is_locked: AtomicBool,
     is_direct: AtomicBool,
-    #[cfg_attr(windows, allow(dead_code))]
     huge_pages: HugePageWatch,
 }
 
@@ -33,10 +32,7 @@ fn stat(metadata: Metadata) -> io::Result<Stat> {
         kind if kind.is_dir() => Kind::Folder,
         _ => Kind::Other,
     };
-    #[cfg(unix)]
-    let device = std::os::unix::fs::MetadataExt::dev(&metadata);
-    #[cfg(not(unix))]
-    let device = 0;
+    let device = family::device(&metadata);
     Ok(Stat { kind, len: metadata.len() as usize, modified: metadata.modified()?, device })
 }
 
@@ -81,10 +77,7 @@ impl Disk for RealDisk {
     }
 
     fn sync_folder(&self, path: &Path) -> io::Result<()> {
-        if cfg!(windows) {
-            return Err(io::ErrorKind::Unsupported.into());
-        }
-        File::open(or_current(path))?.sync_all()
+        family::sync_folder(or_current(path))
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<String>> {
@@ -104,20 +97,8 @@ impl Disk for RealDisk {
 }
 
 impl ReadFile for RealFile {
-    #[cfg(unix)]
     fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
-        std::os::unix::fs::FileExt::read_exact_at(&self.file, to, offset as u64)
-    }
-
-    #[cfg(windows)]
-    fn read_at(&self, mut offset: usize, mut to: &mut [u8]) -> io::Result<()> {
-        while !to.is_empty() {
-            match std::os::windows::fs::FileExt::seek_read(&self.file, to, offset as u64)? {
-                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                read => (offset, to) = (offset + read, &mut to[read..]),
-            }
-        }
-        Ok(())
+        family::read_at(&self.file, offset, to)
     }
 
     fn local_file(&self) -> Option<&File> {
@@ -130,10 +111,8 @@ impl DiskFile for RealFile {
         stat(self.file.metadata()?)
     }
 
-    #[cfg(unix)]
     fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        use std::os::unix::fs::FileExt;
-        let write = |offset: usize, bytes| self.file.write_all_at(bytes, offset as u64);
+        let write = |offset, bytes| family::write_at(&self.file, offset, bytes);
         if self.is_direct.load(Relaxed) {
             return write(offset, bytes);
         }
@@ -143,17 +122,6 @@ impl DiskFile for RealFile {
         // The page cache takes pages as large as the write.
         const PART: usize = 256 << 10;
         (offset..).step_by(PART).zip(bytes.chunks(PART)).try_for_each(|(at, part)| write(at, part))
-    }
-
-    #[cfg(windows)]
-    fn write_at(&self, mut offset: usize, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            match std::os::windows::fs::FileExt::seek_write(&self.file, bytes, offset as u64)? {
-                0 => return Err(io::ErrorKind::WriteZero.into()),
-                written => (offset, bytes) = (offset + written, &bytes[written..]),
-            }
-        }
-        Ok(())
     }
 
     fn allocate(&self, bytes: Range<usize>) -> io::Result<()> {
@@ -172,7 +140,7 @@ impl DiskFile for RealFile {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.file.sync_all()
+        family::sync(&self.file)
     }
 
     fn close_duplicate(&self) -> io::Result<()> {
@@ -180,11 +148,7 @@ impl DiskFile for RealFile {
     }
 
     fn lock(&self, lock: Lock) -> io::Result<bool> {
-        let outcome = match lock {
-            Lock::Wait => self.file.lock().map_err(TryLockError::Error),
-            Lock::TryExclusive => self.file.try_lock(),
-            Lock::TryShared => self.file.try_lock_shared(),
-        };
+        let outcome = family::lock(&self.file, lock);
         self.is_locked.store(outcome.is_ok(), Relaxed);
         match outcome {
             Err(TryLockError::Error(cause)) => Err(cause),
@@ -198,15 +162,7 @@ impl DiskFile for RealFile {
 
     fn imitate(&self, other: &Path) -> io::Result<()> {
         let Ok(old) = fs::metadata(other) else { return Ok(()) };
-        #[cfg(unix)]
-        {
-            use std::os::unix::fs::{MetadataExt, fchown};
-            // Only root may give a file away, and only a member may choose its group.
-            drop(
-                fchown(&self.file, Some(old.uid()), Some(old.gid()))
-                    .or_else(|_| fchown(&self.file, None, Some(old.gid()))),
-            );
-        }
+        family::imitate_owner(&self.file, &old);
         if self.file.metadata()?.permissions() != old.permissions() {
             self.file.set_permissions(old.permissions())?;
         }
@@ -222,7 +178,7 @@ impl Drop for RealFile {
     fn drop(&mut self) {
         // Closing is not enough if a forked child has inherited the descriptor.
         if *self.is_locked.get_mut() {
-            drop(self.file.unlock());
+            family::unlock(&self.file);
         }
         descriptors::keep_from_children(&self.file, false);
     }

@@ -50,11 +50,21 @@ fn started() -> Result<&'static (Driver, u32)> {
                 err!(Device, "the NVIDIA driver is not installed: libcuda.so.1 was not found")
             })?;
         let driver = Driver::find_in(library)?;
+        // SAFETY: the call takes no memory.
+        let status = unsafe { (driver.cuInit)(0) };
+        ensure!(
+            status != driver::STUB_LIBRARY,
+            Device,
+            "the NVIDIA driver is not installed: the libcuda that was found is the toolkit's stub"
+        );
+        if status == driver::NO_DEVICE {
+            return Ok((driver, 0));
+        }
+        driver.check(status, "start the NVIDIA driver")?;
         let mut version = 0;
         let mut count = 0;
         // SAFETY: each call only writes the integer that it is given.
         unsafe {
-            driver.check((driver.cuInit)(0), "start the NVIDIA driver")?;
             driver.check((driver.cuDriverGetVersion)(&mut version), "read the driver's version")?;
             driver.check((driver.cuDeviceGetCount)(&mut count), "count the GPUs")?;
         }

@@ -6,6 +6,8 @@ use super::Handle;
 use super::library::functions;
 
 pub(super) const OUT_OF_MEMORY: u32 = 2;
+pub(super) const STUB_LIBRARY: u32 = 34;
+pub(super) const NO_DEVICE: u32 = 100;
 pub(super) const STREAM_NON_BLOCKING: u32 = 1;
 pub(super) const EVENT_DISABLE_TIMING: u32 = 2;
 

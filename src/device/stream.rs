@@ -8,6 +8,9 @@ use super::{Context, Device, Gpu, Handle};
 use crate::base::error::{Result, ensure};
 
 /// A queue of work on one GPU. Clones are the same queue.
+///
+/// Our streams do not wait for CUDA's default stream. To follow work that is queued there, borrow it
+/// with [`from_raw`](Self::from_raw), or synchronise it first.
 #[derive(Clone)]
 pub struct Stream(Arc<Queue>);
 

@@ -117,7 +117,7 @@ impl TestGpu {
     #[cfg(test)]
     pub fn write_later<T: Element>(&self, view: &mut GpuViewMut<'_, T>, values: &[T]) {
         assert_eq!(view.len(), values.len());
-        let bytes: &[u8] = bytes_of(values).to_vec().leak();
+        let bytes = self.pinned(bytes_of(values));
         // SAFETY: the source is never freed, and the view orders the use of the target.
         unsafe {
             self.inner.upload(
@@ -136,27 +136,31 @@ impl TestGpu {
         &self,
         view: &GpuView<'_, T>,
     ) -> impl FnOnce() -> Vec<T> + use<T> {
-        let mut seen = std::mem::ManuallyDrop::new(vec![T::default(); view.len()]);
+        let seen = self.pinned(&vec![0; view.len() * size_of::<T>()]);
         let stream = view.stream().clone();
-        // SAFETY: the target is neither read nor freed before the stream is idle.
-        unsafe {
-            self.inner.download(
-                seen.as_mut_ptr().cast(),
-                view.as_ptr() as u64,
-                size_of_val(&seen[..]),
-                stream.handle(),
-            )
-        }
-        .unwrap();
+        let from = view.as_ptr() as u64;
+        // SAFETY: the target is never freed, and is not read before the stream is idle.
+        unsafe { self.inner.download(seen.as_mut_ptr(), from, seen.len(), stream.handle()) }.unwrap();
         move || {
             stream.synchronize().unwrap();
-            std::mem::ManuallyDrop::into_inner(seen)
+            bytemuck::pod_collect_to_vec(seen)
         }
     }
 
     #[cfg(test)]
     pub fn read<T: Element>(&self, view: &GpuView<'_, T>) -> Vec<T> {
         self.read_later(view)()
+    }
+
+    /// A copy that is never freed. A real card waits for a transfer with pageable memory, which
+    /// would hide a wait that we lack.
+    fn pinned(&self, bytes: &[u8]) -> &'static mut [u8] {
+        let start = self.inner.allocate_pinned(bytes.len().max(1)).unwrap().as_ptr();
+        // SAFETY: the memory is new, and at least as long as `bytes`.
+        unsafe {
+            start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            std::slice::from_raw_parts_mut(start, bytes.len())
+        }
     }
 
     fn takes(&self, fault: Fault) -> bool {
@@ -214,7 +218,7 @@ impl Device for TestGpu {
 
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()> {
         lock(&self.tally).copies.0 += 1;
-        let from = if self.spoils_copy()? { vec![0xEE; bytes].leak().as_ptr() } else { from };
+        let from = if self.spoils_copy()? { self.pinned(&vec![0xEE; bytes]).as_ptr() } else { from };
         // SAFETY: as above.
         unsafe { self.inner.upload(to, from, bytes, stream) }
     }

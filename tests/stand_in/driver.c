@@ -125,7 +125,7 @@ static int release(char *start, int pinned) {
     return 0;
 }
 
-int cuInit(unsigned flags) { return (int)flags; }
+int cuInit(unsigned flags) { return getenv("STAND_IN_INIT") ? atoi(getenv("STAND_IN_INIT")) : (int)flags; }
 int cuDriverGetVersion(int *version) { return *version = 12000, 0; }
 int cuDeviceGetCount(int *count) { return *count = DEVICES, 0; }
 int cuDeviceGet(int *device, int ordinal) { return REQUIRE(ordinal < DEVICES), *device = ordinal, 0; }
@@ -161,14 +161,17 @@ int cuMemsetD8Async(u64 to, unsigned char value, size_t bytes, Stream *stream) {
     return enqueue(stream, (Work){SET, on_device(to, bytes), .bytes = bytes, .position = value});
 }
 
+/* A real driver copies pageable memory before it returns, which would hide a missing wait. */
 int cuMemcpyHtoDAsync_v2(u64 to, const char *from, size_t bytes, Stream *stream) {
     ENTER();
+    REQUIRE(block_of(from, bytes));
     MAY_FAIL(UNKNOWN);
     return enqueue(stream, (Work){COPY, on_device(to, bytes), from, .bytes = bytes});
 }
 
 int cuMemcpyDtoHAsync_v2(char *to, u64 from, size_t bytes, Stream *stream) {
     ENTER();
+    REQUIRE(block_of(to, bytes));
     MAY_FAIL(UNKNOWN);
     return enqueue(stream, (Work){COPY, to, on_device(from, bytes), .bytes = bytes, .position = 1});
 }

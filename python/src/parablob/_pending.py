@@ -155,4 +155,5 @@ def _watch_worker() -> None:
         Finalize(None, _settle_in_worker, exitpriority=-sys.maxsize)
 
 
-os.register_at_fork(after_in_child=_LEDGER.clear)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_LEDGER.clear)

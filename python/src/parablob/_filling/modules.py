@@ -65,7 +65,7 @@ class _Deferred(TorchFunctionMode):
         # Never empty, so that each has an address. The heap would touch a page of each large one.
         size = max(source.size, 16)
         pages = (
-            np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+            np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
             if size > 1 << 16
             else np.empty(size, np.uint8)
         )

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -156,4 +157,5 @@ def _timeout_of_world() -> timedelta | None:
 
 
 BACKGROUND = Background()
-os.register_at_fork(after_in_child=BACKGROUND.reset)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=BACKGROUND.reset)

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use parablob::{Checkpoint, Format, OpenOptions, Progress, Result, Series, State, escape};
+use crate::{Checkpoint, Format, OpenOptions, Progress, Result, Series, State, escape};
 
-use crate::text;
+use super::text;
 
 #[derive(clap::Args)]
 pub struct Reading {
@@ -20,7 +20,7 @@ impl Reading {
     }
 
     fn options(&self, progress: &Progress) -> OpenOptions {
-        let options = OpenOptions::new().limits(crate::limits::chosen()).progress(progress);
+        let options = OpenOptions::new().limits(super::limits::chosen()).progress(progress);
         self.from.into_iter().fold(options, OpenOptions::format)
     }
 

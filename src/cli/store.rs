@@ -1,14 +1,14 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use parablob::{
+use crate::{
     Error, Goal, NewStep, Progress, PruneReport, Result, Retention, Step, StoreOptions, escape,
 };
 use serde_json::json;
 
-use crate::bar::with_bar;
-use crate::source::{Reading, total_bytes};
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::source::{Reading, total_bytes};
+use super::{Outcome, text};
 
 /// Keep the steps of a training run in one folder
 #[derive(Subcommand)]
@@ -23,10 +23,10 @@ pub enum Store {
         json: bool,
     },
     Prune(Prune),
-    Repair(crate::repair::Repair),
-    Health(crate::health::Health),
-    Copy(crate::mirror::Copy),
-    Follow(crate::mirror::Follow),
+    Repair(super::repair::Repair),
+    Health(super::health::Health),
+    Copy(super::mirror::Copy),
+    Follow(super::mirror::Follow),
     /// Keep a step whatever the pruning rules say
     Pin(OneStep),
     /// Let a step be pruned again
@@ -121,8 +121,8 @@ fn best(text: &str) -> Result<(String, Goal, usize), &'static str> {
     count.map(|count| (name.to_owned(), goal, count)).ok_or("write it as in loss:min:3")
 }
 
-pub fn existing(path: &Path) -> Result<parablob::Store> {
-    StoreOptions::new().limits(crate::limits::chosen()).create(false).open(path)
+pub fn existing(path: &Path) -> Result<crate::Store> {
+    StoreOptions::new().limits(super::limits::chosen()).create(false).open(path)
 }
 
 pub fn warn(warnings: &[Error]) {
@@ -165,7 +165,7 @@ impl Add {
         let source = self.reading.open(&self.src, &Progress::new())?;
         let progress = Progress::new();
         let options = StoreOptions::new()
-            .limits(crate::limits::chosen())
+            .limits(super::limits::chosen())
             .compress(self.compress)
             .delta(self.delta);
         let options = self.max_deltas.into_iter().fold(options, StoreOptions::max_deltas);

@@ -1,15 +1,15 @@
 use std::io::{self, BufWriter, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use parablob::{
+use crate::{
     DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
 };
 
-use crate::bar::with_bar;
-use crate::model_folder::ModelFolder;
-use crate::patterns::Patterns;
-use crate::source::{Reading, total_bytes};
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::model_folder::ModelFolder;
+use super::patterns::Patterns;
+use super::source::{Reading, total_bytes};
+use super::{Outcome, text};
 
 /// Write a checkpoint again, in another format or compressed
 #[derive(clap::Args)]
@@ -100,7 +100,7 @@ impl Convert {
         if let Some(dtype) = self.dtype {
             plan.declare(dtype);
         }
-        let options = SaveOptions::new().limits(crate::limits::chosen());
+        let options = SaveOptions::new().limits(super::limits::chosen());
         let mut overflows = Vec::new();
         plan.write(&self.dst, self.shard_size, &options, |state| {
             let (state, each) = self.changed(state)?;
@@ -148,7 +148,7 @@ impl Convert {
         let (state, overflows) = self.changed(state)?;
         let progress = Progress::new();
         let options = SaveOptions::new()
-            .limits(crate::limits::chosen())
+            .limits(super::limits::chosen())
             .compress(self.compress)
             .progress(&progress);
         let options = self.template.into_iter().fold(options, SaveOptions::template);

@@ -7,7 +7,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use parablob::{DType, Error, ErrorKind, Format, Key, Result, SaveOptions, State, Value, escape};
+use crate::{DType, Error, ErrorKind, Format, Key, Result, SaveOptions, State, Value, escape};
 
 /// If one of these is left from another model, transformers may load that.
 const DECISIVE: [&str; 3] =

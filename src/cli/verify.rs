@@ -1,10 +1,10 @@
 use std::path::{Path, PathBuf};
 
-use parablob::{Error, Progress, Result, Store, StoreOptions};
+use crate::{Error, Progress, Result, Store, StoreOptions};
 
-use crate::bar::with_bar;
-use crate::source::{Reading, total_bytes};
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::source::{Reading, total_bytes};
+use super::{Outcome, text};
 
 /// Check every byte of a checkpoint or a store; exit with 1 if it is damaged
 #[derive(clap::Args)]
@@ -55,7 +55,7 @@ fn damaged(damage: &[Error]) -> Outcome {
 fn verify_store(path: &Path) -> Result<Outcome> {
     let progress = Progress::new();
     let store = StoreOptions::new()
-        .limits(crate::limits::chosen())
+        .limits(super::limits::chosen())
         .create(false)
         .progress(&progress)
         .open(path)?;

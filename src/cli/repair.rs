@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use parablob::{RepairReport, Result, escape};
+use crate::{RepairReport, Result, escape};
 use serde_json::json;
 
-use crate::{limits, text};
+use super::{limits, text};
 
 /// Adopt the whole steps that no root lists, and forget those whose files are missing
 ///
@@ -26,8 +26,8 @@ pub struct Repair {
 
 impl Repair {
     pub fn run(self) -> Result<String> {
-        let repair = parablob::Repair::new().limits(limits::chosen()).dry_run(self.dry_run);
-        let report = self.root.into_iter().fold(repair, parablob::Repair::root).run(&self.store)?;
+        let repair = crate::Repair::new().limits(limits::chosen()).dry_run(self.dry_run);
+        let report = self.root.into_iter().fold(repair, crate::Repair::root).run(&self.store)?;
         Ok(if self.json { as_json(&report) } else { describe(&report, self.dry_run) })
     }
 }

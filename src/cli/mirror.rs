@@ -4,13 +4,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use parablob::{Checkpoint, Error, ErrorKind, Format, Progress, Result, SaveOptions, Step, StoreOptions};
+use crate::{Checkpoint, Error, ErrorKind, Format, Progress, Result, SaveOptions, Step, StoreOptions};
 use serde_json::json;
 
-use crate::bar::with_bar;
-use crate::convert::no_format;
-use crate::store::{existing, warn};
-use crate::text;
+use super::bar::with_bar;
+use super::convert::no_format;
+use super::store::{existing, warn};
+use super::text;
 
 /// Mirror a store, which may be in use, in another folder or a bucket
 ///
@@ -29,7 +29,7 @@ pub struct Copy {
 impl Copy {
     pub fn run(self) -> Result<String> {
         let progress = Progress::new();
-        let options = StoreOptions::new().limits(crate::limits::chosen()).create(false);
+        let options = StoreOptions::new().limits(super::limits::chosen()).create(false);
         let store = options.progress(&progress).open(&self.from)?;
         let there = existing(&self.to).and_then(|mirror| mirror.steps()).unwrap_or_default();
         let is_new = |step: &Step| there.binary_search_by_key(&step.step, |old| old.step).is_err();
@@ -83,7 +83,7 @@ impl Follow {
         let Some(path) = &self.output else { return Ok(()) };
         let format = Format::from_extension(path).ok_or_else(|| no_format(path, ""))?;
         let state = self.key.iter().try_fold(step.into_state(), |state, key| state.subtree(key))?;
-        SaveOptions::new().limits(crate::limits::chosen()).export(&state, path, format).map(drop)
+        SaveOptions::new().limits(super::limits::chosen()).export(&state, path, format).map(drop)
     }
 
     pub fn run(self) -> Result<String> {
@@ -93,7 +93,7 @@ impl Follow {
             warn(&now.skipped);
             warn(&now.warnings);
             let line = match self.json {
-                true => text::json(&crate::store::step_as_json(&now.step)),
+                true => text::json(&super::store::step_as_json(&now.step)),
                 false => format!("{}\n", now.step.step),
             };
             match io::stdout().write_all(line.as_bytes()) {

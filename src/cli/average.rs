@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
-use parablob::{Averaging, Format, Progress, Result, SaveOptions};
+use crate::{Averaging, Format, Progress, Result, SaveOptions};
 use serde_json::json;
 
-use crate::bar::with_bar;
-use crate::convert::{no_format, note_left_out};
-use crate::source::{Sources, total_bytes};
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::convert::{no_format, note_left_out};
+use super::source::{Sources, total_bytes};
+use super::{Outcome, text};
 
 /// Write the mean of several checkpoints, or of a store's steps
 ///
@@ -40,7 +40,7 @@ impl Average {
         let state = series.average(&averaging.unwrap_or(Averaging::Mean))?;
         let progress = Progress::new();
         let options = SaveOptions::new()
-            .limits(crate::limits::chosen())
+            .limits(super::limits::chosen())
             .compress(self.compress)
             .progress(&progress);
         let bytes = total_bytes(&state, format == Format::Pblob);

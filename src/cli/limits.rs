@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use parablob::Limits;
+use crate::Limits;
 
 static CHOSEN: OnceLock<Limits> = OnceLock::new();
 

@@ -1,4 +1,6 @@
 //! The `parablob` command: arguments in, a library call, text out.
+//!
+//! It is in the library so that the Python package has it too. It is no part of the Rust API.
 
 mod average;
 mod bar;
@@ -17,8 +19,8 @@ mod store;
 mod text;
 mod verify;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -73,8 +75,9 @@ impl From<String> for Outcome {
     }
 }
 
-fn main() -> ExitCode {
-    let Arguments { command, limits } = Arguments::parse();
+/// Runs the command, once in a process, and gives its exit status. The first argument is its name.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let Arguments { command, limits } = Arguments::parse_from(arguments);
     limits.apply();
     let outcome = match command {
         Command::Convert(command) => command.run(),
@@ -94,11 +97,11 @@ fn main() -> ExitCode {
             .and_then(|()| io::stdout().flush())
         {
             Err(error) if !is_closed_pipe(&error) => format!("cannot write the output: {error}"),
-            _ => return ExitCode::from(u8::from(is_negative)),
+            _ => return u8::from(is_negative),
         },
-        Err(error) if error.io_error().is_some_and(is_closed_pipe) => return ExitCode::SUCCESS,
+        Err(error) if error.io_error().is_some_and(is_closed_pipe) => return 0,
         Err(error) => error.to_string(),
     };
     text::note(format_args!("error: {failure}"));
-    ExitCode::from(2)
+    2
 }

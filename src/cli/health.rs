@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use parablob::{Gain, Jump, Progress, Result, Series, escape};
+use crate::{Gain, Jump, Progress, Result, Series, escape};
 use serde_json::json;
 
-use crate::bar::with_bar;
-use crate::source::Sources;
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::source::Sources;
+use super::{Outcome, text};
 
 /// Find the first step with new NaNs or infinities; exit with 1 if there is one, or damage
 ///
@@ -34,8 +34,8 @@ pub struct Report {
 
 fn examine(
     sources: &Sources,
-    work: impl FnOnce(&Series) -> Result<parablob::Health>,
-) -> Result<parablob::Health> {
+    work: impl FnOnce(&Series) -> Result<crate::Health>,
+) -> Result<crate::Health> {
     let progress = Progress::new();
     let series = sources.open(&progress)?;
     let health = with_bar(&progress, series.listed_bytes(), || work(&series))?;
@@ -61,7 +61,7 @@ impl Report {
     }
 }
 
-fn as_json(health: &parablob::Health) -> String {
+fn as_json(health: &crate::Health) -> String {
     let gains = |gains: &[Gain]| -> Vec<_> {
         let entry = |gain: &Gain| json!({"step": gain.step, "name": gain.name, "nans": gain.nans, "infinities": gain.infinities});
         gains.iter().map(entry).collect()
@@ -90,7 +90,7 @@ fn section(heading: &str, lines: impl ExactSizeIterator<Item = String>) -> Strin
     if count == 0 { lines } else { format!("{heading}:\n{lines}") }
 }
 
-fn as_text(health: &parablob::Health) -> String {
+fn as_text(health: &crate::Health) -> String {
     let gain = |gain: &Gain| {
         let counts = format!("{} NaN, {} infinite", text::grouped(gain.nans), text::grouped(gain.infinities));
         format!("step {}: {} ({counts})", gain.step, escape(&gain.name))

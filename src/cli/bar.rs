@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use parablob::Progress;
+use crate::Progress;
 
 pub fn with_bar<R>(progress: &Progress, total_bytes: u64, work: impl FnOnce() -> R) -> R {
     let (running, finished) = mpsc::channel::<()>();

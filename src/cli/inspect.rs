@@ -1,12 +1,12 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use parablob::{Checkpoint, LazyBlob, Progress, Result, Stats, Value, escape};
+use crate::{Checkpoint, LazyBlob, Progress, Result, Stats, Value, escape};
 use serde_json::json;
 
-use crate::bar::with_bar;
-use crate::source::{Reading, total_bytes};
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::source::{Reading, total_bytes};
+use super::{Outcome, text};
 
 /// List a checkpoint's blobs, values and metadata
 #[derive(clap::Args)]

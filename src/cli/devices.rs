@@ -1,6 +1,6 @@
-use parablob::{Context, GpuInfo, escape};
+use crate::{Context, GpuInfo, escape};
 
-use crate::text;
+use super::text;
 
 pub fn list() -> String {
     let row = |gpu: &GpuInfo| {
@@ -10,7 +10,7 @@ pub fn list() -> String {
             text::size(gpu.bytes),
         ]
     };
-    match parablob::gpus() {
+    match crate::gpus() {
         Ok(gpus) if gpus.is_empty() => "no GPUs: the driver reports none\n".into(),
         Ok(gpus) => text::table(&["DEVICE", "NAME", ">MEMORY"], gpus.iter().map(row).collect()),
         Err(error) => format!("no GPUs: {error}\n"),

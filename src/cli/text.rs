@@ -4,14 +4,11 @@ use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 
-use parablob::{LazyBlob, Value, escape};
+use crate::{LazyBlob, Value, escape};
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
-#[path = "../../base/figures.rs"]
-mod figures;
-
-pub use figures::{number, size};
+pub use crate::base::figures::{number, size};
 
 /// Prints a line on standard error. If that is closed, there is nobody to tell.
 pub fn note(line: impl Display) {

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use parablob::{Checkpoint, Error, ErrorKind, Format, Progress, Result, State};
+use crate::{Checkpoint, Error, ErrorKind, Format, Progress, Result, State};
 use regex_lite::Regex;
 
-use crate::source::Reading;
+use super::source::Reading;
 
 #[derive(clap::Args)]
 pub struct Patterns {

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use parablob::{Change, Difference, Progress, Result, Value, escape};
+use crate::{Change, Difference, Progress, Result, Value, escape};
 use serde_json::json;
 
-use crate::bar::with_bar;
-use crate::source::{Reading, total_bytes};
-use crate::{Outcome, text};
+use super::bar::with_bar;
+use super::source::{Reading, total_bytes};
+use super::{Outcome, text};
 
 /// Compare two checkpoints to the bit; exit with 1 if they differ
 ///
@@ -29,7 +29,7 @@ impl Diff {
         let a = self.reading.open(&self.a, &progress)?;
         let b = self.reading.open(&self.b, &Progress::new())?;
         let mut differences =
-            with_bar(&progress, total_bytes(&a, false), || parablob::diff(&a, &b))?;
+            with_bar(&progress, total_bytes(&a, false), || crate::diff(&a, &b))?;
         if let Some(flat) = [a.format(), b.format()]
             .into_iter()
             .find(|format| a.format() != b.format() && !format.holds_plain_values())
