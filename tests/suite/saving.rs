@@ -36,7 +36,7 @@ fn interrupted_and_short_writes_succeed() {
 
 #[cfg(unix)]
 pub fn in_shell(folder: &Folder, setup: &str, line: &str) -> std::process::Output {
-    let script = format!("{setup}; exec \"$0\" {line}");
+    let script = format!("{setup}; exec $PARABLOB_TEST_RUNNER \"$0\" {line}");
     std::process::Command::new("sh")
         .args(["-c", &script, env!("CARGO_BIN_EXE_parablob")])
         .current_dir(folder.path())

@@ -45,7 +45,7 @@ impl Folder {
 
     /// The command line, split at spaces, to be run in this folder.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_parablob"));
+        let mut command = program(env!("CARGO_BIN_EXE_parablob"));
         command.args(line.split(' ')).current_dir(self.path());
         command
     }
@@ -237,11 +237,20 @@ pub fn find(haystack: &[u8], needle: &[u8]) -> usize {
     haystack.windows(needle.len()).position(|window| window == needle).unwrap()
 }
 
+/// One of our programs, under the emulator if the tests are under one.
+fn program(path: impl AsRef<std::ffi::OsStr>) -> Command {
+    let runner = std::env::var("PARABLOB_TEST_RUNNER").unwrap_or_default();
+    let mut words = runner.split_whitespace().map(AsRef::as_ref).chain([path.as_ref()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
+}
+
 const CHILD: &str = "PARABLOB_TEST_CHILD";
 
 /// A process that runs the current test again, in which `child_argument` gives `argument`.
 pub fn child(argument: impl AsRef<std::ffi::OsStr>) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = program(std::env::current_exe().unwrap());
     let test = std::thread::current().name().unwrap().to_owned();
     command
         .args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"])

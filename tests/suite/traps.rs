@@ -94,12 +94,15 @@ fn a_chain_of_causes_has_the_error_of_the_system_once() {
 
 #[test]
 fn we_change_no_other_crate_for_the_program_that_uses_us() {
-    let mut tree = std::process::Command::new(env!("CARGO"));
-    tree.args("tree --offline --locked -e normal --prefix none -f {p}:{f}".split(' '));
-    let tree = String::from_utf8(tree.output().unwrap().stdout).unwrap();
-    assert_mentions(&tree, &["serde_json"]);
-    for unwanted in ["preserve_order", "arbitrary_precision", "cudarc"] {
-        assert!(!tree.contains(unwanted), "{unwanted}");
+    for (features, unwanted) in [
+        ("--all-features", ["preserve_order", "arbitrary_precision", "cudarc"]),
+        ("--no-default-features", ["tokio", "clap", "libloading"]),
+    ] {
+        let mut tree = std::process::Command::new(env!("CARGO"));
+        tree.args("tree --locked -e normal --prefix none -f {p}:{f}".split(' ')).arg(features);
+        let tree = String::from_utf8(tree.output().unwrap().stdout).unwrap();
+        assert_mentions(&tree, &["serde_json"]);
+        assert!(!unwanted.iter().any(|name| tree.contains(name)), "{tree}");
     }
 }
 

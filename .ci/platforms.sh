@@ -1,0 +1,33 @@
+# The checks of .ci/full for other platforms. They all use the oldest Rust that we support.
+
+# These start this machine's compiler, or measure what an emulator changes.
+NOT_EMULATED=(--skip stand_in_driver --skip we_change_no_other_crate)
+
+check_aarch64() {
+    need_debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+    oldest_rust
+    # With the 64 KiB pages of a GH200.
+    export PARABLOB_TEST_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu -p 65536"
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$PARABLOB_TEST_RUNNER
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+    cargo test --release --target aarch64-unknown-linux-gnu --target-dir target/cross --lib --test suite -- "${NOT_EMULATED[@]}"
+}
+
+# Lints a target for which there is no C compiler here. Nothing is linked, so none is needed.
+lint_for() {
+    CC=true AR=true cargo clippy --workspace --all-features --all-targets --target "$1" --target-dir target/cross -- -D warnings
+}
+
+check_windows() {
+    need_debian gcc-mingw-w64-x86-64 nasm wine wine64
+    oldest_rust
+    lint_for x86_64-pc-windows-msvc
+    export WINEPREFIX=$PWD/target/wine WINEDEBUG=-all CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
+    # No package has this target's standard library, so it is built from its source.
+    RUSTC_BOOTSTRAP=1 cargo test -Zbuild-std --target x86_64-pc-windows-gnu --target-dir target/cross --lib --test suite -- "${NOT_EMULATED[@]}"
+}
+
+check_macos() {
+    oldest_rust
+    lint_for aarch64-apple-darwin
+}
