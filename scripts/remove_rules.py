@@ -60,7 +60,7 @@ RULES = [
     ),
     ("a commit finds its files", "store/commit.rs", "!self.has_its_files(&draft, &view)?", "false"),
     ("the branch of a rollback is kept", "store/retention.rs", "in [false, true]", "in [false]"),
-    ("damaged steps do not count", "store/retention.rs", "!entry.is_damaged", "true"),
+    ("damaged steps do not count", "store/retention.rs", "!entry.is_damaged && (", "("),
 ]
 
 

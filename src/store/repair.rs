@@ -262,8 +262,12 @@ impl Mending<'_> {
         self.next.trim_needs();
         let needed: BTreeSet<_> = self.next.needs.keys().cloned().collect();
         for (file, reason) in refused {
-            // It is only there because a listed step leans on it.
-            if !needed.contains(&file.entry.file) {
+            // What is left of a pruned step goes once nothing leans on it. That an adopted step
+            // leans on a whole one does not show that it was pruned.
+            let is_remnant = needed.contains(&file.entry.file)
+                && (root.needs.contains_key(&file.entry.file)
+                    || !self.engine.verify_step(&file.entry, &self.reading)?.is_empty());
+            if !is_remnant {
                 self.set_aside(file.files(), reason);
             }
         }

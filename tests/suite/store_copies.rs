@@ -133,6 +133,26 @@ fn two_runs_in_one_folder_stop_a_resume_until_one_is_chosen() {
 }
 
 #[test]
+fn a_step_that_a_repair_cannot_adopt_outlives_the_adopted_one_that_leans_on_it() {
+    let [run, fork] = [(); 2].map(|()| Folder::new());
+    let [ours, theirs] = [&run, &fork].map(|folder| Store::open(folder.path()).unwrap());
+    let state = |seed| state_of([("frozen", patterned(parablob::DType::F32, &[5000], seed))]);
+    ours.save(1, &state(1)).unwrap();
+    copy(&run, &fork, "");
+    ours.save(2, &state(2)).unwrap();
+    for step in [2, 3] {
+        theirs.save(step, &state(3)).unwrap();
+    }
+    copy(&fork, &run, "step");
+
+    let report = Repair::new().run(run.path()).unwrap();
+    assert_eq!((report.adopted[0].step, report.set_aside.len()), (3, 1));
+    ours.save(4, &state(4)).unwrap();
+    assert_eq!(ours.prune(&Retention::new().last(1)).unwrap().kept, [4]);
+    assert_same(&state(3), &parablob::open(&report.set_aside[0].0).unwrap());
+}
+
+#[test]
 fn a_run_that_goes_back_keeps_its_new_steps_and_is_told_to_rewind() {
     let folder = Folder::new();
     let store = keeping(&folder, Retention::new().last(2).every(10));
