@@ -151,10 +151,16 @@ impl<'a> Change<'a> {
                 Entry { commit: stray.entry.commit.saturating_sub(1), ..stray.entry.clone() };
             !is_sound || stray.store_id != Some(self.next.store_id) || verdict.keeps(&entry)
         });
+        let spared = self.engine.spared_steps(self.view)?;
         let mut kept = self.next.live_files();
         kept.extend(self.next.spared.iter().map(String::as_str));
         kept.extend(
-            staying.into_iter().chain(&in_flight).flat_map(|file| file.files()).map(String::as_str),
+            staying
+                .into_iter()
+                .chain(&in_flight)
+                .chain(&spared)
+                .flat_map(|file| file.files())
+                .map(String::as_str),
         );
         let mut abandoned: Vec<_> =
             going.iter().flat_map(|stray| stray.entry.own_files()).collect();

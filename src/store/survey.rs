@@ -116,6 +116,13 @@ impl Engine {
         Ok(unlisted)
     }
 
+    /// The steps that are set aside. A file that one leans on may arrive after the root that spared it.
+    pub fn spared_steps(&self, view: &View) -> Result<Vec<Arc<StepFile>>> {
+        let is_step = |name: &&String| matches!(names::kind(name), Some(Kind::Step { .. }));
+        let files = view.root.spared.iter().filter(is_step).map(|name| self.step_file(name));
+        files.filter(|file| !file.as_ref().is_err_and(Error::is_loss)).collect()
+    }
+
     /// Says so if the root lists a file that is not there.
     pub fn missing_file(&self, view: &View) -> Result<Option<Error>> {
         let mut unseen: Vec<_> =

@@ -405,8 +405,11 @@ impl World {
 
 #[test]
 fn a_step_that_was_acknowledged_and_is_to_stay_is_never_deleted() {
-    let count = std::env::var("PARABLOB_HISTORIES").map_or(100, |count| count.parse().unwrap());
-    for seed in 0..count {
+    // A count, or a range of seeds such as 6129..6130.
+    let seeds = std::env::var("PARABLOB_HISTORIES").unwrap_or("100".into());
+    let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
+    // These two found faults that few others reach.
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain([3648, 6129]) {
         let mut world = World::new(seed);
         (0..40).for_each(|_| world.event());
     }
