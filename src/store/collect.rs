@@ -5,12 +5,13 @@
 //! second try, and never a step.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{Published, View};
 use super::root::Root;
-use super::survey::Unlisted;
+use super::survey::{StepFile, Unlisted};
 use super::{Retention, names};
 use crate::backend::WriterLock;
 use crate::base::error::{Error, Result};
@@ -145,23 +146,21 @@ impl<'a> Change<'a> {
             dropped.extend(self.view.root.needs.keys().chain(inherited).map(String::as_str));
         }
         let verdict = rules.judge(&self.next.steps)?;
-        let (staying, going): (Vec<_>, Vec<_>) = strays.iter().partition(|stray| {
+        let stays = |stray: &&Arc<StepFile>| {
             // Its label has the number of the root that it hoped for. A step that got that came later.
             let entry =
                 Entry { commit: stray.entry.commit.saturating_sub(1), ..stray.entry.clone() };
             !is_sound || stray.store_id != Some(self.next.store_id) || verdict.keeps(&entry)
-        });
-        let spared = self.engine.spared_steps(self.view)?;
+        };
+        let (mut staying, going): (Vec<_>, Vec<_>) = strays.iter().partition(stays);
+        // An earlier root may have been written in another folder, where such a step was cut short,
+        // or lacked a file that it has here.
+        let whole_here = self.engine.steps_among(&self.view.root.abandoned, self.view)?;
+        let spared = self.engine.steps_among(&self.view.root.spared, self.view)?;
+        staying.extend(whole_here.iter().filter(stays).chain(&spared).chain(&in_flight));
         let mut kept = self.next.live_files();
         kept.extend(self.next.spared.iter().map(String::as_str));
-        kept.extend(
-            staying
-                .into_iter()
-                .chain(&in_flight)
-                .chain(&spared)
-                .flat_map(|file| file.files())
-                .map(String::as_str),
-        );
+        kept.extend(staying.into_iter().flat_map(|file| file.files()).map(String::as_str));
         let mut abandoned: Vec<_> =
             going.iter().flat_map(|stray| stray.entry.own_files()).collect();
         for name in others.iter().filter(|name| !kept.contains(&name[..])) {
@@ -173,7 +172,7 @@ impl<'a> Change<'a> {
             dropped.into_iter().filter(|name| !kept.contains(name)).map(String::from).collect();
         let abandoned: Vec<_> =
             abandoned.into_iter().filter(|name| !kept.contains(&name[..])).cloned().collect();
-        // That root may have been written in another folder, where nothing needed them.
+        // Nothing may have needed them in that folder.
         let is_needed = |name: &&String| !is_sound || kept.contains(&name[..]);
         self.withheld = self.view.root.abandoned.iter().filter(is_needed).cloned().collect();
         self.next.dropped.extend(dropped);

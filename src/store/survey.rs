@@ -2,7 +2,7 @@
 //!
 //! People copy a store in any order, stop half way, and merge two runs into one folder.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::NewStep;
@@ -116,11 +116,12 @@ impl Engine {
         Ok(unlisted)
     }
 
-    /// The steps that are set aside. A file that one leans on may arrive after the root that spared it.
-    pub fn spared_steps(&self, view: &View) -> Result<Vec<Arc<StepFile>>> {
+    /// Those of the files that are here, and open as steps.
+    pub fn steps_among(&self, files: &BTreeSet<String>, view: &View) -> Result<Vec<Arc<StepFile>>> {
         let is_step = |name: &&String| matches!(names::kind(name), Some(Kind::Step { .. }));
-        let files = view.root.spared.iter().filter(is_step).map(|name| self.step_file(name));
-        files.filter(|file| !file.as_ref().is_err_and(Error::is_loss)).collect()
+        let steps =
+            files.intersection(&view.names).filter(is_step).map(|name| self.step_file(name));
+        steps.filter(|step| !step.as_ref().is_err_and(Error::is_loss)).collect()
     }
 
     /// Says so if the root lists a file that is not there.

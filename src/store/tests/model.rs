@@ -139,7 +139,8 @@ impl World {
                 let was_better = || {
                     other.is_given_up
                         && root.as_ref().is_some_and(|root| {
-                            root.step(saved.step).is_none() && root.step(other.step).is_some()
+                            root.step(saved.step).is_none_or(|entry| entry.file != saved.file)
+                                && root.step(other.step).is_some()
                         })
                 };
                 // A store lists one step of each number, and the rules count that one.
@@ -408,8 +409,8 @@ fn a_step_that_was_acknowledged_and_is_to_stay_is_never_deleted() {
     // A count, or a range of seeds such as 6129..6130.
     let seeds = std::env::var("PARABLOB_HISTORIES").unwrap_or("100".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    // These two found faults that few others reach.
-    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain([3648, 6129]) {
+    // These found faults that few others reach.
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain([3648, 6129, 7378, 7938]) {
         let mut world = World::new(seed);
         (0..40).for_each(|_| world.event());
     }
