@@ -2,7 +2,7 @@
 //!
 //! People copy a store in any order, stop half way, and merge two runs into one folder.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::NewStep;
@@ -114,6 +114,14 @@ impl Engine {
             }
         }
         Ok(unlisted)
+    }
+
+    /// Those of the files that are here, and open as steps.
+    pub fn steps_among(&self, files: &BTreeSet<String>, view: &View) -> Result<Vec<Arc<StepFile>>> {
+        let is_step = |name: &&String| matches!(names::kind(name), Some(Kind::Step { .. }));
+        let steps =
+            files.intersection(&view.names).filter(is_step).map(|name| self.step_file(name));
+        steps.filter(|step| !step.as_ref().is_err_and(Error::is_loss)).collect()
     }
 
     /// Says so if the root lists a file that is not there.
