@@ -42,7 +42,9 @@ for target in ("folder", "gguf"):
     (SEEDS / target).mkdir(parents=True, exist_ok=True)
 state = {"model": MODEL.state_dict(), "steps": [1, 2]}
 seed("dcp", lambda to: dcp.save(state, checkpoint_id=to))
-seed("sharded", lambda to: dcp.save(state["model"], storage_writer=dcp.HuggingFaceStorageWriter(to)))
+seed(
+    "sharded", lambda to: dcp.save(state["model"], storage_writer=dcp.HuggingFaceStorageWriter(to))
+)
 seed("module", lambda to: torch.save(MODEL, to / "a.pt"))
 seed("script", lambda to: torch.jit.save(torch.jit.script(MODEL), to / "a.pt"))
 program = torch.export.export(MODEL, (torch.ones(2, 2),))

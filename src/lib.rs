@@ -88,9 +88,11 @@ pub use resource::{
 pub use state::serde::as_blob;
 pub use state::{FromValue, Int, Key, LoadReport, Map, State, Target, Value};
 pub use store::{
-    CopyReport, Follower, Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed, Retention, Saved, Step,
-    Store, StoreOptions, StoreVerification,
+    CopyReport, Follower, Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed,
+    Retention, Saved, Step, Store, StoreOptions, StoreVerification,
 };
-pub use tools::{Averaging, Change, Difference, Gain, Health, Jump, Overflows, Series, Stats, diff};
+pub use tools::{
+    Averaging, Change, Difference, Gain, Health, Jump, Overflows, Series, Stats, diff,
+};
 pub use types::dtype::DType;
 pub use types::element::{Complex, Contents, Element, Float, Real, Untyped};

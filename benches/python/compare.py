@@ -24,7 +24,19 @@ from peers import LOADERS, SAVERS, Disk, Tensors, zipnn
 from race import Entry, evict, heading, measured, note, race, remove, size_of, warm
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-SECTIONS = ["files", "compressed", "background", "ranks", "tiny", "scaling", "convert", "history", "gather", "following", "tools"]
+SECTIONS = [
+    "files",
+    "compressed",
+    "background",
+    "ranks",
+    "tiny",
+    "scaling",
+    "convert",
+    "history",
+    "gather",
+    "following",
+    "tools",
+]
 
 
 def bytes_in(tensors: Tensors) -> int:

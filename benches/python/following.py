@@ -18,7 +18,7 @@ MODEL, UPDATES, LEARNING_RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 10, 1e-6
 
 
 def _fine_tuning() -> Iterator[Tensors]:
-    """AdamW in float32 on this project's manual. Gives the bfloat16 weights that would be served."""
+    """AdamW in float32 on this project's manual. Gives the bfloat16 weights to serve."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -95,7 +95,10 @@ def following(folder: Path) -> None:
         old = new
     share = statistics.median(changes) / sum(tensor.numel() for tensor in old.values())
     print(f"\n### Following a run, in which {share:.1%} of the weights change at each step\n")
-    print("| Sent as | MB | Bytes for a change | Send, synced, ms | Apply, ms |\n|---|--:|--:|--:|--:|")
+    print(
+        "| Sent as | MB | Bytes for a change | Send, synced, ms | Apply, ms |\n"
+        "|---|--:|--:|--:|--:|"
+    )
     for way in ways:
         size, each, sending, taking = map(statistics.median, zip(*rows[way], strict=True))
         print(f"| {way} | {size:.1f} | {each:.2f} | {sending:.0f} | {taking:.0f} |")

@@ -17,7 +17,8 @@ from race import Entry, heading, race, remove, warm
 # The package has a reader and no command.
 DEQUANTIZE = """
 import sys, gguf, safetensors.numpy
-tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(sys.argv[1]).tensors}
+reader = gguf.GGUFReader(sys.argv[1])
+tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
 safetensors.numpy.save_file(tensors, sys.argv[2])
 """
 
@@ -41,7 +42,11 @@ def _race(title: str, source: Path, out: Path, flags: list[str], theirs: list[st
     command: list[str | Path] = [PROJECT / "target/release/parablob", "convert", source, out]
     ours = [*command, "--to", "safetensors", *flags]
     entries = [("parablob", ours), ("its own tool", [sys.executable, *theirs])]
-    race(title, [Entry(name, partial(run, line), prepare, elsewhere=True) for name, line in entries], peaks=True)
+    race(
+        title,
+        [Entry(name, partial(run, line), prepare, elsewhere=True) for name, line in entries],
+        peaks=True,
+    )
     remove(out)
     remove(source)
 

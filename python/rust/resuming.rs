@@ -62,7 +62,10 @@ impl Attempts {
         }
     }
 
-    pub fn outcome(self, found: PyResult<Option<Resumed<()>>>) -> PyResult<Option<ResumedFields<()>>> {
+    pub fn outcome(
+        self,
+        found: PyResult<Option<Resumed<()>>>,
+    ) -> PyResult<Option<ResumedFields<()>>> {
         Ok(self.raised.map_or(found, Err)?.map(|resumed| ResumedFields::new(&resumed, ())))
     }
 }
@@ -79,7 +82,12 @@ impl From<parablob::Follower> for Follower {
 #[pymethods]
 impl Follower {
     /// `load` is given the step, open.
-    fn next_with(&mut self, py: Python<'_>, seconds: f64, load: Py<PyAny>) -> PyResult<Option<ResumedFields<()>>> {
+    fn next_with(
+        &mut self,
+        py: Python<'_>,
+        seconds: f64,
+        load: Py<PyAny>,
+    ) -> PyResult<Option<ResumedFields<()>>> {
         let timeout = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
         let mut attempts = Attempts::new(load);
         let found = interruptible(py, || {

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use parablob::{Averaging, Format, Gain, Health, Jump, Limits, OpenOptions, SaveOptions, Series, State};
+use parablob::{
+    Averaging, Format, Gain, Health, Jump, Limits, OpenOptions, SaveOptions, Series, State,
+};
 use pyo3::prelude::*;
 
 use crate::from_python::ChosenLimits;
@@ -35,7 +37,8 @@ pub fn average(
     ema: Option<f64>,
 ) -> PyResult<Averaged> {
     let averaging = ema.map(Averaging::Ema).or(weights.map(Averaging::Weighted));
-    let state = interruptible(py, || sources.open()?.average(&averaging.unwrap_or(Averaging::Mean)))?;
+    let state =
+        interruptible(py, || sources.open()?.average(&averaging.unwrap_or(Averaging::Mean)))?;
     Ok(Averaged { state, limits: sources.limits.0 })
 }
 
@@ -55,14 +58,10 @@ impl Averaged {
     /// Returns the warnings.
     #[pyo3(signature = (path, *, compress))]
     fn export(&self, py: Python<'_>, path: PathBuf, compress: bool) -> PyResult<Vec<String>> {
-        let format = Format::from_extension(&path).filter(|format| format.can_be_written());
+        let format = Format::from_extension(&path).unwrap_or(Format::Pblob);
         let options = SaveOptions::new().limits(self.limits).compress(compress);
-        interruptible(py, || match format {
-            Some(format) => {
-                let left_out = options.export(&self.state, path, format)?.left_out;
-                Ok(crate::file::warning_of(&left_out))
-            }
-            None => options.save_with_warnings(&self.state, path),
+        interruptible(py, || {
+            Ok(crate::file::warning_of(&options.export(&self.state, path, format)?.left_out))
         })
     }
 }
@@ -104,7 +103,8 @@ pub fn health(py: Python<'_>, sources: Sources, page: Option<PathBuf>) -> PyResu
         None => sources.open()?.health(),
     })?;
     let gains = |gains: Vec<Gain>| {
-        let fields = |Gain { step, name, nans, infinities, .. }| GainFields { step, name, nans, infinities };
+        let fields =
+            |Gain { step, name, nans, infinities, .. }| GainFields { step, name, nans, infinities };
         gains.into_iter().map(fields).collect()
     };
     let jump = |Jump { step, name, before, after, .. }| JumpFields { step, name, before, after };

@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
-    CopyReport, Goal, Limits, NewStep, Repair, Retention, Saved, State, Step,
-    StoreOptions,
+    CopyReport, Goal, Limits, NewStep, Repair, Retention, Saved, State, Step, StoreOptions,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;

@@ -97,7 +97,12 @@ def test_a_part_of_the_last_steps_becomes_a_file_for_another_library():
 
 @pytest.mark.parametrize(
     "other",
-    [{"w": np.ones(3, "f4")}, {"w": np.ones(2, "f2")}, {}, {"w": np.ones(2, "f4"), "w2": np.ones(1)}],
+    [
+        {"w": np.ones(3, "f4")},
+        {"w": np.ones(2, "f2")},
+        {},
+        {"w": np.ones(2, "f4"), "w2": np.ones(1)},
+    ],
 )
 def test_sources_that_do_not_match_are_an_error_that_names_the_blob(other):
     parablob.save({"w": np.ones(2, "f4")}, "a.pblob")

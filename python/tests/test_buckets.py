@@ -75,7 +75,12 @@ def google(folder):
     policy = json.dumps({"Version": "2012-10-17", "Statement": [everyone]})
     with s3_server.serve(os.environ["PARABLOB_MINIO"], folder) as proxy:
         address = f"http://127.0.0.1:{proxy.server_port}"
-        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{s3_server.KEY}:{s3_server.SECRET}"]
+        signed = [
+            "--aws-sigv4",
+            "aws:amz:us-east-1:s3",
+            "-u",
+            f"{s3_server.KEY}:{s3_server.SECRET}",
+        ]
         signed += ["--noproxy", "*", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
         put = ["curl", "-sSf", "-X", "PUT", "-d", policy, *signed, f"{address}/tests?policy="]
         subprocess.run(put, check=True)

@@ -73,7 +73,10 @@ def test_a_pipeline_gives_each_component_under_its_name():
 
     sizes = {"block_out_channels": (4,), "norm_num_groups": 2}
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
-    parts = {"unet": UNet2DModel(attention_head_dim=2, **sizes, **blocks), "vqvae": VQModel(**sizes)}
+    parts = {
+        "unet": UNet2DModel(attention_head_dim=2, **sizes, **blocks),
+        "vqvae": VQModel(**sizes),
+    }
     LDMPipeline(scheduler=DDIMScheduler(), **parts).save_pretrained("pipeline", variant="fp16")
     ours = parablob.load("pipeline")
     assert ours.keys() == parts.keys()

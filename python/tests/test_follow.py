@@ -116,7 +116,9 @@ def test_a_mirror_is_valid_wherever_a_copy_of_a_live_store_is_killed():
             usual = time.monotonic() - start
             for _ in range(3):
                 time.sleep(0.2)
-                with killed_afterwards(PROJECT / "target/debug/parablob", "store", "copy", "run", "mirror"):
+                with killed_afterwards(
+                    PROJECT / "target/debug/parablob", "store", "copy", "run", "mirror"
+                ):
                     time.sleep(usual * chance.random())
                 mirror = parablob.Store("mirror")
                 found = mirror.verify()
@@ -124,7 +126,9 @@ def test_a_mirror_is_valid_wherever_a_copy_of_a_live_store_is_killed():
                 assert found.is_whole
                 assert_is_step(step, mirror.load(step))
     source.pin("latest")
-    assert json.loads(cli("store", "copy", "run", "mirror", "--json"))["steps"] == list(source.verify().steps)
+    assert json.loads(cli("store", "copy", "run", "mirror", "--json"))["steps"] == list(
+        source.verify().steps
+    )
     assert not parablob.Store("mirror").verify().strays
 
 

@@ -15,9 +15,10 @@ from support import assert_same, cli
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 Type = gguf.GGMLQuantizationType
-CAST = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K".split()
+CAST = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 PLAIN = {
-    kind: np.arange(24).reshape(2, 3, 4).astype(kind) for kind in "f2 f4 f8 i1 i2 i4 i8".split()
+    kind: np.arange(24).reshape(2, 3, 4).astype(kind)
+    for kind in ["f2", "f4", "f8", "i1", "i2", "i4", "i8"]
 }
 
 
@@ -42,7 +43,18 @@ def noise(kind, rows=3):
 def test_values_and_plain_tensors_are_those_of_the_packages_reader(order):
     def prepare(writer):
         writer.add_custom_alignment(64)
-        for kind in "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float32 float64".split():
+        for kind in [
+            "uint8",
+            "int8",
+            "uint16",
+            "int16",
+            "uint32",
+            "int32",
+            "uint64",
+            "int64",
+            "float32",
+            "float64",
+        ]:
             getattr(writer, f"add_{kind}")(f"a.{kind}", 0.1 if "float" in kind else 100)
         writer.add_bool("a.bool", True)
         writer.add_array("a.numbers", [-1, 2])

@@ -50,9 +50,13 @@ def encoded(extension, weights=WEIGHTS):
 
 
 def sharded(weights):
-    places = {name: f"model-0000{at // 4 + 1}-of-00002.safetensors" for at, name in enumerate(weights)}
+    places = {
+        name: f"model-0000{at // 4 + 1}-of-00002.safetensors" for at, name in enumerate(weights)
+    }
     files = {
-        file: safetensors.torch.save({name: weights[name] for name in places if places[name] == file})
+        file: safetensors.torch.save(
+            {name: weights[name] for name in places if places[name] == file}
+        )
         for file in places.values()
     }
     index = json.dumps({"weight_map": places}).encode()
@@ -93,7 +97,11 @@ def test_failures_name_the_address_and_keep_its_secrets(site):
     with pytest.raises(parablob.NotFoundError, match=r"/absent\.pt.*404") as raised:
         parablob.open(f"{site.address}/absent.pt?key=hush")
     assert "hush" not in str(raised.value)
-    site.files |= {"/page": b"<html>Sign in</html>", "/empty": b"", "/model": encoded("safetensors")}
+    site.files |= {
+        "/page": b"<html>Sign in</html>",
+        "/empty": b"",
+        "/model": encoded("safetensors"),
+    }
     assert "web page" in cli("inspect", f"{site.address}/page", status=2)
     assert "empty" in cli("inspect", f"{site.address}/empty", status=2)
     site.redirects["/loop"] = "/loop"

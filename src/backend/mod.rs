@@ -5,6 +5,9 @@ mod descriptors;
 mod direct;
 mod disk;
 mod extent;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod family;
 mod folder;
 mod input;
 mod liveness;
@@ -15,9 +18,6 @@ mod remote;
 mod sibling;
 #[cfg(test)]
 pub(crate) mod simulated;
-#[cfg_attr(unix, path = "unix.rs")]
-#[cfg_attr(windows, path = "windows.rs")]
-mod family;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;

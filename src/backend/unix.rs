@@ -53,5 +53,8 @@ pub fn device(metadata: &Metadata) -> u64 {
 
 /// Only root may give a file away, and only a member may choose its group.
 pub fn imitate_owner(file: &File, old: &Metadata) {
-    drop(fchown(file, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(file, None, Some(old.gid()))));
+    drop(
+        fchown(file, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| fchown(file, None, Some(old.gid()))),
+    );
 }

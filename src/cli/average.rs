@@ -22,7 +22,13 @@ pub struct Average {
     #[arg(long, value_name = "DECAY")]
     ema: Option<f64>,
     /// One weight for each checkpoint, as in 1,2,3. They are divided by their sum
-    #[arg(long, value_name = "W,...", value_delimiter = ',', allow_hyphen_values = true, conflicts_with = "ema")]
+    #[arg(
+        long,
+        value_name = "W,...",
+        value_delimiter = ',',
+        allow_hyphen_values = true,
+        conflicts_with = "ema"
+    )]
     weights: Option<Vec<f64>>,
     /// Compress without loss
     #[arg(long)]
@@ -34,7 +40,8 @@ pub struct Average {
 
 impl Average {
     pub fn run(self) -> Result<Outcome> {
-        let format = Format::from_extension(&self.output).ok_or_else(|| no_format(&self.output, ""))?;
+        let format =
+            Format::from_extension(&self.output).ok_or_else(|| no_format(&self.output, ""))?;
         let averaging = self.ema.map(Averaging::Ema).or(self.weights.map(Averaging::Weighted));
         let series = self.sources.open(&Progress::new())?;
         let state = series.average(&averaging.unwrap_or(Averaging::Mean))?;
@@ -46,9 +53,12 @@ impl Average {
         let bytes = total_bytes(&state, format == Format::Pblob);
         let report = with_bar(&progress, bytes, || options.export(&state, &self.output, format))?;
         note_left_out(format, &report.left_out);
-        let sources: Vec<_> = series.names().iter().map(|name| name.display().to_string()).collect();
+        let sources: Vec<_> =
+            series.names().iter().map(|name| name.display().to_string()).collect();
         let text = match self.json {
-            true => text::json(&json!({"sources": sources, "bytes": bytes, "left_out": report.left_out})),
+            true => text::json(
+                &json!({"sources": sources, "bytes": bytes, "left_out": report.left_out}),
+            ),
             false => format!("averaged {}\n", text::counted(sources.len(), "checkpoint")),
         };
         Ok(text.into())

@@ -3,8 +3,8 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
 use crate::Progress;
+use indicatif::{ProgressBar, ProgressStyle};
 
 pub fn with_bar<R>(progress: &Progress, total_bytes: u64, work: impl FnOnce() -> R) -> R {
     let (running, finished) = mpsc::channel::<()>();

@@ -28,8 +28,7 @@ impl Diff {
         let progress = Progress::new();
         let a = self.reading.open(&self.a, &progress)?;
         let b = self.reading.open(&self.b, &Progress::new())?;
-        let mut differences =
-            with_bar(&progress, total_bytes(&a, false), || crate::diff(&a, &b))?;
+        let mut differences = with_bar(&progress, total_bytes(&a, false), || crate::diff(&a, &b))?;
         if let Some(flat) = [a.format(), b.format()]
             .into_iter()
             .find(|format| a.format() != b.format() && !format.holds_plain_values())

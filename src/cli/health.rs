@@ -39,7 +39,10 @@ fn examine(
     let progress = Progress::new();
     let series = sources.open(&progress)?;
     let health = with_bar(&progress, series.listed_bytes(), || work(&series))?;
-    health.warnings.iter().for_each(|warning| text::note(format_args!("warning: {}", escape(warning))));
+    health
+        .warnings
+        .iter()
+        .for_each(|warning| text::note(format_args!("warning: {}", escape(warning))));
     Ok(health)
 }
 
@@ -92,7 +95,11 @@ fn section(heading: &str, lines: impl ExactSizeIterator<Item = String>) -> Strin
 
 fn as_text(health: &crate::Health) -> String {
     let gain = |gain: &Gain| {
-        let counts = format!("{} NaN, {} infinite", text::grouped(gain.nans), text::grouped(gain.infinities));
+        let counts = format!(
+            "{} NaN, {} infinite",
+            text::grouped(gain.nans),
+            text::grouped(gain.infinities)
+        );
         format!("step {}: {} ({counts})", gain.step, escape(&gain.name))
     };
     let jump = |jump: &Jump| {
@@ -106,7 +113,9 @@ fn as_text(health: &crate::Health) -> String {
             escape(name)
         ),
         _ if health.from_the_start.iter().any(|found| found.nans > 0) => {
-            format!("nothing new in {steps}, but there are NaNs from the start; a clean step may have been pruned\n")
+            format!(
+                "nothing new in {steps}, but there are NaNs from the start; a clean step may have been pruned\n"
+            )
         }
         _ => format!("no new NaN or infinity in {steps}\n"),
     };

@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Checkpoint, Error, ErrorKind, Format, Progress, Result, SaveOptions, Step, StoreOptions};
+use crate::{
+    Checkpoint, Error, ErrorKind, Format, Progress, Result, SaveOptions, Step, StoreOptions,
+};
 use serde_json::json;
 
 use super::bar::with_bar;
@@ -98,7 +100,9 @@ impl Follow {
             };
             match io::stdout().write_all(line.as_bytes()) {
                 Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => break,
-                other => other.map_err(|cause| Error::new(ErrorKind::Io, format!("cannot write the output: {cause}")))?,
+                other => other.map_err(|cause| {
+                    Error::new(ErrorKind::Io, format!("cannot write the output: {cause}"))
+                })?,
             }
         }
         Ok(String::new())

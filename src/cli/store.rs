@@ -1,9 +1,9 @@
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Subcommand};
 use crate::{
     Error, Goal, NewStep, Progress, PruneReport, Result, Retention, Step, StoreOptions, escape,
 };
+use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::bar::with_bar;
@@ -226,7 +226,8 @@ fn time(step: &Step) -> String {
 }
 
 pub fn step_as_json(step: &Step) -> serde_json::Value {
-    let metrics = step.metrics.iter().map(|(name, &value)| (name.clone(), text::json_number(value)));
+    let metrics =
+        step.metrics.iter().map(|(name, &value)| (name.clone(), text::json_number(value)));
     json!({
         "step": step.step, "time": time(step), "metrics": serde_json::Map::from_iter(metrics),
         "bytes": step.bytes, "added_bytes": step.added_bytes, "pinned": step.pinned, "ranks": step.ranks,

@@ -140,10 +140,13 @@ impl TestGpu {
         let stream = view.stream().clone();
         let from = view.as_ptr() as u64;
         // SAFETY: the target is never freed, and is not read before the stream is idle.
-        unsafe { self.inner.download(seen.as_mut_ptr(), from, seen.len(), stream.handle()) }.unwrap();
+        unsafe { self.inner.download(seen.as_mut_ptr(), from, seen.len(), stream.handle()) }
+            .unwrap();
         move || {
             stream.synchronize().unwrap();
-            bytemuck::pod_collect_to_vec(seen)
+            // SAFETY: pinned memory is aligned for any element, and these bytes are elements.
+            unsafe { std::slice::from_raw_parts(seen.as_ptr().cast(), seen.len() / size_of::<T>()) }
+                .to_vec()
         }
     }
 
@@ -218,7 +221,8 @@ impl Device for TestGpu {
 
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()> {
         lock(&self.tally).copies.0 += 1;
-        let from = if self.spoils_copy()? { self.pinned(&vec![0xEE; bytes]).as_ptr() } else { from };
+        let from =
+            if self.spoils_copy()? { self.pinned(&vec![0xEE; bytes]).as_ptr() } else { from };
         // SAFETY: as above.
         unsafe { self.inner.upload(to, from, bytes, stream) }
     }

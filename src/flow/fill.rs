@@ -52,11 +52,14 @@ fn fill<'a>(
                     reader.read_at(range.start, bytes, scratch)
                 }
                 Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
-                Destination::Device(view) if range.len() <= STAGING_BYTES && !reader.refreshes() => view
-                    .upload_with(range.start, range.len(), |pinned| {
+                Destination::Device(view)
+                    if range.len() <= STAGING_BYTES && !reader.refreshes() =>
+                {
+                    view.upload_with(range.start, range.len(), |pinned| {
                         reader.read_at(range.start, pinned, scratch)
                     })
-                    .map_err(|error| reader.locate(error)),
+                    .map_err(|error| reader.locate(error))
+                }
                 Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
                     if reader.refreshes() {
                         view.download(range.start, bytes).map_err(|error| reader.locate(error))?;

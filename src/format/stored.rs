@@ -192,7 +192,9 @@ impl StoredBlob {
     /// Whether a follower has most likely applied this link.
     fn is_held(&self, place: &Place) -> bool {
         let held = self.file.settings().held.as_ref();
-        held.is_some_and(|held| self.file.file_name(place.file).is_ok_and(|name| held.contains(name)))
+        held.is_some_and(|held| {
+            self.file.file_name(place.file).is_ok_and(|name| held.contains(name))
+        })
     }
 
     /// Tries to make `to` the chunk without reading the links that are held. What it holds is only

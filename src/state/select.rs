@@ -20,12 +20,16 @@ impl State {
     /// the blobs whose names start with it and a dot. It fails as [`value`](Self::value) does.
     pub fn subtree(&self, name: &str) -> Result<State> {
         match self.value(name) {
-            Ok(Value::Tagged(tag, inner)) if tag == COMPANION => Ok(self.with_root((**inner).clone())),
+            Ok(Value::Tagged(tag, inner)) if tag == COMPANION => {
+                Ok(self.with_root((**inner).clone()))
+            }
             Ok(value) => Ok(self.with_root(value.clone())),
             Err(missing) => {
                 let mut part = Map::new();
                 for (full, blob) in self.blobs() {
-                    if let Some(rest) = full.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')) {
+                    if let Some(rest) =
+                        full.strip_prefix(name).and_then(|rest| rest.strip_prefix('.'))
+                    {
                         part.insert(rest, blob.clone())?;
                     }
                 }

@@ -112,8 +112,9 @@ impl Mirroring<'_> {
                 }
             }
             // What stays must be whole, if others are to go in its favour.
-            let is_doubtful =
-                || !self.report.dropped.is_empty() && self.to.glance_at(&source.root, entry).is_err();
+            let is_doubtful = || {
+                !self.report.dropped.is_empty() && self.to.glance_at(&source.root, entry).is_err()
+            };
             if is_new || is_doubtful() {
                 self.make_whole(&source.root, entry)?;
             }
@@ -126,7 +127,11 @@ impl Mirroring<'_> {
         let log = &self.to.log;
         let is_blank = |view: &View| {
             view.root.store_id != source.store_id
-                && view.names.iter().filter(|name| names::kind(name).is_some()).eq([&names::root(0)])
+                && view
+                    .names
+                    .iter()
+                    .filter(|name| names::kind(name).is_some())
+                    .eq([&names::root(0)])
         };
         let found = match log.view_if_any() {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -243,7 +248,10 @@ impl Mirroring<'_> {
             mirror.root.is_copy
                 && !source.names.contains(name)
                 && self.to.writer_lock(name) != WriterLock::Held
-                && !self.to.step_file(name).is_ok_and(|file| file.is_of_another_run(source.root.store_id))
+                && !self
+                    .to
+                    .step_file(name)
+                    .is_ok_and(|file| file.is_of_another_run(source.root.store_id))
         };
         let unneeded = mirror.names.iter().filter(|name| {
             names::is_data(name) && !live.contains(&name[..]) && !mirror.root.spared.contains(*name)

@@ -34,7 +34,14 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(log: Log, options: StoreOptions) -> Self {
         let recent = Arc::new(Recent::new(options.memory_budget));
-        Self { log, options, recent, seen_whole: Mutex::default(), step_files: Mutex::default(), census: Mutex::default() }
+        Self {
+            log,
+            options,
+            recent,
+            seen_whole: Mutex::default(),
+            step_files: Mutex::default(),
+            census: Mutex::default(),
+        }
     }
 
     pub fn is_damaged(&self, entry: &Entry) -> bool {

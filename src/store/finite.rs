@@ -63,7 +63,7 @@ impl Engine {
         }
         let mut clean = None::<(&Entry, Arc<Counts>)>;
         let mut cause = None;
-        for entry in &good[first..] {
+        for &entry in &good[first..] {
             let Some(counts) = self.counts(census, entry)? else { continue };
             match clean.as_ref().and_then(|(_, clean)| first_gain(&counts, clean)) {
                 Some(name) => drop(cause.get_or_insert((entry.number(), name.clone()))),

@@ -107,7 +107,8 @@ impl Retention {
         for at in (1..commits.len()).rev() {
             commits[at - 1].1 = commits[at - 1].1.min(commits[at].1);
         }
-        let mut verdict = Verdict { rules: &self.rules, commits, bars: Vec::new(), counted: Vec::new() };
+        let mut verdict =
+            Verdict { rules: &self.rules, commits, bars: Vec::new(), counted: Vec::new() };
         for branch_only in [false, true] {
             let counts =
                 |entry: &&Entry| !entry.is_damaged && (!branch_only || verdict.is_on_branch(entry));

@@ -44,7 +44,11 @@ impl Averaging {
             Self::Mean => Self::Weighted(vec![1.0; count]).recipe(count),
             Self::Weighted(weights) => {
                 let given = weights.len();
-                ensure!(given == count, InvalidInput, "there are {given} weights for {count} checkpoints");
+                ensure!(
+                    given == count,
+                    InvalidInput,
+                    "there are {given} weights for {count} checkpoints"
+                );
                 let divisor: f64 = weights.iter().sum();
                 ensure!(
                     divisor.is_finite() && divisor > 0.0,
@@ -55,7 +59,11 @@ impl Averaging {
                 Ok(Recipe { terms, divisor })
             }
             &Self::Ema(decay) => {
-                ensure!((0.0..=1.0).contains(&decay), InvalidInput, "a decay is from 0 to 1, not {decay}");
+                ensure!(
+                    (0.0..=1.0).contains(&decay),
+                    InvalidInput,
+                    "a decay is from 0 to 1, not {decay}"
+                );
                 let mut terms = vec![Term { kept: decay, weight: 1.0 - decay }; count];
                 terms[0].weight = 1.0;
                 Ok(Recipe { terms, divisor: 1.0 })
@@ -89,9 +97,11 @@ impl Series {
         }
 
         let scales = Scales::among(&blobs);
-        let is_gguf = |value: &Value| matches!(value, Value::Tagged(tag, _) if tag.starts_with("gguf."));
+        let is_gguf =
+            |value: &Value| matches!(value, Value::Tagged(tag, _) if tag.starts_with("gguf."));
         let tagged = newest.tagged_blobs().into_iter();
-        let gguf: HashSet<_> = tagged.filter(|(_, value)| is_gguf(value)).map(|(name, _)| name).collect();
+        let gguf: HashSet<_> =
+            tagged.filter(|(_, value)| is_gguf(value)).map(|(name, _)| name).collect();
         let settings = blobs.first().map(|(_, blob)| blob.settings().clone()).unwrap_or_default();
         let origin = Arc::new(Origin { path: None, settings });
         let mut storages = HashMap::new();
@@ -104,9 +114,16 @@ impl Series {
             let identities: Vec<_> = inputs.iter().map(LazyBlob::identity).collect();
             let source = storages.entry(identities).or_insert_with(|| {
                 let recipe = recipe.clone();
-                Arc::new(Inputs { origin: origin.clone(), name: name.clone(), inputs, part, recipe })
+                Arc::new(Inputs {
+                    origin: origin.clone(),
+                    name: name.clone(),
+                    inputs,
+                    part,
+                    recipe,
+                })
             });
-            let mut averaged = LazyBlob::stored(blob.form.clone(), blob.version(), source.clone(), 0);
+            let mut averaged =
+                LazyBlob::stored(blob.form.clone(), blob.version(), source.clone(), 0);
             averaged.strides.clone_from(&blob.strides);
             averaged
         };
@@ -125,7 +142,10 @@ fn counterparts<'a>(
     let all = state.blobs();
     let mut unpaired = HashMap::<&str, VecDeque<_>>::new();
     all.iter().for_each(|(name, blob)| unpaired.entry(name).or_default().push_back(*blob));
-    let pair = |(name, blob): &Named<'_>| match unpaired.get_mut(&name[..]).and_then(VecDeque::pop_front) {
+    let pair = |(name, blob): &Named<'_>| match unpaired
+        .get_mut(&name[..])
+        .and_then(VecDeque::pop_front)
+    {
         Some(own) if own.form == blob.form => Ok(own),
         Some(own) => {
             Err(err!(Mismatch, "it is {}, and {} in {newest}", own.form, blob.form).in_blob(name))
@@ -181,7 +201,9 @@ struct Average {
 
 impl Average {
     fn read(&self, at: usize, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        self.readers[at].read_at(offset, to, scratch).map_err(|error| self.of.inputs[at].locate(error))
+        self.readers[at]
+            .read_at(offset, to, scratch)
+            .map_err(|error| self.of.inputs[at].locate(error))
     }
 
     fn read_same(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
@@ -219,15 +241,21 @@ impl Reader for Average {
                 continue;
             }
             self.read(at, offset, to, scratch)?;
-            for (block, sums) in to.chunks(BLOCK_BYTES).zip(sums.chunks_mut(part.count_in(BLOCK_BYTES))) {
+            for (block, sums) in
+                to.chunks(BLOCK_BYTES).zip(sums.chunks_mut(part.count_in(BLOCK_BYTES)))
+            {
                 widen(part, block, &mut numbers);
-                sums.iter_mut().zip(&numbers).for_each(|(sum, value)| *sum = kept * *sum + weight * value);
+                sums.iter_mut()
+                    .zip(&numbers)
+                    .for_each(|(sum, value)| *sum = kept * *sum + weight * value);
             }
         }
         let averages = sums.iter().map(|sum| sum / divisor);
         match Rounding::of(part) {
             None => put(to, averages.map(f64::to_le_bytes)),
-            Some(_) if part == DType::F32 => put(to, averages.map(|mean| (mean as f32).to_le_bytes())),
+            Some(_) if part == DType::F32 => {
+                put(to, averages.map(|mean| (mean as f32).to_le_bytes()))
+            }
             Some(rounding) if part.bits() == 16 => {
                 put(to, averages.map(|mean| (rounding.round(mean).0 as u16).to_le_bytes()))
             }
@@ -238,7 +266,8 @@ impl Reader for Average {
 
     fn check_whole(&self) -> Result<()> {
         let mut inputs = self.readers.iter().zip(&self.of.inputs);
-        inputs.try_for_each(|(reader, blob)| reader.check_whole().map_err(|error| blob.locate(error)))
+        inputs
+            .try_for_each(|(reader, blob)| reader.check_whole().map_err(|error| blob.locate(error)))
     }
 }
 

@@ -46,7 +46,8 @@ impl State {
         let scales = Scales::among(&blobs);
         let cast = |(name, blob): (String, &LazyBlob)| {
             let narrows = dtype.bits() <= blob.dtype().bits();
-            if !blob.dtype().is_float() || blob.dtype() == dtype || is_count(&name, blob) && narrows {
+            if !blob.dtype().is_float() || blob.dtype() == dtype || is_count(&name, blob) && narrows
+            {
                 return Ok(blob.clone());
             }
             let form = Form::new(dtype, blob.shape())?;
@@ -104,7 +105,9 @@ impl Scales {
 
     /// Whether it is a matrix that means nothing without a scale beside it.
     pub fn is_quantized(&self, name: &str, blob: &LazyBlob) -> bool {
-        self.0.contains(split(name).0) && Self::may_hold_codes(blob.dtype()) && blob.shape().len() > 1
+        self.0.contains(split(name).0)
+            && Self::may_hold_codes(blob.dtype())
+            && blob.shape().len() > 1
     }
 
     fn is_scale(name: &str) -> bool {

@@ -128,10 +128,14 @@ impl Health {
             let before = track.last.squares.sqrt();
             let after = now.squares.sqrt();
             let is_comparable = before > 0.0 && now.non_finite == track.last.non_finite;
-            if is_comparable && !is_count(name, blob) && after.max(before) >= JUMP * after.min(before) {
+            if is_comparable
+                && !is_count(name, blob)
+                && after.max(before) >= JUMP * after.min(before)
+            {
                 self.jumps.push(Jump { step, name: name.clone(), before, after });
             }
-            track.steps_unchanged += usize::from(now.digest == track.last.digest && blob.count() > 0);
+            track.steps_unchanged +=
+                usize::from(now.digest == track.last.digest && blob.count() > 0);
             track.last = now;
         }
         if self.gains.is_empty() {
@@ -166,24 +170,32 @@ impl Series {
             let read = self.open_member(member).and_then(|Opened { state, step, warnings }| {
                 let blobs = distinct(state.blobs()).0;
                 let keys = numbered(&blobs);
-                let was = |at: usize| earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form);
+                let was =
+                    |at: usize| earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form);
                 let measures = match gauge.measure(&blobs, was) {
                     // The fault may be the earlier step's, if that has been pruned.
-                    Err(error) if error.is_loss() && !earlier.is_empty() => gauge.measure(&blobs, |_| None),
+                    Err(error) if error.is_loss() && !earlier.is_empty() => {
+                        gauge.measure(&blobs, |_| None)
+                    }
                     other => other,
                 }?;
                 let number = step.unwrap_or(position as u64);
-                let read = Visit { number, member, state: &state, blobs: &blobs, measures: &measures };
+                let read =
+                    Visit { number, member, state: &state, blobs: &blobs, measures: &measures };
                 visit(&read)?;
                 health.note(&mut tracks, &read);
                 health.warnings.extend(warnings);
                 if with_moves {
-                    earlier = keys.into_iter().zip(blobs.iter().map(|(_, blob)| (*blob).clone())).collect();
+                    earlier = keys
+                        .into_iter()
+                        .zip(blobs.iter().map(|(_, blob)| (*blob).clone()))
+                        .collect();
                 }
                 Ok(())
             });
             let Err(error) = read else { continue };
-            let is_lost = error.is_damage() || error.is_loss() && matches!(member, Member::Step(..));
+            let is_lost =
+                error.is_damage() || error.is_loss() && matches!(member, Member::Step(..));
             match error.kind() {
                 ErrorKind::Missing | ErrorKind::NotFound if member.has_gone()? => {}
                 _ if is_lost => health.damage.push(error.clone().context(member.name().display())),
@@ -195,7 +207,8 @@ impl Series {
             return Err(error);
         }
         let steps = health.steps.len();
-        let unchanged = tracks.into_iter().filter(|(_, track)| steps > 1 && track.steps_unchanged == steps);
+        let unchanged =
+            tracks.into_iter().filter(|(_, track)| steps > 1 && track.steps_unchanged == steps);
         health.unchanged = unchanged.map(|((name, _), _)| name).collect();
         health.warnings.dedup();
         Ok(health)

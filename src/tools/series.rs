@@ -72,7 +72,9 @@ impl OpenOptions {
                 continue;
             }
             let store = StoreOptions::reading(&self.settings).open(path)?;
-            members.extend(store.steps_of_one_run()?.into_iter().map(|step| Member::Step(store.clone(), step)));
+            members.extend(
+                store.steps_of_one_run()?.into_iter().map(|step| Member::Step(store.clone(), step)),
+            );
         }
         ensure!(!members.is_empty(), InvalidInput, "there are no checkpoints to read");
         Ok(Series { members, options: self.clone(), key: None })
@@ -110,7 +112,8 @@ impl Series {
 
     /// The size of all their blobs, uncompressed, as far as stores tell it.
     pub fn listed_bytes(&self) -> u64 {
-        let bytes = |member: &Member| if let Member::Step(_, step) = member { step.bytes } else { 0 };
+        let bytes =
+            |member: &Member| if let Member::Step(_, step) = member { step.bytes } else { 0 };
         self.members.iter().map(bytes).fold(0, u64::saturating_add)
     }
 

@@ -171,7 +171,9 @@ fn a_stand_in_driver_that_is_a_stub_or_has_no_card_means_no_gpu() {
     let folder = tempfile::tempdir().unwrap();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in/build.sh");
     assert!(Command::new("sh").arg(script).arg(folder.path()).status().unwrap().success());
-    for (status, cause) in [("34", "the NVIDIA driver is not installed"), ("100", "the driver reports none")] {
+    for (status, cause) in
+        [("34", "the NVIDIA driver is not installed"), ("100", "the driver reports none")]
+    {
         let mut devices = Command::new(env!("CARGO_BIN_EXE_parablob"));
         devices.arg("devices").env("LD_LIBRARY_PATH", folder.path()).env("STAND_IN_INIT", status);
         let text = String::from_utf8(devices.output().unwrap().stdout).unwrap();

@@ -97,7 +97,11 @@ fn a_follower_is_right_whatever_became_of_the_model_the_chain_or_the_steps() {
     assert!(model.to_vec().unwrap() == trainer.0);
     store.rewind(6).unwrap();
     assert_eq!(turn(&mut follower, &mut model), Some(6));
-    assert!(parablob::diff(&state_of([("w", &model)]), &store.open_step(6).unwrap()).unwrap().is_empty());
+    assert!(
+        parablob::diff(&state_of([("w", &model)]), &store.open_step(6).unwrap())
+            .unwrap()
+            .is_empty()
+    );
 }
 
 #[test]

@@ -28,7 +28,8 @@ fn assert_mirrors(source: &Store, path: impl AsRef<std::path::Path>) {
 }
 
 fn flip(folder: &std::path::Path, step: u64) {
-    let name = names_in(folder).into_iter().find(|name| name.starts_with(&format!("step-{step:010}")));
+    let name =
+        names_in(folder).into_iter().find(|name| name.starts_with(&format!("step-{step:010}")));
     let path = folder.join(name.unwrap());
     let mut bytes = fs::read(&path).unwrap();
     let at = find(&bytes, bytemuck::cast_slice(&weights(step + 1, 8)));
@@ -90,7 +91,8 @@ fn a_place_with_steps_of_its_own_is_refused_and_left_alone() {
 #[test]
 fn damage_in_the_source_is_never_listed_and_damage_in_a_new_file_is_mended() {
     let folder = Folder::new();
-    let store = StoreOptions::new().retention(Retention::new().last(2)).open(folder.join("a")).unwrap();
+    let store =
+        StoreOptions::new().retention(Retention::new().last(2)).open(folder.join("a")).unwrap();
     save(&store, 0..2);
     store.copy_to(folder.join("b")).unwrap();
     save(&store, 2..4);

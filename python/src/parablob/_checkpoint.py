@@ -12,7 +12,7 @@ from . import _native
 from ._decode import Decoder, Framework
 from ._errors import InvalidError, MissingError, UnsupportedError
 from ._filling.nest import Choices, LoadReport, Nest
-from ._filling.saved import is_companion, Rename
+from ._filling.saved import Rename, is_companion
 
 
 def warn_of(messages: list[str]) -> None:

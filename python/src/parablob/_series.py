@@ -68,7 +68,9 @@ def _sources(series: Series, last: int | None, key: str | None, limits: Limits |
     for source in each:
         if not isinstance(source, str | bytes | os.PathLike | _Store):
             raise InvalidError(f"a source is a path or a store, not {type(source).__name__}")
-        paths.append(source._settled_location() if isinstance(source, _Store) else os.fsdecode(source))
+        paths.append(
+            source._settled_location() if isinstance(source, _Store) else os.fsdecode(source)
+        )
     count = None if last is None else whole_number(last, "last")
     return Sources(paths=paths, last=count, key=key, limits=dict(limits or {}))
 
@@ -110,9 +112,13 @@ def _health(fields: dict[str, Any]) -> Health:
 
 
 def health(
-    sources: Series, *, last: int | None = None, key: str | None = None, limits: Limits | None = None
+    sources: Series,
+    *,
+    last: int | None = None,
+    key: str | None = None,
+    limits: Limits | None = None,
 ) -> Health:
-    """Finds the first step with new NaNs or infinities, jumps in norm, and blobs that never change."""
+    """Finds the first step with new NaNs or infinities, jumps in norm, and unchanging blobs."""
     return _health(_native.health(_sources(sources, last, key, limits), None))
 
 
@@ -124,5 +130,5 @@ def report(
     key: str | None = None,
     limits: Limits | None = None,
 ) -> Health:
-    """Writes one HTML page about a run or a single checkpoint, and returns the health that it shows."""
+    """Writes one HTML page about a run or a checkpoint, and returns the health that it shows."""
     return _health(_native.health(_sources(sources, last, key, limits), output))

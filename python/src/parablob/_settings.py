@@ -103,7 +103,9 @@ def is_higher_better(goal: Any) -> bool:
     return bool(goal == "max")
 
 
-def rules(*, last: int | None, every: int | None, best: Best | Sequence[Best] | None, finite: bool) -> Rules:
+def rules(
+    *, last: int | None, every: int | None, best: Best | Sequence[Best] | None, finite: bool
+) -> Rules:
     is_one = not isinstance(best, Sequence | None) or (best and isinstance(best[0], str))
     several: Any = [best] if is_one else best or []
     if any(

@@ -313,7 +313,13 @@ class Store:
         if timeout is not None and not timeout >= 0:
             raise InvalidError(f"a timeout is a number of seconds, not {timeout!r}")
         choices = Choices(
-            strict=strict, key=key, rename=rename, cast=cast, device=device, is_resume=True, refreshes=True
+            strict=strict,
+            key=key,
+            rename=rename,
+            cast=cast,
+            device=device,
+            is_resume=True,
+            refreshes=True,
         )
         follower = self._settled().follow()
 
@@ -419,7 +425,9 @@ class Store:
         keep_finite: bool = False,
     ) -> list[int]:
         """Drops the steps that these rules do not keep, and returns their numbers."""
-        return self._settled().prune(rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite))
+        return self._settled().prune(
+            rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite)
+        )
 
     def rewind(self, step: int | str) -> list[int]:
         """Drops every step above this one, and returns their numbers."""

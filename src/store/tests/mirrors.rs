@@ -1,6 +1,6 @@
 //! A copy that stops anywhere leaves a valid mirror, which the next copy completes.
 
-use super::{contents, data_files, open, state, STORE};
+use super::{STORE, contents, data_files, open, state};
 use crate::backend::simulated::{Faults, SimulatedDisk};
 use crate::{ErrorKind, Result, Retention, Store, StoreOptions};
 
@@ -10,7 +10,9 @@ fn copy(source: &Store, disk: &SimulatedDisk) -> Result<()> {
 
 fn observe(disk: &SimulatedDisk) -> Vec<(u64, u32)> {
     match open(disk, &StoreOptions::new().create(false)) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Foreign) => Vec::new(),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Foreign) => {
+            Vec::new()
+        }
         store => {
             let store = store.unwrap();
             store.verify().unwrap().into_result().unwrap();
@@ -26,7 +28,8 @@ fn a_crash_anywhere_in_a_copy_leaves_the_old_steps_or_the_new() {
     let source = open(&origin, &options).unwrap();
     let mut mirror = SimulatedDisk::default();
     for versions in [1..=2, 3..=3, 4..=7] {
-        versions.for_each(|version| drop(source.save(u64::from(version), &state(version)).unwrap()));
+        versions
+            .for_each(|version| drop(source.save(u64::from(version), &state(version)).unwrap()));
         let old = observe(&mirror);
         let new = contents(&source).unwrap();
         let whole = mirror.after_kill();

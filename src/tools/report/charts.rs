@@ -26,7 +26,8 @@ pub(super) fn line(
     // One spike would flatten all the rest.
     let is_logarithmic = low > 0.0 && high > 100.0 * low;
     let scaled = |value: f64| if is_logarithmic { value.ln() } else { value / 2.0 };
-    let x = |step: u64| LEFT + (RIGHT - LEFT) * (step - first) as f64 / (last - first).max(1) as f64;
+    let x =
+        |step: u64| LEFT + (RIGHT - LEFT) * (step - first) as f64 / (last - first).max(1) as f64;
     let y = |value: f64| match scaled(high) - scaled(low) {
         0.0 => (TOP + BOTTOM) / 2.0,
         range => BOTTOM - (BOTTOM - TOP) * ((scaled(value) - scaled(low)) / range),
@@ -35,7 +36,8 @@ pub(super) fn line(
     let mut marks = String::new();
     for run in points.chunk_by(|a, b| a.1.is_finite() && b.1.is_finite()) {
         if run[0].1.is_finite() {
-            let corners = run.iter().map(|&(step, value)| format!("{:.1} {:.1}", x(step), y(value)));
+            let corners =
+                run.iter().map(|&(step, value)| format!("{:.1} {:.1}", x(step), y(value)));
             // A line of no length still shows a lone point.
             curve += &format!("M{}h0", corners.collect::<Vec<_>>().join(" "));
         } else {
@@ -63,13 +65,17 @@ pub(super) fn line(
 /// A bar for a share of the whole.
 pub(super) fn bar(share: f64) -> String {
     let width = (share * 240.0).max(1.0);
-    format!(r#"<svg width="240" height="10"><rect width="{width:.1}" height="10" fill="{INK}"/></svg>"#)
+    format!(
+        r#"<svg width="240" height="10"><rect width="{width:.1}" height="10" fill="{INK}"/></svg>"#
+    )
 }
 
 pub(super) fn histogram(counts: &[u64], low: f64, high: f64) -> String {
     let most = counts.iter().copied().max().unwrap_or(0).max(1) as f64;
     let filled = counts.iter().enumerate().filter(|(_, count)| **count > 0);
-    let bars = filled.map(|(at, &count)| format!("M{} 20v-{:.0}", 3 + 6 * at, (count as f64 / most * 18.0).max(1.0)));
+    let bars = filled.map(|(at, &count)| {
+        format!("M{} 20v-{:.0}", 3 + 6 * at, (count as f64 / most * 18.0).max(1.0))
+    });
     format!(
         r#"<svg width="{}" height="21"><title>{} to {}</title><path d="{}" stroke="{INK}" stroke-width="5"/></svg>"#,
         6 * counts.len(),

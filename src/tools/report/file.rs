@@ -20,8 +20,10 @@ type Leaf<'a> = (&'a str, &'a LazyBlob);
 pub(super) fn describe(visit: &Visit<'_>) -> Result<String> {
     let blobs = visit.state.blobs();
     let leaves: Vec<_> = blobs.iter().map(|(name, blob)| (&name[..], *blob)).collect();
-    let plain = visit.state.plain_values().into_iter().map(|(name, value)| vec![code(&name), shown(value)]);
-    let metadata = visit.state.metadata().iter().map(|(key, text)| vec![code(key), shortened(text)]);
+    let plain =
+        visit.state.plain_values().into_iter().map(|(name, value)| vec![code(&name), shown(value)]);
+    let metadata =
+        visit.state.metadata().iter().map(|(key, text)| vec![code(key), shortened(text)]);
     Ok(format!(
         r#"<h2>Blobs</h2><div class="tree">{}</div><p></p>{}{}"#,
         branches(&leaves, 0, 0)?,
@@ -52,7 +54,10 @@ fn branches(leaves: &[Leaf<'_>], skipped: usize, depth: usize) -> Result<String>
         let parent = name[skipped..].split_once('.').filter(|_| depth < DEEPEST);
         children.entry(parent.map(|(parent, _)| parent).ok_or(at)).or_default().push((name, blob));
     }
-    let describe = |(parent, under): (&Result<&str, usize>, &Vec<Leaf<'_>>)| match (parent, &under[..]) {
+    let describe = |(parent, under): (&Result<&str, usize>, &Vec<Leaf<'_>>)| match (
+        parent,
+        &under[..],
+    ) {
         (Ok(parent), [_, _, ..]) => {
             let is_open = 2 * under.len() > leaves.len() || leaves.len() <= MOST_OPEN;
             Ok(format!(

@@ -25,15 +25,38 @@ pub(super) fn describe(health: &Health) -> String {
         vec![code(name), step.to_string(), number(*before), number(*after)]
     };
     let counts = ["blob", "step", "NaNs", "infinities"];
-    let damage = health.damage.iter().map(|error| format!(r#"<p class="bad">{}</p>"#, Text(&error.to_string())));
+    let damage = health
+        .damage
+        .iter()
+        .map(|error| format!(r#"<p class="bad">{}</p>"#, Text(&error.to_string())));
     [
         format!(r#"<p class="{}">{verdict}</p>"#, if is_bad { "bad" } else { "good" }),
         damage.collect(),
-        folded("Blobs that gained NaN or infinity", &counts, health.gains.iter().map(gain).collect()),
-        folded("Blobs that had them from the start", &counts, health.from_the_start.iter().map(gain).collect()),
-        folded("Jumps in norm", &["blob", "step", "before", "after"], health.jumps.iter().map(jump).collect()),
-        folded("Blobs that never change", &["blob"], health.unchanged.iter().map(|name| vec![code(name)]).collect()),
-        folded("Warnings", &[""], health.warnings.iter().map(|text| vec![Text(text).to_string()]).collect()),
+        folded(
+            "Blobs that gained NaN or infinity",
+            &counts,
+            health.gains.iter().map(gain).collect(),
+        ),
+        folded(
+            "Blobs that had them from the start",
+            &counts,
+            health.from_the_start.iter().map(gain).collect(),
+        ),
+        folded(
+            "Jumps in norm",
+            &["blob", "step", "before", "after"],
+            health.jumps.iter().map(jump).collect(),
+        ),
+        folded(
+            "Blobs that never change",
+            &["blob"],
+            health.unchanged.iter().map(|name| vec![code(name)]).collect(),
+        ),
+        folded(
+            "Warnings",
+            &[""],
+            health.warnings.iter().map(|text| vec![Text(text).to_string()]).collect(),
+        ),
     ]
     .concat()
 }

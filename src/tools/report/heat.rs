@@ -14,7 +14,8 @@ const NOT_FINITE: &str = "#111";
 pub(super) const RISING: &[&str] =
     &["#fdf6dc", "#fbe7a6", "#f8cf76", "#f5b053", "#ee8c3e", "#df6633", "#c6432f", "#a1282f"];
 pub(super) const DIVERGING: &[&str] = &[
-    "#1f4f96", "#4a7fc0", "#86aedb", "#c3d8ee", "#f1f1ef", "#f8d3b4", "#f0a074", "#dc6741", "#b0302b",
+    "#1f4f96", "#4a7fc0", "#86aedb", "#c3d8ee", "#f1f1ef", "#f8d3b4", "#f0a074", "#dc6741",
+    "#b0302b",
 ];
 
 #[derive(Clone, Copy)]
@@ -51,13 +52,19 @@ impl Scale {
         }
         let distance = |level: &f64| (level - self.calm).abs();
         let level = levels.into_iter().max_by(|a, b| distance(a).total_cmp(&distance(b)))?;
-        Some(self.colours[((level * self.colours.len() as f64) as usize).min(self.colours.len() - 1)])
+        Some(
+            self.colours
+                [((level * self.colours.len() as f64) as usize).min(self.colours.len() - 1)],
+        )
     }
 
     fn legend(&self) -> String {
-        let swatch = |x: f64, colour: &str| format!(r#"<rect x="{x}" y="6" width="18" height="10" fill="{colour}"/>"#);
+        let swatch = |x: f64, colour: &str| {
+            format!(r#"<rect x="{x}" y="6" width="18" height="10" fill="{colour}"/>"#)
+        };
         let place = |at: usize| LEFT + 18.0 * at as f64;
-        let swatches = self.colours.iter().enumerate().map(|(at, colour)| swatch(place(at), colour));
+        let swatches =
+            self.colours.iter().enumerate().map(|(at, colour)| swatch(place(at), colour));
         let end = place(self.colours.len());
         format!(
             r#"<text x="{}" y="15" text-anchor="end">{}</text>{}<text x="{}" y="15">{}</text>{}<text x="{}" y="15">NaN or infinity gained</text>"#,
@@ -98,9 +105,11 @@ pub(super) fn draw(steps: &[u64], rows: &[Row], scale: &Scale) -> String {
     let column_width = WIDTH / columns as f64;
     for column in (0..columns).step_by(columns.div_ceil(8)) {
         let x = LEFT + column as f64 * column_width;
-        labels += &format!(r#"<text x="{x:.0}" y="{}">{}</text>"#, TOP - 5, steps[column * together]);
+        labels +=
+            &format!(r#"<text x="{x:.0}" y="{}">{}</text>"#, TOP - 5, steps[column * together]);
     }
-    let strokes = strokes.iter().map(|(colour, path)| format!(r#"<path d="{path}" stroke="{colour}"/>"#));
+    let strokes =
+        strokes.iter().map(|(colour, path)| format!(r#"<path d="{path}" stroke="{colour}"/>"#));
     format!(
         r#"<svg width="1000" height="{height}" viewBox="0 0 1000 {height}" role="img">{}<text x="{}" y="{}" text-anchor="end">step</text>{labels}
 <g transform="translate({LEFT} {TOP}) scale({column_width:.4} {ROW})" stroke-width="0.92" shape-rendering="crispEdges">{}</g></svg>"#,

@@ -35,7 +35,11 @@ pub(super) fn tail(name: &str, most: usize) -> String {
 /// The cells are HTML already.
 pub(super) fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows = rows.into_iter().map(|row| format!("<tr><td>{}</td></tr>", row.join("</td><td>")));
-    format!("<table><tr><th>{}</th></tr>{}</table>", headings.join("</th><th>"), rows.collect::<String>())
+    format!(
+        "<table><tr><th>{}</th></tr>{}</table>",
+        headings.join("</th><th>"),
+        rows.collect::<String>()
+    )
 }
 
 /// A table that is closed at first, or nothing if it has no rows.
@@ -45,7 +49,11 @@ pub(super) fn folded(summary: &str, headings: &[&str], rows: Vec<Vec<String>>) -
     if count == 0 {
         return String::new();
     }
-    let cut = if count > MOST_ROWS { format!(", of which the first {MOST_ROWS} are shown") } else { String::new() };
+    let cut = if count > MOST_ROWS {
+        format!(", of which the first {MOST_ROWS} are shown")
+    } else {
+        String::new()
+    };
     let table = table(headings, rows.into_iter().take(MOST_ROWS));
     format!("<details><summary>{summary}: {count}{cut}</summary>{table}</details>")
 }

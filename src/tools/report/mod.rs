@@ -29,7 +29,9 @@ impl Series {
     pub fn report(&self, path: impl AsRef<Path>) -> Result<Health> {
         let path = path.as_ref();
         if Format::from_extension(path).is_some() {
-            return Err(err!(InvalidInput, "a report is a page; end its name in .html").in_file(path));
+            return Err(
+                err!(InvalidInput, "a report is a page; end its name in .html").in_file(path)
+            );
         }
         // A path that cannot be written should not cost a pass over the run.
         let mut upload = backend::create(path, true)?;

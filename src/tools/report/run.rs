@@ -82,7 +82,10 @@ impl Run {
             }
         }
         let blobs = visit.blobs.iter();
-        self.parts = blobs.clone().map(|(name, blob)| (name.clone(), blob.dtype().name(), blob.size())).collect();
+        self.parts = blobs
+            .clone()
+            .map(|(name, blob)| (name.clone(), blob.dtype().name(), blob.size()))
+            .collect();
         for ((name, blob), measure) in blobs.zip(visit.measures) {
             if is_inexact(blob.dtype()) && !is_count(name, blob) {
                 let new = || Track { at_first: measure.non_finite, samples: Vec::new() };
@@ -93,7 +96,8 @@ impl Run {
                     has_gained: measure.non_finite.exceeds(track.at_first),
                 };
                 track.samples.resize(position + 1, None);
-                track.samples[position] = joined(track.samples[position].into_iter().chain([sample]));
+                track.samples[position] =
+                    joined(track.samples[position].into_iter().chain([sample]));
             }
         }
         self.tracks.values_mut().for_each(|track| track.samples.resize(position + 1, None));
@@ -118,7 +122,9 @@ impl Run {
         let mut page = findings::describe(health);
         if !self.metrics.is_empty() {
             page += "<h2>Metrics</h2>";
-            page.extend(self.metrics.iter().map(|(name, points)| charts::line(name, points, bad, number)));
+            page.extend(
+                self.metrics.iter().map(|(name, points)| charts::line(name, points, bad, number)),
+            );
         }
         let layers = self.layers();
         if !layers.is_empty() {
@@ -134,7 +140,9 @@ impl Run {
     fn layers(&self) -> Vec<Layer> {
         let names: Vec<_> = self.tracks.keys().map(String::as_str).collect();
         let layer = |(name, members): (String, Vec<usize>)| {
-            let at = |step: usize| joined(members.iter().filter_map(|&blob| self.tracks[blob].samples[step]));
+            let at = |step: usize| {
+                joined(members.iter().filter_map(|&blob| self.tracks[blob].samples[step]))
+            };
             (name, (0..self.steps.len()).map(at).collect())
         };
         layers::group(&names, MOST_ROWS).into_iter().map(layer).collect()
@@ -153,7 +161,11 @@ impl Run {
         let row = |((name, samples), ratios): (&Layer, &Vec<Option<f64>>)| Row {
             name: name.clone(),
             cells: cells(samples, |at, _| Some((0.5 + ratios[at]? / reach / 2.0).clamp(0.0, 1.0))),
-            figure: samples.last().copied().flatten().map_or_else(String::new, |last| number(last.norm.into())),
+            figure: samples
+                .last()
+                .copied()
+                .flatten()
+                .map_or_else(String::new, |last| number(last.norm.into())),
         };
         let ends = [-reach, reach].map(|end| format!("×{:.2}", end.exp2()));
         let rows: Vec<_> = layers.iter().zip(&ratios).map(row).collect();
@@ -161,14 +173,20 @@ impl Run {
     }
 
     fn rates(&self, layers: &[Layer]) -> String {
-        let moved = |samples: &[Option<Sample>], at| rate(samples, at).filter(|rate| *rate > 0.0).map(f64::log10);
-        let all = layers.iter().flat_map(|(_, samples)| (0..samples.len()).filter_map(|at| moved(samples, at)));
+        let moved = |samples: &[Option<Sample>], at| {
+            rate(samples, at).filter(|rate| *rate > 0.0).map(f64::log10)
+        };
+        let all = layers
+            .iter()
+            .flat_map(|(_, samples)| (0..samples.len()).filter_map(|at| moved(samples, at)));
         let all: Vec<_> = all.collect();
         let low = quantile(all.clone(), 0.02).unwrap_or(-3.0).floor();
         let high = quantile(all, 0.995).unwrap_or(0.0).ceil().max(low + 1.0);
         let row = |(name, samples): &Layer| Row {
             name: name.clone(),
-            cells: cells(samples, |at, _| Some(((moved(samples, at)? - low) / (high - low)).clamp(0.0, 1.0))),
+            cells: cells(samples, |at, _| {
+                Some(((moved(samples, at)? - low) / (high - low)).clamp(0.0, 1.0))
+            }),
             figure: rate(samples, samples.len() - 1).map_or_else(String::new, number),
         };
         let ends = [low, high].map(|end| format!("1e{}", end as i32));
@@ -198,20 +216,36 @@ impl Run {
         }
         parts.sort_by(|_, a, _, b| b.cmp(a));
         let row = |name: String, dtype: &str, bytes: u64| {
-            vec![name, dtype.into(), size(bytes), charts::bar(bytes as f64 / self.last_size().max(1) as f64)]
+            vec![
+                name,
+                dtype.into(),
+                size(bytes),
+                charts::bar(bytes as f64 / self.last_size().max(1) as f64),
+            ]
         };
-        let shown = parts.iter().take(MOST_PARTS).map(|((name, dtype), bytes)| row(code(name), dtype, *bytes));
+        let shown = parts
+            .iter()
+            .take(MOST_PARTS)
+            .map(|((name, dtype), bytes)| row(code(name), dtype, *bytes));
         let rest = (parts.len() > MOST_PARTS).then(|| {
-            row(format!("{} more", parts.len() - MOST_PARTS), "", parts.values().skip(MOST_PARTS).sum())
+            row(
+                format!("{} more", parts.len() - MOST_PARTS),
+                "",
+                parts.values().skip(MOST_PARTS).sum(),
+            )
         });
-        format!("<h2>Where the bytes went</h2>{}", table(&["part", "type", "size", ""], shown.chain(rest)))
+        format!(
+            "<h2>Where the bytes went</h2>{}",
+            table(&["part", "type", "size", ""], shown.chain(rest))
+        )
     }
 
     fn bytes_by_step(&self) -> String {
         if self.sizes.is_empty() {
             return String::new();
         }
-        let points: Vec<_> = self.sizes.iter().map(|&(step, added, _)| (step, added as f64)).collect();
+        let points: Vec<_> =
+            self.sizes.iter().map(|&(step, added, _)| (step, added as f64)).collect();
         let written = self.sizes.iter().fold(0u64, |sum, (_, added, _)| sum.saturating_add(*added));
         let values = self.sizes.iter().fold(0u64, |sum, (.., bytes)| sum.saturating_add(*bytes));
         format!(

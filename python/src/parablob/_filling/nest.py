@@ -15,7 +15,7 @@ from .._encode import is_stateful
 from .._errors import InvalidError, MismatchError, MissingError, UnsupportedError
 from .._random import GlobalRandom, is_captured, restore_rng
 from .._values.arrays import ours
-from .saved import without_companions, Rename, Saved, buffer_of, buffers, joined, unread
+from .saved import Rename, Saved, buffer_of, buffers, joined, unread, without_companions
 from .transfer import ArrayTarget, Transfer
 
 
@@ -145,7 +145,8 @@ class Nest:
         }
         tree = file.tree(unread)
         saved = Saved(
-            without_companions(tree) if key is None else tree, lambda name: name in objects or name.rpartition(".")[2] in endings
+            without_companions(tree) if key is None else tree,
+            lambda name: name in objects or name.rpartition(".")[2] in endings,
         )
         if key is not None:
             tops = list(dict.fromkeys(name.partition(".")[0] for name in saved.values))

@@ -77,7 +77,9 @@ class _Pair:
         step = WINDOW_BYTES * count // self.source.size if is_cut else max(count, 1)
         if is_cut:
             # Where it can, a window is whole rows and whole chunks, so that no chunk is read twice.
-            grain = math.lcm(count // self.source.shape[0], _CHUNK_BYTES * count // self.source.size)
+            grain = math.lcm(
+                count // self.source.shape[0], _CHUNK_BYTES * count // self.source.size
+            )
             step = step // grain * grain or step
         for start in range(0, count, step):
             yield from windows.boxes(self.source.shape, start, min(start + step, count))

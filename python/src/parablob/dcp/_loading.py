@@ -22,7 +22,7 @@ from .._filling.saved import buffer_of, unread
 from .._filling.tensors import InFlight, TensorTarget
 from .._filling.transfer import Transfer
 from .._places import PathLike, open_file
-from .._store import can_hold_a_store, Store
+from .._store import Store, can_hold_a_store
 from .._types import RankValues
 from .._values.tensors import view_key
 from ._saving import as_store

@@ -18,7 +18,7 @@ from .._errors import Error, InvalidError
 from .._native import Boxes, Tagged
 from .._places import PathLike
 from .._settings import Metrics, label
-from .._store import can_hold_a_store, Store
+from .._store import Store, can_hold_a_store
 from .._values.tensors import view_key
 from ._ranks import of_rank, portable
 from ._tree import PerRank, Sharded, boxes_of, is_sharded, map_leaves

@@ -186,7 +186,9 @@ impl Resource {
                 }
                 (404 | 410, _) => return Err(refusal(ErrorKind::NotFound, "").into()),
                 (401 | 403, _) => {
-                    return Err(refusal(ErrorKind::Io, "; the file is private, or not there").into());
+                    return Err(
+                        refusal(ErrorKind::Io, "; the file is private, or not there").into()
+                    );
                 }
                 (408 | 429 | 500 | 502.., _) => {
                     return Err(Failure::passing(&format!("the server answered {status}")));
