@@ -144,9 +144,9 @@ impl TestGpu {
             .unwrap();
         move || {
             stream.synchronize().unwrap();
-            // SAFETY: pinned memory is aligned for any element, and these bytes are elements.
-            unsafe { std::slice::from_raw_parts(seen.as_ptr().cast(), seen.len() / size_of::<T>()) }
-                .to_vec()
+            // SAFETY: each chunk has the bytes of one element.
+            let read = |bytes: &[u8]| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() };
+            seen.chunks(size_of::<T>()).map(read).collect()
         }
     }
 
