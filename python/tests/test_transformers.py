@@ -132,6 +132,8 @@ def test_two_runs_never_mix_in_one_store(tmp_path):
 
 @pytest.mark.parametrize("first", ["stock", "smaller batches", "own loader"])
 def test_no_sample_is_repeated_after_a_change_of_tool_or_of_batches(first, tmp_path):
+    if first == "smaller batches" and transformers.__version__.startswith("4."):
+        pytest.skip("the stock Trainer of transformers 4 resumes with the saved batch size")
     seen = []
 
     class Noting:
