@@ -29,5 +29,5 @@ check_windows() {
 
 check_macos() {
     oldest_rust
-    lint_for aarch64-apple-darwin
+    lint_for x86_64-apple-darwin
 }

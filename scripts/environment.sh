@@ -28,7 +28,7 @@ environment() {
 
 # Puts the oldest Rust that we support first on the path, with the other targets' libraries.
 oldest_rust() {
-    need_conda rust rust=1.89 rust-src=1.89 rust-std-{aarch64-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}=1.89
+    need_conda rust rust=1.89 rust-src=1.89 rust-std-{aarch64-unknown-linux-gnu,x86_64-apple-darwin,x86_64-pc-windows-msvc}=1.89
     export PATH=$PWD/target/rust/bin:$PATH
 }
 

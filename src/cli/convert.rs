@@ -81,10 +81,15 @@ impl Convert {
 
     /// The cast comes first, since it tells counts and scales by the names that they came with.
     fn changed(&self, state: State) -> Result<(State, Overflows)> {
-        let (state, overflows) = match self.dtype {
-            Some(dtype) => state.cast(dtype)?,
-            None => (state, Default::default()),
+        let cast = |state: State| match self.dtype {
+            Some(dtype) => state.cast(dtype),
+            None => Ok((state, Default::default())),
         };
+        // GGUF has neither, and a blob that is left out may be one that cannot be cast.
+        if !state.quantized_blobs().is_empty() {
+            return cast(self.patterns.apply(state)?);
+        }
+        let (state, overflows) = cast(state)?;
         Ok((self.patterns.apply(state)?, overflows))
     }
 

@@ -26,9 +26,10 @@ fn each_format_is_told_from_its_bytes_and_refused_as_any_other() {
         let file = opened(&bytes).unwrap();
         assert_eq!(file.format(), format);
         assert!(!file.load().unwrap().blobs().is_empty());
+        let also_reads = [(Format::Npz, Format::Mxnet), (Format::Pytorch, Format::Pickle)];
         for &other in Format::ALL
             .iter()
-            .filter(|&&other| other != format && (format, other) != (Format::Npz, Format::Mxnet))
+            .filter(|&&other| other != format && !also_reads.contains(&(format, other)))
         {
             let misread = OpenOptions::new().format(other).open_bytes(bytes.clone());
             assert!(
@@ -168,13 +169,10 @@ fn protobuf_values_may_be_unpacked_or_split_and_must_fill_their_shape() {
 
 #[test]
 fn formats_that_we_do_not_read_are_named() {
-    let script = zipped(false, &[("m/data.pkl", b"N."), ("m/constants.pkl", b").")]);
-    for (bytes, name) in [
-        (&b"\x89HDF\r\n\x1a\n\0"[..], "HDF5"),
-        (b"GGUF\x03\0\0\0", "GGUF"),
-        (&script, "TorchScript"),
-        (b"\x80\x04N.", "pickle"),
-    ] {
+    let keras = zipped(false, &[("config.json", b"{}"), ("model.weights.h5", b"")]);
+    for (bytes, name) in
+        [(&b"\x89HDF\r\n\x1a\n\0"[..], "HDF5"), (b"lmgg\x03\0\0\0", "GGML"), (&keras, "Keras")]
+    {
         assert_fails(opened(bytes), ErrorKind::Unsupported, &[name]);
     }
 }
@@ -188,7 +186,7 @@ fn numpy_arrays_of_any_order_give_their_logical_values() {
     );
     assert_fails(opened(&npy("'<f4'", "False", "(7,)", &floats(&SIX))), ErrorKind::Truncated, &[]);
     let objects = npy("'|O'", "False", "()", b"\x80\x02N.");
-    assert_fails(opened(&objects), ErrorKind::Unsupported, &["|O"]);
+    assert_fails(opened(&objects), ErrorKind::Damaged, &["array of objects"]);
     let mixed = opened(&zipped(
         true,
         &[("notes.npy", &objects), ("w.npy", &npy("'<f4'", "False", "(6,)", &floats(&SIX)))],

@@ -154,7 +154,14 @@ fn entry_value(importer: &mut Importer<'_>, name: &str, entry: &Entry) -> Result
     // Nothing else would check the bytes of the pickle.
     entry.data(0).reader.check_whole()?;
     let file = entry.open(importer)?;
-    objects(importer, &file, &header, start)
+    // The entry is as it was written, so a pickle that we cannot read spoils no other.
+    objects(importer, &file, &header, start).map_err(|error| {
+        if error.is_damage() || error.kind() == ErrorKind::Limit {
+            error.with_kind(ErrorKind::Unsupported)
+        } else {
+            error
+        }
+    })
 }
 
 pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
