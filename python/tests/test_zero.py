@@ -1,4 +1,4 @@
-"""Checkpoints that DeepSpeed writes, against its zero_to_fp32.py. `.ci/full zero` installs it."""
+"""Checkpoints that DeepSpeed writes, against its zero_to_fp32.py. `.ci/full peers` installs it."""
 
 import importlib.util
 import os

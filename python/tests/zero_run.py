@@ -59,6 +59,9 @@ def train(rank, meeting, folder, ranks, stage, precision, width):
         engine.backward(engine(torch.randint(41, (4,))))
         engine.step()
     engine.save_checkpoint(folder, client_state={"epoch": 5})
+    if stage < 3:
+        # By itself it finds the moments of the first group only.
+        engine.optimizer._relink_hp_params_optimizer_state()
     moments = {
         f"{name}.{kind}": safe_get_full_optimizer_state(weight, kind).clone()
         for name, weight in trained.items()

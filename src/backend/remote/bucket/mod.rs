@@ -164,7 +164,14 @@ impl ReadFile for OpenObject {
                 range: Some(range.clone().into()),
                 ..Default::default()
             };
-            async move { store.get_opts(&key, options).await?.bytes().await }
+            async move {
+                let reply = store.get_opts(&key, options).await;
+                // Azure gives this answer for an object that was deleted, too.
+                if matches!(reply, Err(object_store::Error::Precondition { .. })) {
+                    store.head(&key).await?;
+                }
+                reply?.bytes().await
+            }
         });
         io::Read::read_exact(&mut &bytes.map_err(io::Error::other)?[..], to)
     }
