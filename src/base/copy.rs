@@ -41,7 +41,11 @@ fn copy_past_cache(to: &mut [u8], from: &[u8]) {
                 // it again before the fence.
                 unsafe { _mm256_stream_si256(to, _mm256_loadu_si256(from.as_ptr().cast())) };
             }
-            _mm_sfence();
+            // SAFETY: every x86-64 processor has it. Only older compilers ask.
+            #[allow(unused_unsafe)]
+            unsafe {
+                _mm_sfence()
+            };
         }
         // SAFETY: any bytes are a valid vector.
         let (head, middle, tail) = unsafe { to.align_to_mut::<__m256i>() };

@@ -30,8 +30,9 @@ from ._filling.nest import LoadReport
 from ._loader import Resumable
 from ._native import Tagged, __version__
 from ._random import GlobalRandom, capture_rng, restore_rng
+from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Gain, Health, Jump, average, health, report
-from ._store import CopyReport, PendingSave, RepairReport, Resumed, Step, Store, Verification
+from ._store import PendingSave, Store
 from ._types import RankValues, register
 
 __all__ = [

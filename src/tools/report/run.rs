@@ -90,10 +90,13 @@ impl Run {
             if is_inexact(blob.dtype()) && !is_count(name, blob) {
                 let new = || Track { at_first: measure.non_finite, samples: Vec::new() };
                 let track = self.tracks.entry(name.clone()).or_insert_with(new);
+                let has_gained = measure.non_finite.exceeds(track.at_first);
+                // The sums leave out what is not finite, which suits a mask only.
+                let root = |squares: f64| if has_gained { f32::NAN } else { squares.sqrt() as f32 };
                 let sample = Sample {
-                    norm: measure.squares.sqrt() as f32,
-                    moved: measure.moved_squares.sqrt() as f32,
-                    has_gained: measure.non_finite.exceeds(track.at_first),
+                    norm: root(measure.squares),
+                    moved: root(measure.moved_squares),
+                    has_gained,
                 };
                 track.samples.resize(position + 1, None);
                 track.samples[position] =
@@ -153,7 +156,9 @@ impl Run {
             let norm = |sample: &Option<Sample>| sample.map(|sample| f64::from(sample.norm));
             let usual = samples.iter().filter_map(norm).filter(|norm| norm.is_normal());
             let median = quantile(usual.collect(), 0.5);
-            samples.iter().map(|sample| Some((norm(sample)? / median?).log2())).collect()
+            let ratio =
+                |sample| Some((norm(sample)? / median?).log2()).filter(|ratio| !ratio.is_nan());
+            samples.iter().map(ratio).collect()
         };
         let ratios: Vec<_> = layers.iter().map(against_median).collect();
         let sizes = ratios.iter().flatten().flatten().map(|ratio| ratio.abs());
