@@ -15,7 +15,8 @@ check_aarch64() {
 
 # Lints a target for which there is no C compiler here. Nothing is linked, so none is needed.
 lint_for() {
-    CC=true AR=true cargo clippy --workspace --all-features --all-targets --target "$1" --target-dir target/cross -- \
+    local stub=$PWD/.ci/no-compiler
+    TARGET_CC=$stub TARGET_AR=$stub cargo clippy --workspace --all-features --all-targets --target "$1" --target-dir target/cross -- \
         -D warnings -A clippy::undocumented_unsafe_blocks # This clippy misses comments in macros.
 }
 

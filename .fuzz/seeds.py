@@ -46,7 +46,7 @@ seed(
     "sharded", lambda to: dcp.save(state["model"], storage_writer=dcp.HuggingFaceStorageWriter(to))
 )
 seed("module", lambda to: torch.save(MODEL, to / "a.pt"))
-seed("script", lambda to: torch.jit.save(torch.jit.script(MODEL), to / "a.pt"))
+seed("script", lambda to: torch.jit._script.script(MODEL).save(to / "a.pt"))
 program = torch.export.export(MODEL, (torch.ones(2, 2),))
 seed("exported", lambda to: torch.export.save(program, to / "a.pt2"))
 seed("pickle", lambda to: (to / "a.pkl").write_bytes(pickle.dumps([np.ones(2), torch.ones(2)])))

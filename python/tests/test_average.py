@@ -128,3 +128,19 @@ def test_choices_that_make_no_sense_are_refused(choices):
     parablob.save(np.ones(2), "a")
     with pytest.raises(parablob.InvalidError):
         parablob.average(["a", "a"], **choices)
+
+
+@pytest.mark.parametrize("scale", ["fc.SCB", "fc.weight.absmax"])
+def test_the_weights_of_bitsandbytes_are_known_as_quantized(scale):
+    for code in (1, 2):
+        parablob.save(
+            {"fc.weight": np.full((2, 2), code, "u1"), scale: np.ones(2, "f4")}, f"{code}"
+        )
+    with pytest.raises(parablob.UnsupportedError, match="quantized"):
+        parablob.average(["1", "2"])
+
+
+def test_what_is_the_same_in_all_stays_the_same():
+    values = np.append(np.random.default_rng(0).normal(size=100_000), [np.finfo("f8").min, -np.inf])
+    parablob.save(values, "a")
+    assert np.array_equal(parablob.average(["a"] * 3, weights=[-1, 3, 1]), values)

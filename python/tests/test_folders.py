@@ -1,6 +1,7 @@
 """Folders as transformers, PEFT and diffusers leave them."""
 
 import importlib.util
+import json
 import os
 from pathlib import Path
 
@@ -85,6 +86,60 @@ def test_a_pipeline_gives_each_component_under_its_name():
     next(Path("pipeline/vqvae").glob("*.safetensors")).unlink()
     with pytest.raises(parablob.FormatError, match="vqvae"):
         parablob.open("pipeline")
+
+
+def weights(path, value=1.0):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file({"w": torch.tensor([value])}, path)
+
+
+def test_no_model_of_a_pipeline_is_passed_over():
+    classes = {"controlnet": "MultiControlNetModel", "audio": "AudioTokenizer", "t": "Tokenizer"}
+    for name in ("controlnet", "controlnet_1", "audio"):
+        weights(f"{name}/diffusion_pytorch_model.safetensors")
+        Path(name, "config.json").write_text("{}")
+    index = {name: ["diffusers", kind] for name, kind in classes.items()}
+    Path("model_index.json").write_text(json.dumps(index))
+    assert list(parablob.load(".")) == ["controlnet", "controlnet_1", "audio"]
+
+
+@pytest.mark.filterwarnings("ignore:.*other models")
+def test_other_models_in_a_folder_are_named():
+    for name in ("a/model", "a/model_1", "b/projector", "b/model-00001-of-00002"):
+        weights(f"{name}.safetensors")
+    with pytest.warns(UserWarning, match="model_1"):
+        parablob.load("a")
+    with pytest.raises(parablob.NotFoundError, match="no index"):
+        parablob.load("b")
+    for folder, value in [("c/mine", 2.0), ("c", 3.0)]:
+        weights(f"{folder}/adapter_model.safetensors", value)
+        Path(folder, "adapter_config.json").write_text("{}")
+        assert parablob.load(folder if value == 3 else "c")["w"] == value
+    assert "mine" in cli("inspect", "c", "--json")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.distributed")
+def test_sharded_checkpoints_of_trainers_keep_their_other_parts():
+    import torch.distributed.checkpoint as dcp
+
+    model = torch.nn.Linear(2, 2)
+    dcp.save({"model": model.state_dict()}, checkpoint_id="hf/pytorch_model_fsdp_0")
+    dcp.save({"optimizer": {"moment": torch.ones(2)}}, checkpoint_id="hf/optimizer_0")
+    Path("hf/trainer_state.json").write_text("{}")
+    parablob.load_into("hf", model)
+    assert_same(torch.ones(2), parablob.load("hf").optimizer["moment"])
+
+    dcp.save({"state_dict": model.state_dict()}, checkpoint_id="lightning")
+    torch.save({"epoch": 3}, "lightning/meta.pt")
+    assert parablob.load("lightning")["epoch"] == 3
+
+
+def test_a_whole_module_names_the_tensors_that_its_state_dict_lacks():
+    model = torch.nn.Linear(2, 2)
+    model.statistics = {"means": [torch.ones(2)]}
+    torch.save(model, "whole.pt")
+    with pytest.warns(UserWarning, match="statistics"):
+        parablob.load("whole.pt")
 
 
 def test_what_stays_out_is_named():

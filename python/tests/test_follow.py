@@ -137,3 +137,36 @@ def test_the_command_keeps_a_file_at_the_newest_step():
     line = ["store", "follow", "run", "--timeout", 0.1, "--key", "model", "--json"]
     assert json.loads(cli(*line, "--output", "now.safetensors"))["step"] == 7
     assert safetensors.numpy.load(Path("now.safetensors").read_bytes())["w"].tolist() == [1, 1]
+
+
+def test_a_lone_module_follows_the_model_and_never_nothing(tmp_path, capfd):
+    trained, served = torch.nn.Linear(40, 20), torch.nn.Linear(40, 20)
+    store = parablob.Store(tmp_path)
+    store.save(1, {"model": trained, "optimizer": torch.optim.AdamW(trained.parameters())})
+    turns = store.follow(served, timeout=0)
+    assert next(turns) == 1 and torch.equal(served.weight, trained.weight)
+    with pytest.raises(parablob.MismatchError):
+        next(store.follow(torch.nn.Sequential(served), strict=False))
+
+    store.save(2, {"model": torch.nn.Linear(40, 20)})
+    next(tmp_path.glob("step-*02-*")).write_bytes(b"")
+    assert list(turns) == [] and "step 2 was skipped" in capfd.readouterr().err
+
+
+def test_a_mirror_is_mended_and_never_taken_over_by_another_branch(tmp_path):
+    source = parablob.Store(tmp_path / "source")
+    source.save(1, {"w": torch.ones(1)})
+    source.copy_to(tmp_path / "fork")
+    source.save(2, {"w": torch.zeros(1)})
+    source.copy_to(tmp_path / "mirror")
+    next(tmp_path.glob("mirror/step-*02-*")).write_bytes(b"cut")
+    source.copy_to(tmp_path / "mirror")
+    assert parablob.Store(tmp_path / "mirror").verify()
+
+    fork = parablob.Store(tmp_path / "fork", keep_last=1)
+    for step in range(3, 75):
+        fork.save(step, {})
+        source.save(step, {})
+    with pytest.raises(parablob.MismatchError):
+        fork.copy_to(tmp_path / "mirror")
+    assert source.copy_to(tmp_path / "mirror").steps == source.steps()

@@ -92,6 +92,27 @@ def test_a_diverged_run_cannot_push_out_its_last_clean_step():
     assert store.steps() == [90, 91]
 
 
+@pytest.mark.filterwarnings("ignore:.*is kept")
+def test_a_harmless_gain_costs_no_clean_step():
+    store = parablob.Store("run", keep_last=2, keep_finite=True)
+    for step in range(1, 21):
+        blobs = {
+            "mask": torch.full((step + 1, step + 1), -torch.inf).triu(1),
+            "history": torch.tensor([torch.inf if step >= 5 else 0.0]),
+            "w": torch.tensor([torch.nan if step >= 15 else 1.0]),
+        }
+        store.save(step, blobs)
+    assert store.steps() == [4, 14, 19, 20]
+    assert [(gain.step, gain.name) for gain in store.health().gains] == [(14, "history"), (19, "w")]
+
+
+def test_a_blob_that_overflows_in_a_new_type_has_gained():
+    parablob.save({"w": torch.tensor([1e6])}, "0")
+    parablob.save({"w": torch.tensor([1e6]).half()}, "1")
+    assert parablob.health(["0", "1"]).last_good == 0
+    assert "rewind" not in cli("store", "health", "0", "1", status=1)
+
+
 def test_a_run_with_no_clean_step_left_is_not_called_healthy():
     save(parablob.Store("run", keep_last=1), [40, 50])
     assert "NaNs from the start" in cli("store", "health", "run")

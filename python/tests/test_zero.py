@@ -41,6 +41,7 @@ def test_the_weights_and_the_moments_are_deepspeeds_own(settings):
     assert_same(theirs, dict(ours["model"]))
     assert ours["model"]["head.weight"].data_ptr() == ours["model"]["words.weight"].data_ptr()
     assert ours["epoch"] == 5
+    assert "frozen.weight" in ours["module" if settings[1] == 1 else "model"]
     with parablob.open(tag) as file:
         for name, moment in torch.load("run.moments.pt").items():
             assert_same(moment, file[f"optimizer.state.{name}"])

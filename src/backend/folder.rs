@@ -82,7 +82,7 @@ impl Folder {
             }
             error.in_file(&destination)
         })?;
-        let hold = Hold::Open(file);
+        let hold = Hold::Open(Box::new(file));
         Ok(Pending { folder: self.clone(), hold, path, destination, durable, committed: false })
     }
 
@@ -284,7 +284,7 @@ struct Pending {
 
 /// What shows collectors that a pending file's writer lives.
 enum Hold {
-    Open(NewFile),
+    Open(Box<NewFile>),
     Parked { _keeper: Arc<Keeper> },
 }
 

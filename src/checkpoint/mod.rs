@@ -65,6 +65,10 @@ impl Checkpoint {
         self.pblob.iter().flat_map(|file| file.needs())
     }
 
+    pub(crate) fn hold_needs(&self) -> crate::Result<()> {
+        self.pblob.iter().try_for_each(|file| file.hold_needs())
+    }
+
     pub(crate) fn warn(&mut self, warning: String) {
         self.imported.warnings.push(warning);
     }

@@ -48,9 +48,13 @@ fn examine(
 
 impl Health {
     pub fn run(self) -> Result<Outcome> {
-        let health = examine(&self.sources, Series::health)?;
+        let mut can_rewind = false;
+        let health = examine(&self.sources, |series| {
+            can_rewind = series.is_of_a_store();
+            series.health()
+        })?;
         Ok(Outcome {
-            text: if self.json { as_json(&health) } else { as_text(&health) },
+            text: if self.json { as_json(&health) } else { as_text(&health, can_rewind) },
             is_negative: health.first_bad().is_some() || !health.damage.is_empty(),
         })
     }
@@ -93,7 +97,7 @@ fn section(heading: &str, lines: impl ExactSizeIterator<Item = String>) -> Strin
     if count == 0 { lines } else { format!("{heading}:\n{lines}") }
 }
 
-fn as_text(health: &crate::Health) -> String {
+fn as_text(health: &crate::Health, can_rewind: bool) -> String {
     let gain = |gain: &Gain| {
         let counts = format!(
             "{} NaN, {} infinite",
@@ -108,10 +112,16 @@ fn as_text(health: &crate::Health) -> String {
     };
     let steps = text::counted(health.steps.len(), "step");
     let verdict = match (health.first_bad(), health.last_good) {
-        (Some(Gain { step, name, .. }), Some(good)) => format!(
-            "bad from step {step}, where {} gained NaN or infinity\nthe last good step is {good}; `parablob store rewind STORE --step {good}` goes back to it\n",
-            escape(name)
-        ),
+        (Some(Gain { step, name, .. }), Some(good)) => {
+            let remedy = match can_rewind {
+                true => format!("; `parablob store rewind STORE --step {good}` goes back to it"),
+                false => String::new(),
+            };
+            format!(
+                "bad from step {step}, where {} gained NaN or infinity\nthe last good step is {good}{remedy}\n",
+                escape(name)
+            )
+        }
         _ if health.from_the_start.iter().any(|found| found.nans > 0) => {
             format!(
                 "nothing new in {steps}, but there are NaNs from the start; a clean step may have been pruned\n"

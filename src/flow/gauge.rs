@@ -22,6 +22,12 @@ impl NonFinite {
         self.nans > earlier.nans || self.infinities > earlier.infinities
     }
 
+    /// As `exceeds`, but a blob that was resized, as masks are, gains only a kind that it lacked.
+    pub fn is_gain_over(self, earlier: Self, is_resized: bool) -> bool {
+        let is_more = |now: u64, was: u64| now > was && (!is_resized || was == 0);
+        is_more(self.nans, earlier.nans) || is_more(self.infinities, earlier.infinities)
+    }
+
     pub fn any(self) -> bool {
         self.exceeds(Self::default())
     }

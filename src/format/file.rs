@@ -229,6 +229,11 @@ impl PblobFile {
         Ok(Cow::Owned(lock(&self.open_files).entry(name.into()).or_insert(input).clone()))
     }
 
+    /// Opens the files that it leans on now, so that it can still be read once they are pruned.
+    pub fn hold_needs(&self) -> Result<()> {
+        (0..self.files.len()).try_for_each(|position| self.input(position).map(drop))
+    }
+
     fn sibling(&self, name: &str) -> Result<Input> {
         let directory = self
             .directory

@@ -1,6 +1,6 @@
 //! Opening a folder as one checkpoint.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{OpenOptions, weights};
@@ -9,7 +9,7 @@ use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::listing::some_of;
 use crate::checkpoint::Checkpoint;
 use crate::interop::{Format, Imported, json};
-use crate::state::{COMPANION, Key, State, Value};
+use crate::state::{COMPANION, Key, Map, State, Value};
 use crate::store::Store;
 
 const PIPELINE: &str = "model_index.json";
@@ -17,6 +17,9 @@ const PIPELINE: &str = "model_index.json";
 const LATEST: &str = "latest";
 /// Where accelerate puts a model that FSDP has sharded.
 const SHARDED_MODEL: &str = "pytorch_model_fsdp_0";
+/// Where Lightning puts all but the tensors of a sharded checkpoint.
+const UNSHARDED_REST: &str = "meta.pt";
+const ADAPTER: &str = "adapter_config.json";
 
 pub(super) struct Folder<'a> {
     options: &'a OpenOptions,
@@ -32,12 +35,16 @@ fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> R
     whole.has_checksums &= part.has_checksums;
     let value =
         tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
-    let mut root = whole.state.root_mut();
+    entries(&mut whole.state)?.insert(key, value)
+}
+
+fn entries(state: &mut State) -> Result<&mut Map> {
+    let mut root = state.root_mut();
     while let Value::Tagged(_, inner) = root {
         root = inner;
     }
     let Value::Map(map) = root else { return Err(err!(Unsupported, "the weights are not a map")) };
-    map.insert(key, value)
+    Ok(map)
 }
 
 impl<'a> Folder<'a> {
@@ -91,8 +98,75 @@ impl<'a> Folder<'a> {
     }
 
     pub fn open(&self) -> Result<Checkpoint> {
-        let weights = self.weights()?.ok_or_else(|| self.locate(self.why_none()))?;
+        let mut weights = self.weights()?.ok_or_else(|| self.locate(self.why_none()))?;
+        let mut others = Vec::from_iter(
+            self.names.iter().filter(|name| weights::is_further_model(name)).cloned(),
+        );
+        if self.has(ADAPTER) {
+            others.extend(self.adapters());
+        }
+        others.retain(|name| !weights.path().ends_with(name));
+        if !others.is_empty() {
+            weights.warn(format!(
+                "these hold other models, which open by their own names: {}",
+                some_of(&others)
+            ));
+        }
         Ok(if self.has("trainer_state.json") { self.with_companions(weights) } else { weights })
+    }
+
+    /// The folders in which PEFT has put adapters that have names.
+    fn adapters(&self) -> Vec<String> {
+        let is_adapter = |name: &&String| {
+            !name.starts_with("checkpoint-")
+                && self.subfolder(name).is_ok_and(|folder| folder.has(ADAPTER))
+        };
+        self.names
+            .iter()
+            .filter(|name| Path::new(name).extension().is_none())
+            .filter(is_adapter)
+            .cloned()
+            .collect()
+    }
+
+    fn changed(
+        &self,
+        checkpoint: Checkpoint,
+        change: impl FnOnce(&mut Imported) -> Result<()>,
+    ) -> Result<Checkpoint> {
+        let format = checkpoint.format();
+        let path = checkpoint.path().to_owned();
+        let mut whole = checkpoint.into_imported();
+        change(&mut whole).map_err(|error| self.locate(error))?;
+        Ok(Checkpoint::from_import(whole, format, &path, &self.options.settings))
+    }
+
+    /// A folder in which accelerate has wrapped a sharded state in one key.
+    fn unwrapped(&self, name: &str, key: &str) -> Result<Checkpoint> {
+        self.changed(self.subfolder(name)?.open()?, |whole| {
+            if entries(&mut whole.state).is_ok_and(|map| map.len() == 1 && map.get(key).is_some()) {
+                whole.state = whole.state.subtree(key)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn with_unsharded_rest(&self, sharded: Checkpoint) -> Result<Checkpoint> {
+        if !self.has(UNSHARDED_REST) {
+            return Ok(sharded);
+        }
+        let mut rest = self.companion(UNSHARDED_REST)?;
+        self.changed(sharded, |whole| {
+            whole.warnings.append(&mut rest.warnings);
+            let known = entries(&mut whole.state)?;
+            for (key, value) in entries(&mut rest.state)?.iter() {
+                // A state with no sharded values is in both.
+                if known.get(key.clone()).is_none() {
+                    known.insert(key.clone(), value.clone())?;
+                }
+            }
+            Ok(())
+        })
     }
 
     fn weights(&self) -> Result<Option<Checkpoint>> {
@@ -111,6 +185,7 @@ impl<'a> Folder<'a> {
             )))
         } else if let Some((format, name)) = distributed {
             self.file(name, &self.options.clone().format(self.options.format.unwrap_or(format)))
+                .and_then(|sharded| self.with_unsharded_rest(sharded))
         } else if self.has(PIPELINE) {
             self.pipeline()
         } else if self.has(LATEST)
@@ -119,10 +194,19 @@ impl<'a> Folder<'a> {
         {
             self.subfolder(String::from_utf8_lossy(&tag).trim())?.open()
         } else if self.has(SHARDED_MODEL) {
-            self.subfolder(SHARDED_MODEL)?.open()
+            self.unwrapped(SHARDED_MODEL, "model")
+        } else if let Some(only) = weights::only(&self.names).map_err(|error| self.locate(error))? {
+            self.file(only, self.options)
         } else {
-            let only = weights::only(&self.names).map_err(|error| self.locate(error))?;
-            return only.map(|name| self.file(name, self.options)).transpose();
+            match &self.adapters()[..] {
+                [] => return Ok(None),
+                [only] => self.subfolder(only)?.open(),
+                all => Err(self.locate(err!(
+                    InvalidInput,
+                    "the folder has several adapters; name one of {}",
+                    some_of(all)
+                ))),
+            }
         };
         found.map(Some)
     }
@@ -161,20 +245,27 @@ impl<'a> Folder<'a> {
             let is_no_model = ["Scheduler", "Tokenizer", "Processor", "FeatureExtractor"]
                 .iter()
                 .any(|word| class.contains(word));
-            if is_no_model {
-                continue;
-            }
-            let folder = self.subfolder(name)?;
-            match folder.weights()? {
-                Some(part) => {
-                    format.get_or_insert(part.format());
-                    join(&mut whole, name, part.into_imported(), None)?;
+            // A list of models, such as ControlNets, goes on as `NAME_1`.
+            let further = (1..)
+                .map(|number| format!("{name}_{number}"))
+                .take_while(|name| self.has(name) && components.get(name).is_none());
+            for name in [name.clone()].into_iter().chain(further) {
+                if is_no_model && !self.has(&name) {
+                    continue;
                 }
-                // Only a model has a file of this name.
-                None if folder.has("config.json") || folder.names.is_empty() => {
-                    return Err(folder.locate(folder.why_none()));
+                let folder = self.subfolder(&name)?;
+                // Only a model has a file of this name, and some are called tokenizers.
+                let is_model = folder.has("config.json");
+                match if is_no_model && !is_model { None } else { folder.weights()? } {
+                    Some(part) => {
+                        format.get_or_insert(part.format());
+                        join(&mut whole, &name, part.into_imported(), None)?;
+                    }
+                    None if !is_no_model && (is_model || folder.names.is_empty()) => {
+                        return Err(folder.locate(folder.why_none()));
+                    }
+                    None => {}
                 }
-                None => {}
             }
         }
         let format = format.ok_or_else(|| {
@@ -192,6 +283,9 @@ impl<'a> Folder<'a> {
         if name.ends_with(".json") {
             let state = State::from_root(self.json(name)?);
             return Ok(Imported { state, ..Default::default() });
+        }
+        if name == weights::SHARDED_OPTIMIZER {
+            return self.unwrapped(name, "optimizer").map(Checkpoint::into_imported);
         }
         let mut options = self.options.clone();
         options.format = None;

@@ -5,7 +5,7 @@ use crate::base::listing::some_of;
 use crate::interop::{Format, gguf};
 
 /// In the order of transformers, so that both read the same weights.
-const USUAL: [&str; 8] = [
+const USUAL: [&str; 11] = [
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -13,8 +13,23 @@ const USUAL: [&str; 8] = [
     "adapter_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
+    "adapter_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
     "model.pblob",
 ];
+
+/// Where accelerate puts an optimizer that FSDP has sharded.
+pub(super) const SHARDED_OPTIMIZER: &str = "optimizer_0";
+
+/// As accelerate names the models after its first: `model_1.safetensors`.
+pub(super) fn is_further_model(name: &str) -> bool {
+    let stem = name.strip_suffix(".safetensors").or(name.strip_suffix(".bin")).unwrap_or(name);
+    stem.rsplit_once('_').is_some_and(|(kind, number)| {
+        ["model", "pytorch_model", "pytorch_model_fsdp"].contains(&kind)
+            && number.parse::<u32>().is_ok_and(|number| number > 0)
+    })
+}
 
 pub(super) fn usual(names: &[String]) -> Option<&String> {
     USUAL.iter().find_map(|usual| names.iter().find(|name| name == usual))
@@ -22,6 +37,9 @@ pub(super) fn usual(names: &[String]) -> Option<&String> {
 
 /// The key of what a Trainer saves beside the weights.
 pub(super) fn companion(name: &str) -> Option<&str> {
+    if name == SHARDED_OPTIMIZER {
+        return Some("optimizer");
+    }
     let (stem, extension) = name.rsplit_once('.')?;
     let is_one = match extension {
         "pt" | "bin" => ["optimizer", "scheduler", "scaler", "training_args"].contains(&stem),
@@ -69,9 +87,13 @@ pub(super) fn only(names: &[String]) -> Result<Option<&String>> {
     let found: Vec<_> =
         all.iter().copied().filter(is_entry).filter(|name| !has_twin(name)).collect();
     let listed = |names: &[&String]| some_of(&names.iter().copied().cloned().collect::<Vec<_>>());
+    let is_indexed = |name: &&String| !is_shard(name) || gguf::split_stem(name).is_some();
+    let lacks_index = !all.iter().any(|name| is_index(name)) && !all.iter().all(is_indexed);
     match found[..] {
         [] if all.is_empty() => Ok(None),
-        [] => Err(err!(NotFound, "the folder has shards, and no index of them: {}", listed(&all))),
+        _ if found.is_empty() || lacks_index => {
+            Err(err!(NotFound, "the folder has shards, and no index of them: {}", listed(&all)))
+        }
         [only] => Ok(Some(only)),
         _ => Err(err!(
             InvalidInput,

@@ -90,12 +90,12 @@ impl<'a> Change<'a> {
             let verdict = rules.judge(&self.next.steps)?;
             let finite = match rules.keeps_finite {
                 true => self.engine.last_finite(&self.next.steps, |entry| verdict.keeps(entry))?,
-                false => None,
+                false => Default::default(),
             };
-            let (finite, reason) = finite.unzip();
-            self.warnings.extend(reason);
-            let stays = |entry: &Entry| verdict.keeps(entry) || Some(entry.number()) == finite;
+            let stays =
+                |entry: &Entry| verdict.keeps(entry) || finite.contains_key(&entry.number());
             let (kept, taken): (Vec<_>, Vec<_>) = self.next.steps.iter().cloned().partition(stays);
+            self.warnings.extend(finite.into_values());
             self.next.steps = kept;
             self.taken.extend(taken);
         }

@@ -111,11 +111,7 @@ impl Mirroring<'_> {
                     is_new = true;
                 }
             }
-            // What stays must be whole, if others are to go in its favour.
-            let is_doubtful = || {
-                !self.report.dropped.is_empty() && self.to.glance_at(&source.root, entry).is_err()
-            };
-            if is_new || is_doubtful() {
+            if is_new || self.to.glance_at(&source.root, entry).is_err() {
                 self.make_whole(&source.root, entry)?;
             }
         }
@@ -150,7 +146,18 @@ impl Mirroring<'_> {
         let root = &view.root;
         let is_behind = match source.ancestor(root.number) {
             Some(id) if id != 0 && root.lineage[0] != 0 => id == root.lineage[0],
-            _ => root.is_copy && root.store_id == source.store_id && root.number <= source.number,
+            // Past the source's memory. A folder that another tool copied has no branch of its own,
+            // so there is no proof, and no pinned step is given up.
+            _ => {
+                let is_kept = |entry: &Entry| {
+                    source.step(entry.number()).is_some_and(|own| own.file == entry.file)
+                };
+                root.is_copy
+                    && root.store_id == source.store_id
+                    && root.number <= source.number
+                    && (root.steps.is_empty() || root.branch == source.branch)
+                    && root.steps.iter().all(|entry| !entry.info.pinned || is_kept(entry))
+            }
         };
         let cause = match root.store_id == source.store_id {
             _ if is_behind => return Ok(view),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::entry::Entry;
 use super::{Resumed, Store, names};
-use crate::base::error::Result;
+use crate::base::error::{Result, print_unheard};
 use crate::base::progress;
 use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
@@ -100,8 +100,13 @@ impl Follower {
             self.held = Some(Arc::new(files));
             Ok(Some(loaded))
         };
-        let found = engine.resume(&reading, bring)?.filter(|_| self.step != before);
+        let found = engine.resume(&reading, bring)?;
         self.files = Some(files);
+        if self.step == before {
+            // There is no turn to report these with, and the caller is left on an old step.
+            found.iter().flat_map(|found| &found.skipped).for_each(print_unheard);
+            return Ok(None);
+        }
         Ok(found.and_then(|Resumed { step, state, skipped, warnings }| {
             Some(Resumed { step, state: state?, skipped, warnings })
         }))

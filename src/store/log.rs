@@ -67,10 +67,15 @@ impl Log {
     }
 
     pub fn open_step(&self, entry: &Entry, reading: &ReadSettings) -> Result<Checkpoint> {
-        let input = self.lending.open(entry.file.as_ref()).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => error.context(format!("step {} is gone", entry.number())),
-            _ => error,
-        })?;
+        let input =
+            self.lending.open_one_of_many(entry.file.as_ref()).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::NotFound => {
+                        error.context(format!("step {} is gone", entry.number()))
+                    }
+                    _ => error,
+                }
+            })?;
         let (file, state) =
             PblobFile::open(input.mapped_if(reading.map)?, Some(self.lending.clone()), reading)
                 .map_err(Error::foreign_as_damage)?;

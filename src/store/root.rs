@@ -27,6 +27,8 @@ pub(super) struct Root {
     pub abandoned: BTreeSet<String>,
     /// Whether `copy_to` brought it from another folder.
     pub is_copy: bool,
+    /// Tells a mirror that went its own way from its source, however long ago that was.
+    pub branch: u64,
 }
 
 impl Root {
@@ -41,7 +43,14 @@ impl Root {
         // A damaged root's id is unknown, but its place in the line has to be kept.
         let unknown = (self.number + 1..number).map(|_| 0);
         let lineage = [random_id()].into_iter().chain(unknown).chain(self.lineage.iter().copied());
-        Self { number, lineage: lineage.take(LINEAGE).collect(), is_copy: false, ..self.clone() }
+        let branch = if self.is_copy { random_id() } else { self.branch };
+        Self {
+            number,
+            lineage: lineage.take(LINEAGE).collect(),
+            is_copy: false,
+            branch,
+            ..self.clone()
+        }
     }
 
     /// The id of the root of this number that this one follows, if it remembers.

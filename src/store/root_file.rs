@@ -31,6 +31,7 @@ pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
         dropped: root.dropped.iter().cloned().collect(),
         abandoned: root.abandoned.iter().cloned().collect(),
         is_copy: root.is_copy,
+        branch: root.branch,
         ..Default::default()
     };
     put_needs(root, &mut message);
@@ -103,6 +104,7 @@ fn from_message(message: pb::Root) -> Root {
         dropped: message.dropped.into_iter().collect(),
         abandoned: message.abandoned.into_iter().collect(),
         is_copy: message.is_copy,
+        branch: message.branch,
     };
     for need in message.needs {
         root.need(need.file.clone(), need.first_commit);

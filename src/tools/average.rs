@@ -231,26 +231,38 @@ impl Reader for Average {
         // The one number that leaves every other as it is, both zeros included.
         const NOTHING: f64 = -0.0;
         let mut sums = vec![NOTHING; part.count_in(to.len())];
+        // Where the sources agree, no rounding or overflow may move the value. NaN where they do not.
+        let mut agreed = Vec::new();
         let mut numbers = Vec::new();
         // A factor of 0 must not turn a mask's infinities into NaNs.
         for (at, &Term { kept, weight }) in terms.iter().enumerate() {
             if kept == 0.0 {
                 sums.fill(NOTHING);
+                agreed.clear();
             }
             if weight == 0.0 {
                 continue;
             }
             self.read(at, offset, to, scratch)?;
-            for (block, sums) in
-                to.chunks(BLOCK_BYTES).zip(sums.chunks_mut(part.count_in(BLOCK_BYTES)))
-            {
+            let block_count = part.count_in(BLOCK_BYTES);
+            for (block, start) in to.chunks(BLOCK_BYTES).zip((0..).step_by(block_count)) {
                 widen(part, block, &mut numbers);
-                sums.iter_mut()
-                    .zip(&numbers)
-                    .for_each(|(sum, value)| *sum = kept * *sum + weight * value);
+                if agreed.len() == start {
+                    agreed.extend(&numbers);
+                }
+                for ((sum, agreed), value) in
+                    sums[start..].iter_mut().zip(&mut agreed[start..]).zip(&numbers)
+                {
+                    *sum = kept * *sum + weight * value;
+                    *agreed =
+                        if f64::to_bits(*agreed) == value.to_bits() { *value } else { f64::NAN };
+                }
             }
         }
-        let averages = sums.iter().map(|sum| sum / divisor);
+        let averages = sums
+            .iter()
+            .zip(agreed)
+            .map(|(sum, agreed)| if agreed.is_nan() { sum / divisor } else { agreed });
         match Rounding::of(part) {
             None => put(to, averages.map(f64::to_le_bytes)),
             Some(_) if part == DType::F32 => {

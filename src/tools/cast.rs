@@ -95,7 +95,8 @@ impl Scales {
             blobs.iter().partition(|(name, _)| Self::is_scale(name));
         let scaled: HashSet<_> = scales.iter().map(|(name, _)| split(name).0).collect();
         let quantized = others.iter().filter(|(_, blob)| Self::may_hold_codes(blob.dtype()));
-        let parents = quantized.map(|(name, _)| split(name).0);
+        // bitsandbytes puts the scales of 4-bit weights under the weight's own name.
+        let parents = quantized.flat_map(|(name, _)| [split(name).0, name]);
         Self(parents.filter(|parent| scaled.contains(parent)).map(str::to_owned).collect())
     }
 
@@ -105,13 +106,15 @@ impl Scales {
 
     /// Whether it is a matrix that means nothing without a scale beside it.
     pub fn is_quantized(&self, name: &str, blob: &LazyBlob) -> bool {
-        self.0.contains(split(name).0)
+        let (parent, own) = split(name);
+        (self.0.contains(parent) || self.0.contains(name))
             && Self::may_hold_codes(blob.dtype())
+            && (blob.dtype() != DType::I32 || own.contains("weight") || own.contains("zeros"))
             && blob.shape().len() > 1
     }
 
     fn is_scale(name: &str) -> bool {
-        split(name).1.contains("scale")
+        ["scale", "absmax", "SCB"].iter().any(|word| split(name).1.contains(word))
     }
 
     fn caveat(&self, name: &str, from: DType, narrows: bool) -> Option<Caveat> {

@@ -8,7 +8,6 @@ use super::series::{Member, Opened};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::flow::{Gauge, LazyBlob, Measure, Named, NonFinite, distinct};
 use crate::state::State;
-use crate::types::shape::Form;
 
 /// Weights drift, and Adam's moments wander by a factor of two or three.
 const JUMP: f64 = 5.0;
@@ -83,7 +82,7 @@ pub(super) struct Visit<'a> {
 
 /// What is remembered of one blob.
 struct Track {
-    form: Form,
+    count: usize,
     last: Measure,
     has_gained: bool,
     /// The number of steps at which it has been as it first was.
@@ -109,7 +108,7 @@ impl Health {
         for ((key, (name, blob)), &now) in blobs {
             let NonFinite { nans, infinities } = now.non_finite;
             let found = || Gain { step, name: name.clone(), nans, infinities };
-            let Some(track) = tracks.get_mut(&key).filter(|track| track.form == blob.form) else {
+            let Some(track) = tracks.get_mut(&key) else {
                 // An optimizer's moments may first appear when the harm is done.
                 let has_gained = nans > 0 && !self.steps.is_empty();
                 match now.non_finite.any() {
@@ -117,17 +116,19 @@ impl Health {
                     true => self.from_the_start.push(found()),
                     false => {}
                 }
-                let form = blob.form.clone();
-                tracks.insert(key, Track { form, last: now, has_gained, steps_unchanged: 1 });
+                let count = blob.count();
+                tracks.insert(key, Track { count, last: now, has_gained, steps_unchanged: 1 });
                 continue;
             };
-            if now.non_finite.exceeds(track.last.non_finite) && !track.has_gained {
+            let is_resized = std::mem::replace(&mut track.count, blob.count()) != blob.count();
+            if now.non_finite.is_gain_over(track.last.non_finite, is_resized) && !track.has_gained {
                 track.has_gained = true;
                 self.gains.push(found());
             }
             let before = track.last.squares.sqrt();
             let after = now.squares.sqrt();
-            let is_comparable = before > 0.0 && now.non_finite == track.last.non_finite;
+            let is_comparable =
+                !is_resized && before.is_normal() && now.non_finite == track.last.non_finite;
             if is_comparable
                 && !is_count(name, blob)
                 && after.max(before) >= JUMP * after.min(before)

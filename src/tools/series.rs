@@ -117,11 +117,19 @@ impl Series {
         self.members.iter().map(bytes).fold(0, u64::saturating_add)
     }
 
+    /// Whether the steps' numbers are a store's, and not positions in a list.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_of_a_store(&self) -> bool {
+        self.members.iter().all(|member| matches!(member, Member::Step(..)))
+    }
+
     pub(super) fn open_member(&self, member: &Member) -> Result<Opened> {
         let checkpoint = match member {
             Member::Step(store, step) => store.open_step(step.step),
             Member::File(path) => self.options.open(path),
         }?;
+        // A file that is gone is an error only if its chunks are wanted.
+        drop(checkpoint.hold_needs());
         let step = checkpoint.step();
         let warnings = checkpoint.warnings().to_vec();
         let state = match &self.key {

@@ -88,3 +88,29 @@ fn a_store_with_the_later_codecs_opens_whole() {
     let last = fixture("format-1-codecs").join(names_in(store.path()).pop().unwrap());
     assert_eq!(features(&std::fs::read(last).unwrap()).len(), 3);
 }
+
+fn transposed() -> State {
+    let mut blob = parablob::LazyBlob::from(&patterned(DType::F32, &[3, 5], 5));
+    blob.set_strides(&[1, 3]).unwrap();
+    State::from_root(blob)
+}
+
+/// Each step changes one more expert, so it leans on all the steps before.
+fn experts(step: u64) -> State {
+    state_of((0..56).map(|at| (at, Blob::from(vec![2 * at + u64::from(at < step); 128]))))
+}
+
+#[test]
+fn what_release_1_1_wrote_opens_whole() {
+    let open = |name: &str| parablob::open(fixture("release-1.1").join(name)).unwrap();
+    assert_same(&everything(), &open("raw.pblob"));
+    assert_same(&training_step(0, 40_001), &open("compressed.pblob"));
+    assert_same(&transposed(), &open("strides.pblob"));
+    assert_eq!(open("strides.pblob").blobs()[0].1.strides(), Some(&[1, 3][..]));
+
+    let mirror = Store::open(fixture("release-1.1/mirror")).unwrap();
+    (0..56).for_each(|step| assert_same(&experts(step), &mirror.open_step(step).unwrap()));
+    assert!(mirror.verify().unwrap().is_whole());
+    let root = std::fs::read(mirror.path().join("root-0000000056.pbroot")).unwrap();
+    assert!(root.windows(11).any(|bytes| bytes == b"need-ranges"));
+}

@@ -15,7 +15,10 @@ pub(super) fn describe(health: &Health) -> String {
             ),
         ),
         _ if has_nans => (true, "Some blobs hold NaN from the start.".into()),
-        _ if health.steps.len() == 1 => (false, "No blob holds NaN.".into()),
+        _ if health.steps.len() == 1 && !health.from_the_start.is_empty() => {
+            (true, "Some blobs hold infinities, which is right only for a mask.".into())
+        }
+        _ if health.steps.len() == 1 => (false, "No blob holds NaN or infinity.".into()),
         _ => (false, "No blob gained NaN or infinity.".into()),
     };
     let gain = |Gain { step, name, nans, infinities }: &Gain| {

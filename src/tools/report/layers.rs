@@ -4,9 +4,31 @@ use indexmap::IndexMap;
 
 /// Names the groups, and gives the positions of each one's names. There are at most `most`.
 ///
+/// The top-level parts, such as a model and its optimizer, share the groups out.
+pub(super) fn group(names: &[&str], most: usize) -> Vec<(String, Vec<usize>)> {
+    const MOST_PARTS: usize = 8;
+    let mut parts = IndexMap::<&str, Vec<usize>>::new();
+    for (at, name) in names.iter().enumerate() {
+        parts.entry(name.split_once('.').map_or("", |(top, _)| top)).or_default().push(at);
+    }
+    if parts.len() > MOST_PARTS {
+        return group_part(names, most);
+    }
+    parts.sort_by_cached_key(|_, members| members.len());
+    let mut groups = Vec::new();
+    for (done, members) in parts.values().enumerate() {
+        let own: Vec<_> = members.iter().map(|&at| names[at]).collect();
+        for (name, within) in group_part(&own, (most - groups.len()) / (parts.len() - done)) {
+            groups.push((name, Vec::from_iter(within.into_iter().map(|at| members[at]))));
+        }
+    }
+    groups.sort_by_key(|(_, members)| members[0]);
+    groups
+}
+
 /// Names are cut at the deepest dot that leaves few enough. If a list of layers is still too long,
 /// neighbours share a group.
-pub(super) fn group(names: &[&str], most: usize) -> Vec<(String, Vec<usize>)> {
+fn group_part(names: &[&str], most: usize) -> Vec<(String, Vec<usize>)> {
     let by = |prefix: &dyn Fn(&str) -> usize| {
         let mut groups = IndexMap::<&str, Vec<usize>>::new();
         for (at, name) in names.iter().enumerate() {

@@ -131,8 +131,24 @@ class Nest:
         else:
             raise UnsupportedError(f"{name!r} cannot be replaced; put it in a list or a dict")
 
+    def _implied_key(self, tree: Any) -> str | None:
+        """A lone module follows the "model" of a training state."""
+        choices = self._choices
+        if (
+            not choices.refreshes
+            or choices.rename
+            or [name for name, *_ in self._modules] != [None]
+        ):
+            return choices.key
+        own = {name.replace("_orig_mod.", "") for name in self._modules[0][2]}
+        names = {name.replace("_orig_mod.", "") for name in Saved(tree, lambda _: False).values}
+        return (
+            "model" if len({f"model.{name}" for name in own} & names) > len(own & names) else None
+        )
+
     def _saved(self, file: _native.File) -> Saved:
-        key, rename = self._choices.key, self._choices.rename
+        tree = file.tree(unread)
+        key, rename = self._choices.key or self._implied_key(tree), self._choices.rename
         objects = {
             joined(key, name) if name else key or "" for name, _ in self._objects + self._last
         }
@@ -143,7 +159,6 @@ class Nest:
             for name, value in state.items()
             if not _is_a(value, "torch", "Tensor")
         }
-        tree = file.tree(unread)
         saved = Saved(
             without_companions(tree) if key is None else tree,
             lambda name: name in objects or name.rpartition(".")[2] in endings,
@@ -174,9 +189,10 @@ class Nest:
             report = self._report(load, saved)
         except MismatchError as error:
             error.file = error.file or file.path
-            error.args = (
-                str(error) if str(error).startswith(file.path) else f"{file.path}: {error}",
-            )
+            text = str(error) if str(error).startswith(file.path) else f"{file.path}: {error}"
+            if any(getattr(node, "tag", "").startswith("gguf.") for node in load.given.values()):
+                text += "; it has quantized tensors, which `parablob convert --dtype` expands"
+            error.args = (text,)
             raise
         load.finish()
         for name, restore in self._objects + self._last:
@@ -207,7 +223,9 @@ class Nest:
             ("missing from the state", report.missing),
             ("in the state but not loaded", unused),
         )
-        if self._choices.strict and (report.missing or unused):
+        # A follower that took nothing would go on serving its old weights.
+        is_strict = self._choices.strict or (self._choices.refreshes and not used)
+        if is_strict and (report.missing or unused):
             raise MismatchError(
                 "; ".join(f"{what}: {_listed(names)}" for what, names in lists if names)
             )

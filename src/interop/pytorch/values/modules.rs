@@ -6,6 +6,8 @@ use crate::interop::pytorch::pickle::{Id, Object};
 use crate::interop::tags;
 use crate::state::{Map, State, Value};
 
+const TABLES: [&str; 3] = ["_parameters", "_buffers", "_modules"];
+
 impl Converter<'_, '_, '_> {
     /// The tree, with each module as its state dict. The modules' own attributes are unlisted.
     pub fn state(mut self, root: Id) -> Result<State> {
@@ -24,9 +26,7 @@ impl Converter<'_, '_, '_> {
     }
 
     pub(super) fn is_module(&self, id: Id) -> bool {
-        ["_parameters", "_buffers", "_modules"]
-            .iter()
-            .all(|name| self.pickle.get(id, name).is_some())
+        TABLES.iter().all(|name| self.pickle.get(id, name).is_some())
     }
 
     pub(super) fn state_dict(&mut self, module: Id) -> Result<Value> {
@@ -36,6 +36,22 @@ impl Converter<'_, '_, '_> {
         self.gather(module, "", &mut entries, &mut left_out)?;
         self.importer.warn_of_unlisted("not in the module's state_dict", &left_out);
         Ok(Value::tagged(tags::ORDERED_DICT, entries))
+    }
+
+    fn holds_a_tensor(&mut self, id: Id, depth: usize) -> Result<bool> {
+        let pickle = self.pickle;
+        if pickle.call(id).is_some_and(|(callee, ..)| callee.starts_with("torch._utils._rebuild")) {
+            return Ok(true);
+        }
+        let Some(depth) = depth.checked_sub(1) else { return Ok(false) };
+        let values = pickle.pairs(id).iter().map(|[_, value]| value);
+        for &item in pickle.sequence(id).unwrap_or_default().iter().chain(values) {
+            self.count()?;
+            if self.holds_a_tensor(item, depth)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn gather(
@@ -72,10 +88,8 @@ impl Converter<'_, '_, '_> {
             entries.insert(name, detached.clone())?;
         }
         for &[key, attribute] in pickle.pairs(module) {
-            if pickle
-                .call(attribute)
-                .is_some_and(|(callee, ..)| callee.starts_with("torch._utils._rebuild"))
-            {
+            let is_table = pickle.text(key).is_ok_and(|key| TABLES.contains(&key));
+            if !is_table && self.holds_a_tensor(attribute, 3)? {
                 left_out.push(format!("{prefix}{}", pickle.text(key)?));
             }
         }

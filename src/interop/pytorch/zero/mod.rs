@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 
 use super::read_other;
 use crate::base::error::{Result, ensure, err};
+use crate::base::listing::some_of;
 use crate::flow::{LazyBlob, Reader, Scratch};
 use crate::interop::handler::{Handler, KnownBy};
 use crate::interop::import::Importer;
@@ -248,11 +249,22 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let saved = model.field("module")?.map()?.iter().filter(|(key, value)| {
         matches!(value.untagged(), Value::Blob(_)) && weights.get((*key).clone()).is_none()
     });
-    let absent: Vec<_> = saved.map(|(key, _)| key.to_string()).collect();
-    importer.warn_of_unlisted("in no optimizer, nor known to be frozen or shared", &absent);
-
+    // Stage 1 does not say which are frozen. Stage 3 has only empty tensors here.
+    let mut absent = Map::new();
+    absent.extend(saved.map(|(key, value)| (key.clone(), value.clone())));
+    let names: Vec<_> = absent.iter().map(|(key, _)| key.to_string()).collect();
+    let reason = "in no optimizer, nor known to be frozen or shared";
     let mut root = Map::new();
     root.insert("model", Value::tagged(tags::ORDERED_DICT, weights))?;
+    if is_stage_3 {
+        importer.warn_of_unlisted(reason, &names);
+    } else if !names.is_empty() {
+        importer.warn(format!(
+            "these are under \"module\" and not \"model\", since they are {reason}: {}",
+            some_of(&names)
+        ));
+        root.insert("module", absent)?;
+    }
     match optimizer::assemble(&mut importer, &layout, &ranks) {
         Ok(optimizer) => root.insert("optimizer", optimizer)?,
         Err(cause) => importer.warn(format!("the optimizer's state is not read: {cause}")),
