@@ -28,6 +28,10 @@ impl Sources {
     }
 }
 
+fn escaped(warnings: &[String]) -> Vec<String> {
+    warnings.iter().map(|text| parablob::escape(text).to_string()).collect()
+}
+
 #[pyfunction]
 #[pyo3(signature = (sources, *, weights, ema))]
 pub fn average(
@@ -37,15 +41,18 @@ pub fn average(
     ema: Option<f64>,
 ) -> PyResult<Averaged> {
     let averaging = ema.map(Averaging::Ema).or(weights.map(Averaging::Weighted));
-    let state =
-        interruptible(py, || sources.open()?.average(&averaging.unwrap_or(Averaging::Mean)))?;
-    Ok(Averaged { state, limits: sources.limits.0 })
+    let averaging = averaging.unwrap_or(Averaging::Mean);
+    let (state, warnings) =
+        interruptible(py, || sources.open()?.average_with_warnings(&averaging))?;
+    Ok(Averaged { state, warnings: escaped(&warnings), limits: sources.limits.0 })
 }
 
 /// An average that has not been read yet.
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Averaged {
     state: State,
+    #[pyo3(get)]
+    warnings: Vec<String>,
     limits: Limits,
 }
 
@@ -116,6 +123,6 @@ pub fn health(py: Python<'_>, sources: Sources, page: Option<PathBuf>) -> PyResu
         jumps: health.jumps.into_iter().map(jump).collect(),
         unchanged: health.unchanged,
         damage: texts(&health.damage),
-        warnings: health.warnings.iter().map(|text| parablob::escape(text).to_string()).collect(),
+        warnings: escaped(&health.warnings),
     })
 }

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import parablob
@@ -144,3 +145,13 @@ def test_what_is_the_same_in_all_stays_the_same():
     values = np.append(np.random.default_rng(0).normal(size=100_000), [np.finfo("f8").min, -np.inf])
     parablob.save(values, "a")
     assert np.array_equal(parablob.average(["a"] * 3, weights=[-1, 3, 1]), values)
+
+
+def test_a_damaged_root_is_not_passed_over_in_silence():
+    store = parablob.Store("run")
+    for step in range(3):
+        store.save(step, {"w": torch.full((2,), float(step))})
+    max(Path("run").glob("root-*")).write_bytes(b"torn")
+    assert "root-" in cli("average", "run", "--output", "mean.pblob")
+    with pytest.warns(UserWarning, match="root-"):
+        parablob.average("run")

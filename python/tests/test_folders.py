@@ -148,3 +148,17 @@ def test_what_stays_out_is_named():
         Path(folder, file).write_bytes(b"")
         with pytest.raises(parablob.UnsupportedError, match=word):
             parablob.open(folder)
+
+
+@pytest.mark.parametrize(
+    "source", ["m", "m/model.safetensors.index.json", "m/model-00001-of-00002.safetensors"]
+)
+def test_convert_never_removes_the_shards_that_it_reads(source):
+    weights = {"a": torch.ones(100), "b": torch.zeros(100)}
+    parablob.save(weights, "whole.pblob")
+    os.mkdir("m")
+    cli("convert", "whole.pblob", "m/model.safetensors", "--shard-size", "400")
+    assert "are kept" in cli("convert", source, "m/model.safetensors", "--include", "a")
+    assert_same(weights, parablob.load("m/model.safetensors.index.json"))
+    cli("convert", "whole.pblob", "m/model.safetensors")
+    assert os.listdir("m") == ["model.safetensors"]

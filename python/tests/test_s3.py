@@ -1,3 +1,4 @@
+import io
 import multiprocessing
 import os
 import socket
@@ -284,3 +285,17 @@ def test_a_follower_fetches_only_deltas_and_a_mirror_goes_both_ways(proxy, url, 
     cli("store", "copy", tmp_path / "disk", f"{url} again")
     assert torch.equal(parablob.load(f"{url} again@latest")["w"], weight)
     assert parablob.health(f"{url} again").last_good == 3
+
+
+def test_a_models_folder_goes_to_the_bucket_whole(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    inner = io.BytesIO()
+    parablob.save({"epoch": 3}, inner)
+    files = {"notes.pblob": np.frombuffer(inner.getvalue(), np.uint8)}
+    weights = {"model.safetensors": {"w": "w"}}
+    parablob.save({"w": np.ones(3), "files": files, "weights": weights}, "step.pblob")
+    arguments = ("convert", "step.pblob", url, "--to", "transformers")
+    cli(*arguments, "--shard-size", "1KB")
+    assert parablob.load(f"{url}/notes.pblob") == {"epoch": 3}
+    assert parablob.load(f"{url}/model.safetensors.index.json")["w"].sum() == 3
+    assert "instead" in cli(*arguments, status=2) and os.listdir() == ["step.pblob"]

@@ -115,6 +115,18 @@ def test_failures_name_the_address_and_keep_its_secrets(site):
         file["layer5"]
 
 
+def test_no_output_holds_the_secret_of_an_address(site):
+    site.files["/model"] = encoded("safetensors")
+    address = f"{site.address}/model?key=hush"
+    said = cli("report", address, "--output", "page.html") + Path("page.html").read_text()
+    said += cli("average", address, "--output", "mean.pblob", "--json")
+    said += cli("convert", address, "part.pblob", "--key", "absent", status=2)
+    said += cli("convert", address, "folder", "--to", "transformers", status=2)
+    said += cli("inspect", address, "--json") + cli("verify", address, "--json")
+    said += cli("diff", address, "mean.pblob", "--json") + cli("verify", address)
+    assert "/model" in said and "hush" not in said
+
+
 def test_a_model_on_the_hub_opens_by_name_revision_or_file(hub, downloads):
     assert "layer7" in cli("inspect", "hf://team/model")
     assert downloads.bytes_sent < 50_000
@@ -157,3 +169,17 @@ def test_what_the_hubs_own_client_has_cached_is_not_fetched_again(hub, downloads
     assert_same(WEIGHTS, parablob.load("hf://team/model"))
     assert "offline" in cli("inspect", "hf://team/other", status=2)
     assert hub.requests == []
+
+
+def test_a_hub_that_does_not_answer_leaves_the_cache_and_a_warning(hub, monkeypatch):
+    cache = Path("home/hub/models--team--model")
+    for name, contents in {
+        "refs/main": FIRST.encode(),
+        f"snapshots/{FIRST}/model.safetensors": encoded("safetensors"),
+    }.items():
+        (cache / name).parent.mkdir(parents=True)
+        (cache / name).write_bytes(contents)
+    with serving(Site()) as stopped:
+        monkeypatch.setenv("HF_ENDPOINT", stopped.address)
+    said = cli("inspect", "hf://team/model")
+    assert "layer7" in said and f"using the cached commit {FIRST}" in said

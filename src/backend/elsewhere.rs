@@ -30,3 +30,7 @@ pub fn has_extents(_: &File) -> bool {
 pub fn allocate(_: &File, _: Range<usize>) -> io::Result<()> {
     Err(Unsupported.into())
 }
+
+pub fn boot_id() -> Option<Vec<u8>> {
+    None
+}

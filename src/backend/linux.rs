@@ -52,3 +52,7 @@ pub fn allocate(file: &File, bytes: Range<usize>) -> io::Result<()> {
     }
     Ok(fs::fallocate(file, fs::FallocateFlags::empty(), bytes.start as u64, bytes.len() as u64)?)
 }
+
+pub fn boot_id() -> Option<Vec<u8>> {
+    std::fs::read("/proc/sys/kernel/random/boot_id").ok()
+}

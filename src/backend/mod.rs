@@ -182,6 +182,12 @@ pub(crate) fn is_on_the_web(path: &Path) -> bool {
     matches!(url(path), Some(("hf" | "http" | "https", _)))
 }
 
+/// What to call a path in messages. A web address loses its password and its query.
+pub(crate) fn shown(path: &Path) -> PathBuf {
+    let found = matches!(url(path), Some(("http" | "https", _))).then(|| resolve(path).ok());
+    found.flatten().map_or(path.into(), |(directory, name)| directory.locate(&name))
+}
+
 /// Whether the path can only mean a folder. An address may be either, until it is tried.
 pub(crate) fn is_folder(path: &Path) -> bool {
     match url(path) {

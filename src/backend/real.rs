@@ -65,7 +65,7 @@ impl Disk for RealDisk {
     }
 
     fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
-        fs::hard_link(from, to)
+        family::link(from, to)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
@@ -92,7 +92,7 @@ impl Disk for RealDisk {
 
     fn boot_id(&self) -> Option<u128> {
         static ID: OnceLock<Option<u128>> = OnceLock::new();
-        *ID.get_or_init(|| fs::read("/proc/sys/kernel/random/boot_id").ok().map(|id| hash(&id)))
+        *ID.get_or_init(|| system::boot_id().map(|id| hash(&id)))
     }
 }
 

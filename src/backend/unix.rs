@@ -35,6 +35,14 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     sync(&File::open(path)?)
 }
 
+/// macOS has a second number for a call that a volume lacks, which std does not sort.
+pub fn link(from: &Path, to: &Path) -> io::Result<()> {
+    std::fs::hard_link(from, to).map_err(|cause| match cause.raw_os_error() {
+        Some(libc::ENOTSUP) => io::ErrorKind::Unsupported.into(),
+        _ => cause,
+    })
+}
+
 pub fn lock(file: &File, lock: Lock) -> Result<(), TryLockError> {
     match lock {
         Lock::Wait => file.lock().map_err(TryLockError::Error),

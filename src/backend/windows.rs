@@ -51,10 +51,17 @@ fn is_one_of(cause: &io::Error, codes: &[u32]) -> bool {
 /// NTFS flushes a folder that is open for writing. Shares and other file systems may refuse.
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     let folder = File::options().write(true).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path);
-    folder.and_then(|folder| folder.sync_all()).map_err(|cause| {
-        let refusals = [ERROR_ACCESS_DENIED, ERROR_INVALID_FUNCTION, ERROR_NOT_SUPPORTED];
-        if is_one_of(&cause, &refusals) { ErrorKind::Unsupported.into() } else { cause }
-    })
+    folder.and_then(|folder| folder.sync_all()).map_err(or_unsupported)
+}
+
+/// FAT, exFAT and many shares have no links.
+pub fn link(from: &Path, to: &Path) -> io::Result<()> {
+    std::fs::hard_link(from, to).map_err(or_unsupported)
+}
+
+fn or_unsupported(cause: io::Error) -> io::Error {
+    let refusals = [ERROR_ACCESS_DENIED, ERROR_INVALID_FUNCTION, ERROR_NOT_SUPPORTED];
+    if is_one_of(&cause, &refusals) { ErrorKind::Unsupported.into() } else { cause }
 }
 
 pub fn lock(file: &File, lock: Lock) -> Result<(), TryLockError> {

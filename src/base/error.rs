@@ -283,6 +283,10 @@ pub(crate) fn print_unheard(message: impl fmt::Display) {
     drop(io::Write::write_all(&mut io::stderr(), format!("parablob: {message}\n").as_bytes()));
 }
 
+pub(crate) fn print_warnings(warnings: Vec<String>) {
+    warnings.iter().for_each(|warning| print_unheard(format_args!("warning: {warning}")));
+}
+
 /// Adds to an I/O failure what was being done.
 pub(crate) trait IoContext<T> {
     fn cannot(self, action: &str) -> Result<T>;

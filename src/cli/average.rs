@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
-use crate::{Averaging, Format, Progress, Result, SaveOptions};
+use crate::{Averaging, Format, Progress, Result, SaveOptions, escape};
 use serde_json::json;
 
 use super::bar::with_bar;
-use super::convert::{no_format, note_left_out};
+use super::convert::{named_format, note_left_out};
 use super::source::{Sources, total_bytes};
 use super::{Outcome, text};
 
@@ -40,11 +40,14 @@ pub struct Average {
 
 impl Average {
     pub fn run(self) -> Result<Outcome> {
-        let format =
-            Format::from_extension(&self.output).ok_or_else(|| no_format(&self.output, ""))?;
+        let format = named_format(&self.output)?;
         let averaging = self.ema.map(Averaging::Ema).or(self.weights.map(Averaging::Weighted));
         let series = self.sources.open(&Progress::new())?;
-        let state = series.average(&averaging.unwrap_or(Averaging::Mean))?;
+        let (state, warnings) =
+            series.average_with_warnings(&averaging.unwrap_or(Averaging::Mean))?;
+        warnings
+            .iter()
+            .for_each(|warning| text::note(format_args!("warning: {}", escape(warning))));
         let progress = Progress::new();
         let options = SaveOptions::new()
             .limits(super::limits::chosen())

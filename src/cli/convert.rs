@@ -1,6 +1,8 @@
 use std::io::{self, BufWriter, IsTerminal};
 use std::path::{Path, PathBuf};
 
+use crate::backend::shown;
+use crate::locate::is_sharded_form_of;
 use crate::{
     DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
 };
@@ -59,7 +61,11 @@ fn usage(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
-pub fn no_format(path: &Path, remedy: &str) -> Error {
+pub fn named_format(path: &Path) -> Result<Format> {
+    Format::from_extension(path).ok_or_else(|| no_format(path, ""))
+}
+
+fn no_format(path: &Path, remedy: &str) -> Error {
     usage(format!("{}: the extension names no format; end it in .pblob{remedy}", path.display()))
 }
 
@@ -75,7 +81,7 @@ impl Convert {
     fn in_source(&self, error: &Error) -> Error {
         match error.file() {
             Some(_) => Error::new(error.kind(), error.to_string()),
-            None => Error::new(error.kind(), format!("{}: {error}", self.src.display())),
+            None => Error::new(error.kind(), format!("{}: {error}", shown(&self.src).display())),
         }
     }
 
@@ -128,6 +134,8 @@ impl Convert {
             return Err(usage("only safetensors files are written in shards".into()));
         }
         let source = self.patterns.open(&self.reading, &self.src)?;
+        let keeps_shards =
+            self.shard_size.is_none() && is_sharded_form_of(&self.dst, source.path());
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
         let state = match &self.key {
@@ -137,7 +145,7 @@ impl Convert {
         lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
         if !lost.is_empty() {
             if state.blobs().is_empty() {
-                return Err(usage(format!("{}: no blob is whole", self.src.display())));
+                return Err(usage(format!("{}: no blob is whole", shown(&self.src).display())));
             }
             if self
                 .dst
@@ -156,7 +164,8 @@ impl Convert {
             .limits(super::limits::chosen())
             .compress(self.compress)
             .progress(&progress);
-        let options = self.template.into_iter().fold(options, SaveOptions::template);
+        let mut options = self.template.into_iter().fold(options, SaveOptions::template);
+        options.keeps_shards = keeps_shards;
         let report =
             with_bar(&progress, total_bytes(&state, format == Format::Pblob), || {
                 match self.shard_size {
@@ -167,6 +176,12 @@ impl Convert {
                     None => options.export(&state, &self.dst, format),
                 }
             })?;
+        if keeps_shards {
+            text::note(format_args!(
+                "warning: the source's shards are kept, and readers of the folder prefer {}",
+                text::path(&self.dst)
+            ));
+        }
         note_overflows(&overflows);
         note_left_out(format, &report.left_out);
         note_list("these keep the template's values", &report.kept_from_template);

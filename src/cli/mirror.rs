@@ -1,7 +1,7 @@
 //! The commands that keep something else up with a store.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
 use serde_json::json;
 
 use super::bar::with_bar;
-use super::convert::no_format;
+use super::convert::{named_format, note_left_out};
 use super::store::{existing, warn};
 use super::text;
 
@@ -81,17 +81,28 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Follow {
-    fn write(&self, step: Checkpoint) -> Result<()> {
-        let Some(path) = &self.output else { return Ok(()) };
-        let format = Format::from_extension(path).ok_or_else(|| no_format(path, ""))?;
+    fn write(&self, step: Checkpoint, path: &Path, format: Format) -> Result<Vec<String>> {
         let state = self.key.iter().try_fold(step.into_state(), |state, key| state.subtree(key))?;
-        SaveOptions::new().limits(super::limits::chosen()).export(&state, path, format).map(drop)
+        let options = SaveOptions::new().limits(super::limits::chosen());
+        Ok(options.export(&state, path, format)?.left_out)
     }
 
     pub fn run(self) -> Result<String> {
+        let format = self.output.as_deref().map(named_format).transpose()?;
+        let mut noted = Vec::new();
+        let mut write = |step| {
+            if let Some((path, format)) = self.output.as_deref().zip(format) {
+                let left_out = self.write(step, path, format)?;
+                if left_out != noted {
+                    note_left_out(format, &left_out);
+                    noted = left_out;
+                }
+            }
+            Ok(())
+        };
         let mut follower = existing(&self.store)?.follow();
         let timeout = self.timeout.unwrap_or(Duration::MAX);
-        while let Some(now) = follower.next_with(timeout, |step| self.write(step))? {
+        while let Some(now) = follower.next_with(timeout, &mut write)? {
             warn(&now.skipped);
             warn(&now.warnings);
             let line = match self.json {

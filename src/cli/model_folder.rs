@@ -3,10 +3,11 @@
 //! A step of our Trainer has `files`, from a name to its bytes, and `weights`, from the name of a
 //! safetensors file to a map from each name in it to a flat name of the step.
 
-use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use crate::backend;
+use crate::base::error::IoContext;
 use crate::{DType, Error, ErrorKind, Format, Key, Result, SaveOptions, State, Value, escape};
 
 /// If one of these is left from another model, transformers may load that.
@@ -40,28 +41,21 @@ fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     let is_plain =
         |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']);
     match name.split('/').all(is_plain) {
-        true => Ok(folder.join(name)),
+        true => Ok(joined(folder, name)),
         false => Err(invalid(format!("the file name \"{}\" would leave the folder", escape(name)))),
     }
 }
 
-fn at(path: &Path) -> impl Fn(std::io::Error) -> Error {
-    move |cause| Error::new(ErrorKind::Io, format!("{}: {cause}", escape(&path.to_string_lossy())))
+/// An address has slashes on every system.
+fn joined(folder: &Path, name: &str) -> PathBuf {
+    match backend::is_remote(folder) {
+        true => format!("{}/{name}", folder.to_string_lossy().trim_end_matches('/')).into(),
+        false => folder.join(name),
+    }
 }
 
 fn make_parent(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(at(parent)))
-}
-
-/// By a rename, so that a link that lies there, as in the Hub's cache, is not followed.
-fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let mut partial = path.as_os_str().to_owned();
-    partial.push(format!(".{}.partial", std::process::id()));
-    let mut file = fs::File::create_new(&partial)?;
-    let written = file.write_all(bytes).and_then(|()| file.sync_all());
-    written
-        .and_then(|()| fs::rename(&partial, path))
-        .inspect_err(|_| drop(fs::remove_file(&partial)))
+    backend::resolve(path)?.0.prepare()
 }
 
 pub struct ModelFolder {
@@ -125,17 +119,18 @@ impl ModelFolder {
         mut change: impl FnMut(State) -> Result<State>,
     ) -> Result<()> {
         // PEFT reads no shards.
-        let shards = |path: &Path| shard_size.filter(|_| path == folder.join(DECISIVE[0]));
+        let shards = |path: &Path| shard_size.filter(|_| path == joined(folder, DECISIVE[0]));
         let written =
-            |path: &PathBuf| shards(path).map_or(path.clone(), |_| folder.join(DECISIVE[1]));
+            |path: &PathBuf| shards(path).map_or(path.clone(), |_| joined(folder, DECISIVE[1]));
         let weights = self.weights.iter().map(|(path, _)| written(path));
         let ours: Vec<_> = weights.chain(self.files.iter().map(|(path, _)| path.clone())).collect();
-        let mut decisive = DECISIVE.iter().map(|name| folder.join(name));
-        if let Some(other) = decisive.find(|path| path.exists() && !ours.contains(path)) {
-            return Err(invalid(format!(
-                "{} is there, and would be loaded instead",
-                other.display()
-            )));
+        let directory = backend::directory(folder)?;
+        for name in DECISIVE {
+            let other = joined(folder, name);
+            if !ours.contains(&other) && directory.modified(name)?.is_some() {
+                let other = other.display();
+                return Err(invalid(format!("{other} is there, and would be loaded instead")));
+            }
         }
         for (path, weights) in self.weights {
             make_parent(&path)?;
@@ -147,7 +142,9 @@ impl ModelFolder {
         }
         self.files.iter().try_for_each(|(path, bytes)| {
             make_parent(path)?;
-            replace(path, bytes).map_err(at(path))
+            let mut upload = backend::create(path, true)?;
+            let written = upload.write_all(bytes).cannot("write");
+            written.and_then(|()| upload.commit()).map_err(|error| error.in_file(path))
         })
     }
 }

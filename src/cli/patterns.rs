@@ -71,7 +71,8 @@ impl Patterns {
         let names_attributes = all().any(|pattern| {
             ["_modules", "_parameters", "_buffers"].iter().any(|word| pattern.text.contains(word))
         });
-        if source.format() == Format::Pytorch
+        if reading.from.is_none()
+            && source.format() == Format::Pytorch
             && names_attributes
             && expect_matches(&source, all()).is_err()
         {

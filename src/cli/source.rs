@@ -11,7 +11,7 @@ use super::text;
 pub struct Reading {
     /// Read the source as this format, instead of telling it from the contents
     #[arg(long, value_name = "FORMAT")]
-    from: Option<Format>,
+    pub from: Option<Format>,
 }
 
 impl Reading {

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::SaveOptions;
-use super::extension::{misnamed, other_format, print_warnings};
-use crate::base::error::Result;
+use super::extension::{misnamed, other_format};
+use crate::base::error::{Result, print_warnings};
 use crate::base::listing::some_of;
 use crate::interop::Format;
 use crate::store::Store;

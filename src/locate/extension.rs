@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use crate::base::error::print_unheard;
 use crate::interop::Format;
 
 pub(super) fn other_format(path: &Path) -> Option<Format> {
@@ -15,8 +14,4 @@ pub(super) fn misnamed(path: &Path, format: Format, reason: impl Display) -> Str
         "{} is written as a .pblob file, which only parablob reads, and not as {format}: {reason}",
         path.display()
     )
-}
-
-pub(super) fn print_warnings(warnings: Vec<String>) {
-    warnings.iter().for_each(|warning| print_unheard(format_args!("warning: {warning}")));
 }

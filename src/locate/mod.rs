@@ -14,4 +14,6 @@ mod writer;
 pub use background::PendingFile;
 pub use open::{OpenOptions, load, open, open_mapped};
 pub use save::{ExportReport, SaveOptions, save};
+#[cfg(feature = "cli")]
+pub(crate) use shards::is_sharded_form_of;
 pub use writer::{FileSink, Writer};

@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::extension::{misnamed, other_format, print_warnings};
+use super::extension::{misnamed, other_format};
 use super::shards;
 use crate::backend;
-use crate::base::error::{ErrorKind, IoContext, Result, ensure};
+use crate::base::error::{ErrorKind, IoContext, Result, ensure, print_warnings};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
 use crate::flow::ReadSettings;
@@ -22,7 +22,7 @@ use crate::state::State;
 ///
 /// The save is atomic and durable. Whenever the process or the machine stops, `path` holds all
 /// of the old file or all of the new, and once this returns it holds the new one. An error leaves
-/// the old file, with one exception that its message names: the last step, syncing the folder.
+/// the old file, unless its message says that it came later, as from syncing the folder.
 ///
 /// ```
 /// use parablob::{Blob, State};
@@ -46,6 +46,8 @@ pub fn save(state: &State, path: impl AsRef<Path>) -> Result<()> {
 pub struct SaveOptions {
     pub(crate) settings: WriteSettings,
     template: Option<PathBuf>,
+    /// Whether a safetensors file leaves the shards of its name in place.
+    pub(crate) keeps_shards: bool,
 }
 
 /// What became of a state in another format.
@@ -152,8 +154,9 @@ impl SaveOptions {
             let report =
                 self.write(state, &mut upload, |upload, block| upload.write_block(block), format)?;
             upload.commit()?;
-            if format == Format::Safetensors {
-                shards::remove_those_of(path)?;
+            if format == Format::Safetensors && !self.keeps_shards {
+                shards::remove_those_of(path)
+                    .map_err(|error| error.context("it is saved, but its old shards remain"))?;
             }
             Ok(report)
         };

@@ -110,6 +110,23 @@ pub(super) fn remove_those_of(single: &Path) -> Result<()> {
     remove_all(&*directory, &names)
 }
 
+/// Whether `source` is, or is a folder that holds, what [`remove_those_of`] would remove.
+#[cfg(feature = "cli")]
+pub(crate) fn is_sharded_form_of(single: &Path, source: &Path) -> bool {
+    let real = |path: &Path| Path::new(".").join(path).canonicalize().unwrap_or(path.into());
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let own_name = name(single);
+    let (Some(stem), Some(folder)) = (own_name.strip_suffix(".safetensors"), single.parent())
+    else {
+        return false;
+    };
+    if source.is_dir() {
+        return real(folder).starts_with(real(source)) && folder.join(index_of(stem)).exists();
+    }
+    (name(source) == index_of(stem) || is_shard_of(stem, &name(source)))
+        && source.parent().map(real) == Some(real(folder))
+}
+
 fn remove_all(directory: &dyn Directory, names: &[String]) -> Result<()> {
     names.iter().try_for_each(|name| directory.remove(name))?;
     if names.is_empty() { Ok(()) } else { directory.sync() }

@@ -10,6 +10,7 @@ use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, Published, View};
 use super::root::Root;
+use super::survey::StepFile;
 use super::{Store, names};
 use crate::backend::{self, Directory, WriterLock};
 use crate::base::error::{Error, ErrorKind, IoContext, Result, err};
@@ -59,6 +60,7 @@ impl Store {
             reading: Engine::remembering(to.log.checking()),
             to,
             verified: HashSet::new(),
+            brought: HashSet::new(),
             report: CopyReport::default(),
         };
         for _ in 0..MOST_TRIES {
@@ -83,6 +85,7 @@ struct Mirroring<'a> {
     reading: ReadSettings,
     /// The files of the steps that earlier tries have verified in the mirror.
     verified: HashSet<String>,
+    brought: HashSet<String>,
     report: CopyReport,
 }
 
@@ -184,6 +187,7 @@ impl Mirroring<'_> {
         parallel::ordered(threads, (0..input.len()).step_by(BLOCK_BYTES), read, write)
             .and_then(|()| upload.commit())
             .map_err(|error| error.in_file(self.to.log.directory.locate(name.as_ref())))?;
+        self.brought.insert(name.into());
         self.report.files += 1;
         self.report.bytes += input.len() as u64;
         Ok(())
@@ -227,7 +231,7 @@ impl Mirroring<'_> {
             root = Root {
                 is_copy: true,
                 spared: mirror.root.spared.clone(),
-                dropped: self.superseded(source, mirror),
+                dropped: self.superseded(source, mirror)?,
                 abandoned: BTreeSet::new(),
                 ..source.root.clone()
             };
@@ -247,26 +251,49 @@ impl Mirroring<'_> {
     }
 
     /// The mirror's files that the source has dropped: those that the mirror listed, and those that
-    /// a copy brought and never came to list.
-    fn superseded(&self, source: &View, mirror: &View) -> BTreeSet<String> {
+    /// a copy brought and never came to list. Any other step stays, with what it needs.
+    fn superseded(&self, source: &View, mirror: &View) -> Result<BTreeSet<String>> {
         let listed = mirror.root.live_files();
         let live = source.root.live_files();
-        let is_left_over = |name: &str| {
-            mirror.root.is_copy
+        let newest = mirror.root.steps.iter().map(|entry| entry.info.time).max();
+        let is_later_step = |file: &StepFile| {
+            file.store_id == Some(source.root.store_id)
+                && !file.entry.info.pinned
+                && Some(file.entry.info.time) > newest
+        };
+        let mut doomed = BTreeSet::new();
+        let mut strays = Vec::new();
+        for name in &mirror.names {
+            if !names::is_data(name) || live.contains(&name[..]) {
+                continue;
+            }
+            let is_spared = mirror.root.spared.contains(name);
+            if !is_spared && (listed.contains(&name[..]) || mirror.root.dropped.contains(name)) {
+                doomed.insert(name.clone());
+                continue;
+            }
+            let step = match names::kind(name) {
+                Some(names::Kind::Step { .. }) => match self.to.step_file(name) {
+                    Err(error) if error.is_loss() => continue,
+                    opened => Some(opened?),
+                },
+                _ => None,
+            };
+            let may_be_left_over = mirror.root.is_copy
+                && !is_spared
                 && !source.names.contains(name)
-                && self.to.writer_lock(name) != WriterLock::Held
-                && !self
-                    .to
-                    .step_file(name)
-                    .is_ok_and(|file| file.is_of_another_run(source.root.store_id))
-        };
-        let unneeded = mirror.names.iter().filter(|name| {
-            names::is_data(name) && !live.contains(&name[..]) && !mirror.root.spared.contains(*name)
-        });
-        let was_ours = |name: &&String| {
-            listed.contains(&name[..]) || mirror.root.dropped.contains(*name) || is_left_over(name)
-        };
-        unneeded.filter(was_ours).cloned().collect()
+                && self.to.writer_lock(name) != WriterLock::Held;
+            let is_ours = self.brought.contains(name) || step.as_deref().is_none_or(is_later_step);
+            if may_be_left_over && is_ours {
+                doomed.insert(name.clone());
+            } else {
+                strays.extend(step);
+            }
+        }
+        for name in strays.iter().flat_map(|stray| stray.files()) {
+            doomed.remove(name);
+        }
+        Ok(doomed)
     }
 }
 

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
+use indexmap::IndexSet;
+
 use super::Series;
 use super::cast::{Scales, is_count};
 use super::rounding::Rounding;
 use super::series::Member;
-use crate::base::error::{Result, ensure, err};
+use crate::base::error::{Result, ensure, err, print_warnings};
 use crate::flow::{LazyBlob, Named, Origin, Reader, Scratch, Source, is_inexact};
 use crate::state::{State, Value};
 use crate::types::dtype::DType;
@@ -77,16 +79,32 @@ impl Series {
     /// Values are read when they are asked for, so [saving](crate::save) it takes little memory.
     ///
     /// Sums are in `f64`, and are rounded once. Integers, plain values, metadata and a scalar named
-    /// `step` are the newest's. Blobs that are tied in every checkpoint stay tied.
+    /// `step` are the newest's. Blobs that are tied in every checkpoint stay tied. The
+    /// checkpoints' [warnings](crate::Checkpoint::warnings) go to standard error.
     ///
     /// # Errors
     /// [`Mismatch`](crate::ErrorKind::Mismatch) names a blob that some lack, or have under another
     /// type or shape. Quantized blobs cannot be averaged: reading one that is not the same in all is
     /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn average(&self, averaging: &Averaging) -> Result<State> {
+        let (state, warnings) = self.average_with_warnings(averaging)?;
+        print_warnings(warnings);
+        Ok(state)
+    }
+
+    /// As [`average`](Self::average), but returns the warnings instead of printing them.
+    ///
+    /// # Errors
+    /// Those of [`average`](Self::average).
+    pub fn average_with_warnings(&self, averaging: &Averaging) -> Result<(State, Vec<String>)> {
         let recipe = Arc::new(averaging.recipe(self.members.len())?);
-        let open = |member| self.open_member(member).map(|opened| opened.state);
-        let states = self.members.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let mut states = Vec::new();
+        let mut warnings = IndexSet::new();
+        for member in &self.members {
+            let opened = self.open_member(member)?;
+            warnings.extend(opened.warnings);
+            states.push(opened.state);
+        }
         let newest = &states[states.len() - 1];
         let blobs = newest.blobs();
         let mut columns = vec![Vec::new(); blobs.len()];
@@ -127,7 +145,7 @@ impl Series {
             averaged.strides.clone_from(&blob.strides);
             averaged
         };
-        Ok(newest.with_blobs(blobs.iter().zip(columns).map(average)))
+        Ok((newest.with_blobs(blobs.iter().zip(columns).map(average)), Vec::from_iter(warnings)))
     }
 }
 

@@ -50,7 +50,7 @@ impl Member {
     pub fn name(&self) -> PathBuf {
         match self {
             Self::Step(store, step) => format!("{}@{}", store.path().display(), step.step).into(),
-            Self::File(path) => path.clone(),
+            Self::File(path) => backend::shown(path),
         }
     }
 
@@ -111,7 +111,8 @@ impl Series {
     }
 
     /// The size of all their blobs, uncompressed, as far as stores tell it.
-    pub fn listed_bytes(&self) -> u64 {
+    #[cfg(feature = "cli")]
+    pub(crate) fn listed_bytes(&self) -> u64 {
         let bytes =
             |member: &Member| if let Member::Step(_, step) = member { step.bytes } else { 0 };
         self.members.iter().map(bytes).fold(0, u64::saturating_add)

@@ -106,3 +106,21 @@ fn damage_in_the_source_is_never_listed_and_damage_in_a_new_file_is_mended() {
     store.copy_to(folder.join("b")).unwrap();
     assert_mirrors(&store, folder.join("b"));
 }
+
+#[test]
+fn a_step_that_was_put_back_into_the_mirror_stays_with_what_it_needs() {
+    let [run, mirror, backup] = [(); 3].map(|()| Folder::new());
+    let source = Store::open(run.path()).unwrap();
+    save(&source, 0..2);
+    source.copy_to(backup.path()).unwrap();
+    save(&source, 2..3);
+    source.remove(1).unwrap();
+    source.copy_to(mirror.path()).unwrap();
+    let name = backup.names().into_iter().find(|name| name.starts_with("step-0000000001")).unwrap();
+    fs::copy(backup.join(&name), mirror.join(&name)).unwrap();
+
+    let apart = StoreOptions::new().reuse(false).retention(Retention::new().last(1));
+    save(&apart.open(run.path()).unwrap(), 3..4);
+    assert_eq!(source.copy_to(mirror.path()).unwrap().steps, [3]);
+    assert_same(&parablob::open(mirror.join(&name)).unwrap(), &state(1));
+}

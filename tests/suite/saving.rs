@@ -137,8 +137,11 @@ fn a_killed_save_leaves_one_whole_file() {
         (kills, replaced) = (kills + 1, replaced || values[0] > 1);
         assert!(kills < 500, "no save ever finished");
     }
-    folder.save("a.pblob", &filled(1));
-    assert_eq!(folder.names(), ["a.pblob"]);
+    // Elsewhere a dead writer's file waits a day.
+    if cfg!(target_os = "linux") {
+        folder.save("a.pblob", &filled(1));
+        assert_eq!(folder.names(), ["a.pblob"]);
+    }
 }
 
 #[test]

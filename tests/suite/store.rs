@@ -278,7 +278,10 @@ fn writers_a_pruner_and_a_reader_survive_random_kills() {
         .save(1 << 40, &versioned(0))
         .unwrap();
     store.prune(&Retention::new().last(1)).unwrap();
-    assert!(place.size().is_none_or(|size| size < 1_300_000), "dead writers' files remain");
+    // Elsewhere they wait a day.
+    if cfg!(target_os = "linux") {
+        assert!(place.size().is_none_or(|size| size < 1_300_000), "dead writers' files remain");
+    }
 }
 
 #[test]

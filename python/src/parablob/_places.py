@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -15,6 +16,11 @@ PathLike = str | os.PathLike[str]
 Place = str | bytes | os.PathLike[Any] | IO[bytes] | io.IOBase
 
 _REWOUND_SLOWLY = ("gzip", "bz2", "lzma", "zipfile", "compression")
+
+
+def is_address(place: object) -> bool:
+    """One whose slashes a path object has folded counts too, so that it is refused as such."""
+    return re.match(r"[A-Za-z0-9]{2,}://|(s3|gs|az|hf|https?):[/\\]", str(place)) is not None
 
 
 def _is_path(place: object) -> bool:

@@ -98,6 +98,7 @@ def average(
         raise InvalidError("give weights or ema, not both")
     factors = None if weights is None else [float(weight) for weight in weights]
     averaged = _native.average(_sources(sources, last, key, limits), weights=factors, ema=ema)
+    warn_of(averaged.warnings)
     if output is None:
         return averaged.load(Decoder(framework, device))
     warn_of(averaged.export(output, compress=bool(compress)))

@@ -13,7 +13,7 @@ from ._errors import DamagedError, Error, InvalidError, MissingError, NotFoundEr
 from ._files import Difference, diff
 from ._filling.nest import Choices, Nest
 from ._filling.saved import Rename
-from ._places import PathLike
+from ._places import PathLike, is_address
 from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Health, health
 from ._settings import (
@@ -86,9 +86,8 @@ class Store:
         if not isinstance(path, str | bytes | os.PathLike):
             raise InvalidError(f"a store is a folder or an address, not {path!r}")
         self.path = os.fsdecode(path)
-        is_address = "://" in self.path or self.path.startswith(("s3:/", "gs:/", "az:/"))
         # A later change of folder must not move the store.
-        location = self.path if is_address or not self.path else os.path.abspath(self.path)
+        location = self.path if is_address(self.path) or not self.path else os.path.abspath(self.path)
         settings = StoreSettings(
             location=location,
             rules=rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite),
@@ -398,4 +397,4 @@ class Store:
 
 
 def can_hold_a_store(place: object) -> bool:
-    return "://" not in str(place) or str(place).startswith(("s3://", "gs://", "az://"))
+    return not is_address(place) or str(place).startswith(("s3:", "gs:", "az:"))

@@ -18,7 +18,7 @@ import torch
 from . import _training
 from ._errors import ExistsError, UnsupportedError
 from ._files import load, save
-from ._places import PathLike
+from ._places import PathLike, is_address
 from ._random import capture_rng, restore_rng
 from ._store import Store
 from ._types import register
@@ -59,7 +59,7 @@ class CheckpointIO(*_PLUGINS):  # type: ignore[misc]
         if isinstance(storage_options, _ToStore):
             storage_options.save(checkpoint)
             return
-        if "://" not in os.fspath(path):
+        if not is_address(path):
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         save(checkpoint, path, self._compress, format="pblob")
 

@@ -17,7 +17,7 @@ from .._errors import (
     TruncatedError,
     UnsupportedError,
 )
-from .._places import PathLike, open_file
+from .._places import PathLike, is_address, open_file
 from .._settings import Loss
 from .._store import Store
 from ._loading import other_source
@@ -99,18 +99,17 @@ def _lead(path: Store | PathLike, attempt: Attempt) -> Verdict:
 def _existing(path: PathLike) -> Store | Verdict:
     """The store, or else the verdict that the run is new. Nothing is created."""
     text = os.fspath(path)
-    is_address = ":/" in text
-    if text and not is_address and not os.path.lexists(text):
+    if text and not is_address(text) and not os.path.lexists(text):
         return Verdict()
     try:
         return Store(path, create=False)
     except FormatError as error:
         if type(error) is not FormatError:
             raise
-    other = _torch_checkpoint_at(text) if is_address else _checkpoint_in(Path(text))
+    other = _torch_checkpoint_at(text) if is_address(text) else _checkpoint_in(Path(text))
     if other:
         raise FormatError(f"{text} is not a store, and holds {other}; is this the right place?")
-    if not is_address and os.listdir(text):
+    if not is_address(text) and os.listdir(text):
         return Verdict(warnings=[f"{text} holds other files and no store, so nothing is loaded"])
     return Verdict()
 

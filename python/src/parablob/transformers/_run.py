@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -20,6 +21,9 @@ from ._model_files import ModelParts
 
 _FINISHED = "run_finished"
 """A metric of the last step of a run that came to its end."""
+
+_STEP_OF_A_STORE = re.compile(r"(.+)@(\d+|latest|best:.*)")
+"""A metric may hold an `@`, as `recall@5` does."""
 
 
 def _metrics(state: Any) -> dict[str, float]:
@@ -87,8 +91,8 @@ class Run:
         if resume is None or resume is False or self.stock_folder:
             return
         if isinstance(resume, str) and resume != "latest" and not resume.isdecimal():
-            place, at, name = resume.rpartition("@")
-            place, resume = (place, name) if at and not os.path.isdir(resume) else (resume, True)
+            named = not os.path.isdir(resume) and _STEP_OF_A_STORE.fullmatch(resume)
+            place, resume = (named[1], named[2]) if named else (resume, True)
             self._source = Store(place, create=False)
         step = _training.newest_whole(self._source) if resume is True else resume
         if step is None and self._source is self._store:

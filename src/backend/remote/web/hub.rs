@@ -13,7 +13,7 @@ use super::request::Resource;
 use super::{ReadOnly, Readable, extended, file};
 use crate::backend::remote::{is_yes, variables};
 use crate::backend::{self, Directory, Input};
-use crate::base::error::{Error, ErrorKind, Result, ensure, err};
+use crate::base::error::{Error, Result, ensure, err, print_unheard};
 
 const LONGEST_LISTING: usize = 256 << 20;
 
@@ -148,6 +148,15 @@ impl Repository {
         self.pin(commit.ok().map(|commit| commit.trim().to_owned()).as_ref());
     }
 
+    fn fall_back_on_cache(&self, cause: &Error) {
+        if self.commit.get().is_none() {
+            self.pin_from_cache();
+            if let Some(commit) = self.commit.get() {
+                print_unheard(format_args!("warning: {cause}; using the cached commit {commit}"));
+            }
+        }
+    }
+
     fn cached(&self, path: &Path) -> Option<Result<Input>> {
         let snapshot = self.snapshot().filter(|snapshot| snapshot.join(path).is_file())?;
         Some(backend::directory(&snapshot).and_then(|folder| folder.open(path)))
@@ -187,7 +196,7 @@ impl Repository {
 
 /// A server that refused is an answer. One that cannot be reached leaves the cache.
 fn is_unreachable(error: &Error) -> bool {
-    error.kind() == ErrorKind::Io && error.message().starts_with("cannot read")
+    error.io_error().is_some_and(|cause| cause.kind() == std::io::ErrorKind::HostUnreachable)
 }
 
 impl Readable for Folder {
@@ -215,7 +224,7 @@ impl Readable for Folder {
             repository.resource(&format!("{kind}/{}/resolve", repository.name), &path, shown);
         let remote = file::open(resource, |answer| repository.pin(answer.commit.as_ref()));
         match &remote {
-            Err(error) if is_unreachable(error) => repository.pin_from_cache(),
+            Err(error) if is_unreachable(error) => repository.fall_back_on_cache(error),
             Err(_) => return remote,
             Ok(_) => {}
         }
@@ -236,10 +245,15 @@ impl Readable for Folder {
                     .collect());
             }
             Some(Err(error)) if !is_unreachable(&error) => return Err(error),
-            Some(Err(error)) => error,
-            None => repository.not_cached().in_file(self.locate("".as_ref())),
+            Some(Err(error)) => {
+                repository.fall_back_on_cache(&error);
+                error
+            }
+            None => {
+                repository.pin_from_cache();
+                repository.not_cached().in_file(self.locate("".as_ref()))
+            }
         };
-        repository.pin_from_cache();
         let folder = repository.snapshot().map(|snapshot| snapshot.join(&self.prefix));
         folder
             .and_then(|folder| backend::directory(&folder).and_then(|folder| folder.list()).ok())

@@ -86,7 +86,7 @@ impl Readable for Site {
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Directory> {
-        let url = self.url(&Path::new(name).join("_"));
+        let url = self.url(&PathBuf::from(format!("{name}/_")));
         Arc::new(ReadOnly(Self { url, name: "_".into() }))
     }
 }

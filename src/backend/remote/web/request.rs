@@ -1,5 +1,6 @@
 //! One GET, with its redirects and its retries, as blocking calls.
 
+use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -136,7 +137,9 @@ impl Resource {
                     retries += 1;
                     continue;
                 }
-                Err(Failure::Passing(cause, _)) => err!(Io, "cannot read: {cause}"),
+                Err(Failure::Passing(cause, _)) => {
+                    Error::io("read", io::Error::new(io::ErrorKind::HostUnreachable, cause))
+                }
                 Err(Failure::Final(error)) => error,
             };
             return Err(error.in_file(&self.shown));
