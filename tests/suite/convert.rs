@@ -135,6 +135,8 @@ fn convert_writes_shards_that_open_through_their_index() {
     );
     folder.run("diff a.pblob model.safetensors.index.json", 0);
     folder.run("convert . model.safetensors --shard-size 1kB", 0);
+    folder.run("convert . model.safetensors --dtype bf16", 2);
+    folder.run("convert model.safetensors.index.json model.safetensors --dtype bf16", 2);
     folder.run("diff a.pblob .", 0);
     folder.run("convert a.pblob model.npz --shard-size 1kB", 2);
     folder.run("convert a.pblob . --to safetensors --shard-size 1kB", 2);

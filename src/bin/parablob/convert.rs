@@ -1,5 +1,5 @@
 use std::io::{self, BufWriter, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use parablob::{
     DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
@@ -124,6 +124,8 @@ impl Convert {
             return Err(usage("only safetensors files are written in shards".into()));
         }
         let source = self.reading.open(&self.src, &Progress::new())?;
+        let whole = source.blobs().len();
+        let replaces_source = self.shard_size.is_none() && is_index_of(source.path(), &self.dst);
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
         let state = match &self.key {
@@ -147,6 +149,12 @@ impl Convert {
             }
         }
         let (state, overflows) = self.changed(state)?;
+        if replaces_source && (self.dtype.is_some() || state.blobs().len() < whole) {
+            return Err(usage(format!(
+                "{}: this would remove the shards that it is made from; write it elsewhere",
+                self.dst.display()
+            )));
+        }
         let progress = Progress::new();
         let options = SaveOptions::new()
             .limits(crate::limits::chosen())
@@ -189,6 +197,11 @@ fn part_of(state: &State, key: &str) -> Result<State> {
     };
     part.metadata_mut().clone_from(state.metadata());
     Ok(part)
+}
+
+fn is_index_of(source: &Path, single: &Path) -> bool {
+    let real = |path: &Path| path.canonicalize().unwrap_or(path.into());
+    real(source) == real(&single.with_extension("safetensors.index.json"))
 }
 
 fn note_overflows(overflows: &Overflows) {
