@@ -6,9 +6,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::SaveOptions;
-use super::extension::{misnamed, other_format, print_warnings};
+use super::extension::{misnamed, other_format};
 use crate::backend::{self, Upload};
-use crate::base::error::{Error, Result, err};
+use crate::base::error::{Error, Result, err, print_warnings};
 use crate::format::Encoder;
 use crate::state::{Key, Value};
 
