@@ -87,7 +87,9 @@ class Store:
             raise InvalidError(f"a store is a folder or an address, not {path!r}")
         self.path = os.fsdecode(path)
         # A later change of folder must not move the store.
-        location = self.path if is_address(self.path) or not self.path else os.path.abspath(self.path)
+        location = (
+            self.path if is_address(self.path) or not self.path else os.path.abspath(self.path)
+        )
         settings = StoreSettings(
             location=location,
             rules=rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite),
