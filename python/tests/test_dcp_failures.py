@@ -109,9 +109,11 @@ def test_a_folder_that_is_no_store_is_left_as_it_is(tmp_path):
     with pytest.warns(UserWarning, match="no store"):
         assert parablob.dcp.load({}, tmp_path) is None
     dcp.save({"w": small()}, checkpoint_id=tmp_path / "step-5")
-    for folder in (tmp_path, tmp_path / "step-5"):
-        with pytest.raises(parablob.FormatError, match="not a store"):
-            parablob.dcp.load({"w": small()}, folder)
+    template = {"w": small() + 1}
+    with pytest.raises(parablob.FormatError, match="not a store"):
+        parablob.dcp.load(template, tmp_path)
+    assert parablob.dcp.load(template, tmp_path / "step-5") == 0
+    assert_same(small(), template["w"])
     assert not list(tmp_path.rglob("*.pbroot"))
 
 

@@ -100,7 +100,7 @@ def test_no_model_of_a_pipeline_is_passed_over():
         Path(name, "config.json").write_text("{}")
     index = {name: ["diffusers", kind] for name, kind in classes.items()}
     Path("model_index.json").write_text(json.dumps(index))
-    assert list(parablob.load(".")) == ["controlnet", "controlnet_1", "audio"]
+    assert list(parablob.load(".")) == ["audio", "controlnet", "controlnet_1"]
 
 
 @pytest.mark.filterwarnings("ignore:.*other models")

@@ -99,7 +99,7 @@ def test_other_types_are_listed_and_refused_on_a_cast():
     assert "quantized as IQ4_NL" in cli("convert", *arguments, status=2)
     write({kind: noise(kind) for kind in ("IQ4_NL", "Q4_0")})
     cli("convert", "model.gguf", "a.pblob", "--dtype", "f32", "--exclude", "IQ4_NL")
-    assert parablob.load("a.pblob")["Q4_0"].dtype == np.float32
+    assert parablob.load("a.pblob", framework="numpy")["Q4_0"].dtype == np.float32
 
 
 def test_a_split_model_opens_whole_from_any_file_or_its_folder():

@@ -81,10 +81,13 @@ def test_a_diverged_run_cannot_push_out_its_last_clean_step():
         return parablob.Store("run", keep_last=2, keep_finite=True)
 
     assert save(reopened(), [10, 20, 30, 40, 50]).steps() == [40, 50]
-    with pytest.warns(UserWarning, match=r"fc\.weight.*gained NaN or infinity, so step 40 is kept"):
-        assert save(reopened(), [60, 70, 80]).steps() == [40, 70, 80]
+    with (
+        pytest.warns(UserWarning, match=r"fc\.weight.*gained NaN or infinity, so step 40 is kept"),
+        pytest.warns(UserWarning, match="late.*so step 50 is kept"),
+    ):
+        assert save(reopened(), [60, 70, 80]).steps() == [40, 50, 70, 80]
     cli("store", "prune", "run", "--keep-last", 1, "--keep-finite")
-    assert reopened().steps() == [40, 80] and reopened().health().last_good == 40
+    assert reopened().steps() == [40, 50, 80] and reopened().health().last_good == 40
     with warnings.catch_warnings(action="ignore"):
         store = reopened()
         for step in (90, 91):

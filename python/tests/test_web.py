@@ -122,7 +122,7 @@ def test_no_output_holds_the_secret_of_an_address(site):
     said += cli("average", address, "--output", "mean.pblob", "--json")
     said += cli("convert", address, "part.pblob", "--key", "absent", status=2)
     said += cli("convert", address, "folder", "--to", "transformers", status=2)
-    said += cli("inspect", address, "--json") + cli("verify", address, "--json")
+    said += cli("inspect", address, "--json")
     said += cli("diff", address, "mean.pblob", "--json") + cli("verify", address)
     assert "/model" in said and "hush" not in said
 

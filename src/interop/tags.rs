@@ -14,6 +14,8 @@ pub const NAMESPACE: &str = "argparse.Namespace";
 pub const PATH: &str = "pathlib.Path";
 pub const NDARRAY: &str = "numpy.ndarray";
 pub const NUMPY_SCALAR: &str = "numpy.generic";
+/// Around an array of no axes, for a scalar whose type is not NumPy's own.
+pub const SCALAR_OF_ARRAY: &str = "numpy.scalar";
 pub const SIZE: &str = "torch.Size";
 pub const DTYPE: &str = "torch.dtype";
 pub const DEVICE: &str = "torch.device";

@@ -55,13 +55,13 @@ impl Converter<'_, '_, '_> {
             if is_in_memory { self.charge(size) } else { self.importer.expand(size) }?;
             self.arrays.insert(id, array);
         }
-        Ok(self.arrays[&id].clone().map(|blob| {
-            let tag = match (name, blob.dtype()) {
-                ("scalar", _) => tags::NUMPY_SCALAR,
-                (_, DType::BF16) => tags::ML_DTYPES,
-                _ => tags::NDARRAY,
-            };
-            Value::tagged(tag, blob)
+        Ok(self.arrays[&id].clone().map(|blob| match (name, blob.dtype()) {
+            ("scalar", DType::BF16) => {
+                Value::tagged(tags::SCALAR_OF_ARRAY, Value::tagged(tags::ML_DTYPES, blob))
+            }
+            ("scalar", _) => Value::tagged(tags::NUMPY_SCALAR, blob),
+            (_, DType::BF16) => Value::tagged(tags::ML_DTYPES, blob),
+            _ => Value::tagged(tags::NDARRAY, blob),
         }))
     }
 }
