@@ -81,7 +81,7 @@ fn a_scaled_delta_of_any_two_words_comes_back_under_any_pivot() {
         let dtype = [DType::BF16, DType::F16][round % 2];
         let len = 2 * random.random_range(1..2100);
         let [mut values, after] =
-            [(); 2].map(|()| (0..len).map(|_| random.random()).collect::<Vec<u8>>());
+            [(); 2].map(|()| (0..len).map(|_| random.random::<u8>()).collect::<Vec<_>>());
         let scale = scaled::Scale::new(dtype, random.random()).unwrap();
         let mut encoded = Vec::new();
         scaled::encode(&mut Workspace::default(), scale, &after, &values, &mut encoded).unwrap();

@@ -3,10 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
-use parablob::{Blob, Follower, NewStep, Retention, State, Store, StoreOptions, Value, bf16};
+use parablob::{Blob, Follower, NewStep, Retention, State, Store, StoreOptions, bf16};
 use rand::prelude::*;
 
-use crate::store_parts::save_parts;
 use crate::support::*;
 
 const COUNT: usize = 3 * MIB / 2;
@@ -131,6 +130,9 @@ fn a_damaged_step_is_not_given_and_leaves_no_trace_in_the_model() {
 #[cfg(target_os = "linux")]
 #[test]
 fn the_deltas_of_many_writers_are_followed() {
+    use crate::store_parts::save_parts;
+    use parablob::Value;
+
     alone(|| {
         let folder = Folder::new();
         let store = deltas().open(folder.path()).unwrap();

@@ -272,6 +272,7 @@ pub fn peak_memory() -> usize {
 }
 
 /// Runs `check` in a process of its own, where no other test reads or allocates.
+#[cfg(target_os = "linux")]
 pub fn alone(check: impl FnOnce()) {
     match child_argument() {
         Some(_) => check(),

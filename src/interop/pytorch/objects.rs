@@ -84,9 +84,12 @@ impl Pickle {
             (Object::Long(range, _), _) => return self.input.window(range.start, range.len()).ok(),
             (Object::Bytes(bytes) | Object::ByteArray(bytes), _) => bytes.clone(),
             (Object::Str(text), _) => text.clone().into_bytes(),
-            (_, Some(("_codecs.encode", &[text, _], _))) => {
-                self.text(text).ok()?.chars().map(|c| c.try_into().ok()).collect::<Option<_>>()?
-            }
+            (_, Some(("_codecs.encode", &[text, _], _))) => self
+                .text(text)
+                .ok()?
+                .chars()
+                .map(|c| u8::try_from(c).ok())
+                .collect::<Option<_>>()?,
             (_, Some(("builtins.bytes" | "__builtin__.bytes", [], _))) => Vec::new(),
             _ => return None,
         };
