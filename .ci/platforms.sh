@@ -25,8 +25,18 @@ check_windows() {
     oldest_rust
     lint_for x86_64-pc-windows-msvc
     export WINEPREFIX=$PWD/target/wine WINEDEBUG=-all CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
+    mkdir -p target/wine-libraries
+    x86_64-w64-mingw32-gcc -shared -o target/wine-libraries/bcryptprimitives.dll .ci/process_prng.c
+    export WINEPATH=$PWD/target/wine-libraries
     # No package has this target's standard library, so it is built from its source.
-    RUSTC_BOOTSTRAP=1 cargo test -Zbuild-std --target x86_64-pc-windows-gnu --target-dir target/cross --lib --test suite -- "${NOT_EMULATED[@]}"
+    export RUSTC_BOOTSTRAP=1
+    local rustlib=target/rust/lib/rustlib
+    mkdir -p $rustlib/x86_64-pc-windows-gnu/lib
+    for object in rsbegin rsend; do
+        rustc --target x86_64-pc-windows-gnu --emit=obj --out-dir $rustlib/x86_64-pc-windows-gnu/lib \
+            $rustlib/src/rust/library/rtstartup/$object.rs
+    done
+    cargo test -Zbuild-std --no-fail-fast --target x86_64-pc-windows-gnu --target-dir target/cross --lib --test suite -- "${NOT_EMULATED[@]}"
 }
 
 check_macos() {

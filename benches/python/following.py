@@ -12,19 +12,19 @@ import safetensors.torch
 import torch
 from convert import PROJECT, run
 from peers import Tensors
-from race import heading, note, sync
+from race import heading, note, remove, sync
 
-MODEL, UPDATES, LEARNING_RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 10, 1e-6
+MODEL, UPDATES, LEARNING_RATES = "HuggingFaceTB/SmolLM2-135M-Instruct", 10, (1e-6, 5e-6)
 
 
-def _fine_tuning() -> Iterator[Tensors]:
+def _fine_tuning(rate: float) -> Iterator[Tensors]:
     """AdamW in float32 on this project's manual. Gives the bfloat16 weights to serve."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     text = "".join(page.read_text() for page in sorted(PROJECT.glob("docs/*.md")))
     tokens = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(text).input_ids)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0)
     for step, batch in enumerate(tokens.split(256)):
         model(batch[None], labels=batch[None]).loss.backward()
         optimizer.step()
@@ -69,7 +69,13 @@ def _timed(work: Callable[[], object]) -> tuple[object, float]:
 
 
 def following(folder: Path) -> None:
-    steps = _fine_tuning()
+    for rate in LEARNING_RATES:
+        _follow(folder, rate)
+        remove(folder / "run")
+
+
+def _follow(folder: Path, rate: float) -> None:
+    steps = _fine_tuning(rate)
     old = next(steps)
     ways = ["parablob", "a safetensors file", "indices and values"]
     models = {way: {name: tensor.clone() for name, tensor in old.items()} for way in ways}
@@ -94,7 +100,7 @@ def following(folder: Path) -> None:
             path.unlink(missing_ok=True)
         old = new
     share = statistics.median(changes) / sum(tensor.numel() for tensor in old.values())
-    print(f"\n### Following a run, in which {share:.1%} of the weights change at each step\n")
+    print(f"\n### Following a run, at a rate of {rate}: {share:.2%} of the weights change\n")
     print(
         "| Sent as | MB | Bytes for a change | Send, synced, ms | Apply, ms |\n"
         "|---|--:|--:|--:|--:|"

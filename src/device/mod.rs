@@ -26,7 +26,7 @@ pub(crate) use kernel::Elements;
 use kernel::{Arguments, Kernel};
 #[cfg(feature = "cudnn")]
 pub(crate) use library::functions;
-#[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned")))]
+#[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned", target_os = "linux")))]
 pub(crate) use library::load_library;
 pub(crate) use stream::Event;
 pub use stream::Stream;
