@@ -1,4 +1,5 @@
 import json
+import re
 import warnings
 from html.parser import HTMLParser
 from pathlib import Path
@@ -150,6 +151,18 @@ def test_a_report_stands_alone_and_keeps_names_as_text():
         figures = [np.linalg.norm(weights[1]), 0.5 / 5] if source == "run" else [3.75, 0.75]
         assert all(f"{figure:#.4g}" in page.text for figure in figures)
     assert "end its name in .html" in cli("report", "run", "--output", "model.pblob", status=2)
+
+
+def test_a_report_counts_layers_in_order_whatever_the_file_does():
+    names = [f"net.{layer}.w" for layer in (1, 10, 2)]
+    for step in (1, 2):
+        parablob.save({name: np.full(1, len(name) * step, "f4") for name in names}, str(step))
+    parablob.report(["1", "2"], "run.html")
+    rows = re.findall(r"net\.(\d+)\.w", Page("run.html").text)
+    assert list(dict.fromkeys(rows)) == ["1", "2", "10"]
+    parablob.report("2", "file.html")
+    assert re.findall(r"(\d+)\.w", Page("file.html").text) == ["1", "2", "10"]
+    assert "net.10" in Page("file.html").text
 
 
 @pytest.mark.slow

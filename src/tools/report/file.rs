@@ -2,8 +2,8 @@
 
 use indexmap::IndexMap;
 
-use super::charts;
 use super::html::{Text, code, folded};
+use super::{charts, layers};
 use crate::base::error::Result;
 use crate::base::figures::{number, size};
 use crate::flow::LazyBlob;
@@ -19,7 +19,9 @@ type Leaf<'a> = (&'a str, &'a LazyBlob);
 
 pub(super) fn describe(visit: &Visit<'_>) -> Result<String> {
     let blobs = visit.state.blobs();
-    let leaves: Vec<_> = blobs.iter().map(|(name, blob)| (&name[..], *blob)).collect();
+    let names: Vec<_> = blobs.iter().map(|(name, _)| &name[..]).collect();
+    let order = layers::reading_order(&names);
+    let leaves: Vec<_> = order.into_iter().map(|at| (names[at], blobs[at].1)).collect();
     let plain =
         visit.state.plain_values().into_iter().map(|(name, value)| vec![code(&name), shown(value)]);
     let metadata =

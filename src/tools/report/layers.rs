@@ -1,6 +1,24 @@
 //! Sorting many blobs into few rows, by their names.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
+
+/// The names' positions, with layer 2 before layer 10, which files that sort their names have the
+/// other way round. Parts that are not numbers keep their order.
+pub(super) fn reading_order(names: &[&str]) -> Vec<usize> {
+    let mut seen = IndexSet::new();
+    let mut keys = Vec::new();
+    for (at, name) in names.iter().enumerate() {
+        let mut parent = None;
+        let key = name.split('.').map(|part| {
+            let (met, _) = seen.insert_full((parent, part));
+            parent = Some(met);
+            part.parse::<u64>().map_err(|_| met)
+        });
+        keys.push((Vec::from_iter(key), at));
+    }
+    keys.sort();
+    keys.into_iter().map(|(_, at)| at).collect()
+}
 
 /// Names the groups, and gives the positions of each one's names. There are at most `most`.
 ///

@@ -142,9 +142,11 @@ impl Run {
 
     fn layers(&self) -> Vec<Layer> {
         let names: Vec<_> = self.tracks.keys().map(String::as_str).collect();
+        let order = layers::reading_order(&names);
+        let names: Vec<_> = order.iter().map(|&at| names[at]).collect();
         let layer = |(name, members): (String, Vec<usize>)| {
             let at = |step: usize| {
-                joined(members.iter().filter_map(|&blob| self.tracks[blob].samples[step]))
+                joined(members.iter().filter_map(|&blob| self.tracks[order[blob]].samples[step]))
             };
             (name, (0..self.steps.len()).map(at).collect())
         };
@@ -215,8 +217,12 @@ impl Run {
     pub fn bytes_by_part(&self) -> String {
         const MOST_PARTS: usize = 12;
         let mut parts = IndexMap::<(&str, &str), u64>::new();
+        // A part that holds everything would be the only row.
+        let first = self.parts.first().and_then(|(name, ..)| name.split_inclusive('.').next());
+        let shared = first.filter(|top| self.parts.iter().all(|(name, ..)| name.starts_with(top)));
+        let shared = shared.map_or(0, str::len);
         for (name, dtype, bytes) in &self.parts {
-            let top = name.split_once('.').map_or(&name[..], |(top, _)| top);
+            let top = name[shared..].find('.').map_or(&name[..], |end| &name[..shared + end]);
             *parts.entry((top, dtype)).or_default() += *bytes as u64;
         }
         parts.sort_by(|_, a, _, b| b.cmp(a));
