@@ -2,6 +2,8 @@
 
 # These start this machine's compiler, or measure what an emulator changes.
 NOT_EMULATED=(--skip stand_in_driver --skip we_change_no_other_crate)
+# These run on a simulated disk, so they ask nothing of the system, and they take Wine a quarter of an hour.
+NOT_EMULATED+=(--skip store::tests::sweeps --skip store::tests::model)
 
 check_aarch64() {
     need_debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user

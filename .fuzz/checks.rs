@@ -51,7 +51,8 @@ fn read_and_save(state: &State) {
     let (Ok(loaded), mut saved) = (state.load(), Vec::new()) else { return };
     if SaveOptions::new().threads(1).export_to(&loaded, &mut saved, Pblob).is_ok() {
         let again = OpenOptions::new().threads(1).open_bytes(saved).unwrap().load().unwrap();
-        assert_eq!(format!("{loaded:?}"), format!("{again:?}"));
+        let listed = |state: &State| format!("{:?} {:?}", state.root(), state.metadata());
+        assert_eq!(listed(&loaded), listed(&again));
         for ((_, a), (_, b)) in loaded.blobs().into_iter().zip(again.blobs()) {
             assert!(
                 *a.read().unwrap().cpu_data().unwrap() == *b.read().unwrap().cpu_data().unwrap()
