@@ -27,7 +27,10 @@ fn convert_goes_there_and_back() {
     assert!(stdout.is_empty());
     assert_mentions(&stderr, &["left out: epoch"]);
     folder.run("convert b.safetensors c.bin --to pblob --compress", 0);
-    folder.run("convert c.bin c.bin --to pblob", 0);
+    folder.run(
+        "convert c.bin c.bin --to pblob",
+        if folder.can_replace_an_open_file() { 0 } else { 2 },
+    );
     assert_mentions(&folder.run("diff b.safetensors c.bin", 0).0, &["identical: 3 blobs"]);
     folder.run("diff a.pblob b.safetensors", 0);
     assert_same(

@@ -134,7 +134,9 @@ fn convert_writes_shards_that_open_through_their_index() {
         ["model-00003-of-00003.safetensors", "model.safetensors.index.json"]
     );
     folder.run("diff a.pblob model.safetensors.index.json", 0);
-    folder.run("convert . model.safetensors --shard-size 1kB", 0);
+    if folder.can_replace_an_open_file() {
+        folder.run("convert . model.safetensors --shard-size 1kB", 0);
+    }
     folder.run("diff a.pblob .", 0);
     folder.run("convert a.pblob model.npz --shard-size 1kB", 2);
     folder.run("convert a.pblob . --to safetensors --shard-size 1kB", 2);

@@ -171,7 +171,9 @@ fn mapped_blobs_are_the_files_pages_until_written() {
     let second = file.get::<Blob<f32>>("w").unwrap();
     assert_eq!(first.cpu_data().unwrap().as_ptr(), second.cpu_data().unwrap().as_ptr());
     first.mutable_cpu_data().unwrap()[0] = 9.0;
-    parablob::save(&state_of([("w", &first)]), &path).unwrap();
+    if folder.can_replace_an_open_file() {
+        parablob::save(&state_of([("w", &first)]), &path).unwrap();
+    }
     drop(file);
     assert!(second.to_vec().unwrap() == values && first.to_vec().unwrap()[1..] == values[1..]);
 }

@@ -79,6 +79,7 @@ fn a_module_uses_only_those_before_it() {
 
     for file in files_under(project.join("src")) {
         let name = file.strip_prefix(project.join("src")).unwrap().to_str().unwrap();
+        let name = name.replace('\\', "/");
         let module = name.split(['/', '.']).next().unwrap();
         if name.contains("test") || ["lib", "main"].contains(&module) {
             continue;

@@ -101,7 +101,11 @@ fn shards_are_found_through_their_index_and_only_beside_it() {
     assert_fails(index("3.safetensors"), ErrorKind::NotFound, &["3.safetensors", "\"b\""]);
     assert_fails(index("1.safetensors"), ErrorKind::Damaged, &["does not hold"]);
     for outside in ["../2.safetensors", folder.join("2.safetensors").to_str().unwrap()] {
-        assert_fails(index(outside), ErrorKind::Damaged, &["not a file in its folder"]);
+        assert_fails(
+            index(&outside.replace('\\', "/")),
+            ErrorKind::Damaged,
+            &["not a file in its folder"],
+        );
     }
     folder.write("lfs.safetensors", "version https://git-lfs.github.com/spec/v1\n");
     assert_fails(index("lfs.safetensors"), ErrorKind::Foreign, &["lfs.safetensors", "Git LFS"]);

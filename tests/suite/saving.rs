@@ -109,7 +109,7 @@ fn a_cancelled_or_misdirected_save_changes_nothing() {
     assert_fails(
         parablob::save(&filled(2), folder.join("absent/a.pblob")),
         ErrorKind::NotFound,
-        &["absent/a.pblob"],
+        &["absent", "a.pblob"],
     );
     assert_fails(parablob::save(&filled(2), folder.path()), ErrorKind::Io, &["directory"]);
     assert_same(&filled(1), &parablob::open(&path).unwrap());
@@ -151,6 +151,7 @@ fn the_next_save_removes_a_dead_writers_file_and_no_other() {
     let dead = fs::File::create(folder.join(".parablob-0123456789abcdef.tmp")).unwrap();
     dead.set_modified(std::time::SystemTime::now() - std::time::Duration::from_secs(25 * 3600))
         .unwrap();
+    drop(dead);
     folder.write(".parablob-1111111111111111.tmp", "being written");
     folder.write(".parablob-notes.tmp", "somebody's");
     let live = fs::File::create(folder.join(".parablob-fedcba9876543210.tmp")).unwrap();

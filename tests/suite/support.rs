@@ -1,6 +1,7 @@
 //! Inputs and checks that several tests share.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
@@ -41,6 +42,18 @@ impl Folder {
 
     pub fn names(&self) -> Vec<String> {
         names_in(self.path())
+    }
+
+    /// Windows 10 can on NTFS, and Wine 8 cannot. The caller leaves out what needs it.
+    pub fn can_replace_an_open_file(&self) -> bool {
+        let trial = Self(tempfile::tempdir_in(self.path()).unwrap());
+        let _open = fs::File::create(trial.join("old")).unwrap();
+        let can = fs::rename(trial.write("new", ""), trial.join("old")).is_ok();
+        if !can {
+            // The test harness does not hide what is written so.
+            writeln!(std::io::stderr(), "SKIPPED replacing an open file").unwrap();
+        }
+        can
     }
 
     /// The command line, split at spaces, to be run in this folder.

@@ -162,8 +162,8 @@ fn pending_saves_are_awaited_with_no_runtime() {
     assert_same(&store.open_step(1).unwrap(), &state);
     block_on(SaveOptions::new().save_async(&state, folder.join("a")).unwrap()).unwrap();
     assert_same(&parablob::open(folder.join("a")).unwrap(), &state);
-    let nowhere = SaveOptions::new().save_async(&state, folder.join("a/b")).unwrap();
-    assert_mentions(&block_on(nowhere).unwrap_err().to_string(), &["a/b"]);
+    let nowhere = SaveOptions::new().save_async(&state, folder.join("a/nowhere")).unwrap();
+    assert_mentions(&block_on(nowhere).unwrap_err().to_string(), &["nowhere"]);
 }
 
 #[test]
