@@ -12,7 +12,9 @@ check_aarch64() {
     export PARABLOB_TEST_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu -p 65536"
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$PARABLOB_TEST_RUNNER
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
-    cargo test --release --target aarch64-unknown-linux-gnu --target-dir target/cross --lib --test suite -- "${NOT_EMULATED[@]}"
+    # The wheel's build covers `remote`, which has no code of its own for any processor.
+    cargo test --release --no-fail-fast --no-default-features --features cli,cuda,serde \
+        --target aarch64-unknown-linux-gnu --target-dir target/cross --lib --test suite -- "${NOT_EMULATED[@]}"
 }
 
 # Lints a target for which there is no C compiler here. Nothing is linked, so none is needed.

@@ -111,7 +111,8 @@ fn a_cancelled_or_misdirected_save_changes_nothing() {
         ErrorKind::NotFound,
         &["absent", "a.pblob"],
     );
-    assert_fails(parablob::save(&filled(2), folder.path()), ErrorKind::Io, &["directory"]);
+    let cause = if cfg!(windows) { "denied" } else { "directory" };
+    assert_fails(parablob::save(&filled(2), folder.path()), ErrorKind::Io, &[cause]);
     assert_same(&filled(1), &parablob::open(&path).unwrap());
     assert_eq!(folder.names(), ["a.pblob"]);
 }
