@@ -106,6 +106,9 @@ def test_a_run_moves_over_from_the_stock_trainer_or_goes_back_to_a_step(tmp_path
     for folder, start in starts:
         assert_same(weights(trained(runs.trainer, Trainer, tmp_path / folder, start)), expected)
     assert parablob.Store(tmp_path / "c/checkpoints").steps() == [8, 10, 12]
+    parablob.Store(tmp_path / "ours/checkpoints").set_metrics(8, {"recall@5": 1.0})
+    trained(runs.trainer, Trainer, tmp_path / "e", f"{tmp_path}/ours/checkpoints@best:recall@5:max")
+    assert parablob.Store(tmp_path / "e/checkpoints").steps() == [10, 12]
 
 
 def test_a_damaged_newest_step_is_skipped_with_a_warning(tmp_path):

@@ -15,6 +15,9 @@ from ._settings import Limits
 PathLike = str | os.PathLike[str]
 Place = str | bytes | os.PathLike[Any] | IO[bytes] | io.IOBase
 
+STEP_OF_A_STORE = re.compile(r"(.+)@(\d+|latest|best:.*)")
+"""A metric may hold an `@`, as `recall@5` does."""
+
 _REWOUND_SLOWLY = ("gzip", "bz2", "lzma", "zipfile", "compression")
 
 

@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,7 @@ from .._errors import Error, FormatError, InvalidError, MismatchError, MissingEr
 from .._filling.saved import buffer_of, unread
 from .._filling.tensors import InFlight, TensorTarget
 from .._filling.transfer import Transfer
-from .._places import PathLike, open_file
+from .._places import STEP_OF_A_STORE, PathLike, open_file
 from .._store import Store, can_hold_a_store
 from .._types import RankValues
 from .._values.tensors import view_key
@@ -265,7 +264,7 @@ def other_source(path: Store | PathLike) -> _native.File | None:
         Store(path, create=False)
         return None
     text = os.fspath(path)
-    is_named = os.path.isfile(text) or re.search(r"@(latest|\d+|best:.*)$", text) is not None
+    is_named = os.path.isfile(text) or STEP_OF_A_STORE.fullmatch(text) is not None
     try:
         return open_file(path)
     except (NotFoundError, FormatError, InvalidError):

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import os
-import re
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,15 +14,13 @@ from transformers.trainer_callback import ExportableState
 from .. import _training
 from .._checkpoint import Checkpoint
 from .._errors import ExistsError, InvalidError
+from .._places import STEP_OF_A_STORE
 from .._store import Store
 from ._batches import Batches
 from ._model_files import ModelParts
 
 _FINISHED = "run_finished"
 """A metric of the last step of a run that came to its end."""
-
-_STEP_OF_A_STORE = re.compile(r"(.+)@(\d+|latest|best:.*)")
-"""A metric may hold an `@`, as `recall@5` does."""
 
 
 def _metrics(state: Any) -> dict[str, float]:
@@ -91,7 +88,7 @@ class Run:
         if resume is None or resume is False or self.stock_folder:
             return
         if isinstance(resume, str) and resume != "latest" and not resume.isdecimal():
-            named = not os.path.isdir(resume) and _STEP_OF_A_STORE.fullmatch(resume)
+            named = not os.path.isdir(resume) and STEP_OF_A_STORE.fullmatch(resume)
             place, resume = (named[1], named[2]) if named else (resume, True)
             self._source = Store(place, create=False)
         step = _training.newest_whole(self._source) if resume is True else resume
