@@ -8,8 +8,10 @@ NOT_EMULATED+=(--skip store::tests::sweeps --skip store::tests::model)
 check_aarch64() {
     need_debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     oldest_rust
-    # With the 64 KiB pages of a GH200.
-    export PARABLOB_TEST_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu -p 65536"
+    # With the 64 KiB pages of a GH200. Under those, qemu 7 gets mincore wrong, and std crashes as it prints a backtrace.
+    aarch64-linux-gnu-gcc -shared -fPIC -o target/mincore.so .ci/mincore.c
+    export RUST_BACKTRACE=0
+    export PARABLOB_TEST_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu -p 65536 -E LD_PRELOAD=$PWD/target/mincore.so"
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$PARABLOB_TEST_RUNNER
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
     # The wheel's build covers `remote`, which has no code of its own for any processor.
