@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -203,11 +204,20 @@ def dtype_of(buffer: Buffer) -> np.dtype[Any]:
     return _extended(BEYOND_NUMPY[buffer.dtype])
 
 
+def _adopted(buffer: Buffer) -> Array:
+    array = np.from_dlpack(buffer)
+    if array.flags.writeable:
+        return array
+    # Before 2.2.5, NumPy marks whatever comes through DLPack as read-only.
+    writable = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=writable, owner=array))
+
+
 def row_major(buffer: Buffer) -> Array:
     if buffer.dtype in PLAIN:
-        return np.from_dlpack(buffer)
+        return _adopted(buffer)
     dtype = dtype_of(buffer)
-    return np.from_dlpack(buffer.told_as(f"u{8 * dtype.itemsize}")).view(dtype)
+    return _adopted(buffer.told_as(f"u{8 * dtype.itemsize}")).view(dtype)
 
 
 class ArrayMaker:
