@@ -11,3 +11,6 @@ int mincore(void *start, size_t length, unsigned char *pages) {
     free(of_host);
     return result;
 }
+
+/* The programs that a test starts are the host's. */
+__attribute__((constructor)) static void keep_from_children(void) { unsetenv("LD_PRELOAD"); }

@@ -9,11 +9,9 @@ check_aarch64() {
     need_debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     oldest_rust
     # With the 64 KiB pages of a GH200. Under those, qemu 7 gets mincore wrong, and std crashes as it prints a backtrace.
-    local root=$PWD/target/aarch64-root
-    mkdir -p "$root/etc" && ln -sfn /usr/aarch64-linux-gnu/lib "$root/lib"
-    aarch64-linux-gnu-gcc -shared -fPIC -o "$root/mincore.so" .ci/mincore.c
-    echo "$root/mincore.so" >"$root/etc/ld.so.preload"
-    export RUST_BACKTRACE=0 PARABLOB_TEST_RUNNER="qemu-aarch64 -L $root -p 65536"
+    aarch64-linux-gnu-gcc -shared -fPIC -o target/mincore.so .ci/mincore.c
+    export RUST_BACKTRACE=0
+    export PARABLOB_TEST_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu -p 65536 -E LD_PRELOAD=$PWD/target/mincore.so"
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$PARABLOB_TEST_RUNNER
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
     # The wheel's build covers `remote`, which has no code of its own for any processor.
