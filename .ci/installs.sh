@@ -36,7 +36,8 @@ check_floors() {
     PYTHON=target/python-floor/bin/python environment floors --reinstall-package parablob target/dist/*x86_64.whl \
         -r python/requirements-floors.txt
     use_installed floors --torch
-    (cd python && ../target/floors/bin/python -m pytest tests/test_store.py tests/test_load_into.py)
+    export PARABLOB_CLI=$PWD/target/floors/bin/parablob
+    (cd python && ../target/floors/bin/python -m pytest -m "not slow" tests/test_{store,load_into,strides,follow,average}.py)
 }
 
 # The sdist, and the last commit by its URL. A debug build tests the packaging as well.

@@ -75,7 +75,11 @@ def everything():
     noise = torch.randint(256, (2, 32), dtype=torch.uint8)
     return {
         "model": torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).state_dict(),
-        "types": [noise.clone().view(getattr(torch, name)) for name in names.split()],
+        "types": [
+            noise.clone().view(getattr(torch, name))
+            for name in names.split()
+            if hasattr(torch, name)
+        ],
         "views": (
             matrix.T,
             matrix[1:, ::2],

@@ -9,11 +9,14 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from .._errors import UnsupportedError
 from .._native import Buffer, Memory
 from . import windows
-from .dtypes import OURS, PACKED
+from .dtypes import OURS, PACKED, THEIRS
 from .windows import Array, Read, Views
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 """For each width, a type that every device copies bit for bit, and that NumPy has."""
+
+_FLOAT8 = {getattr(torch, name, None) for name in OURS if name.startswith("float8")}
+"""These cross DLPack as bytes, since torch 2.9 and earlier refuse them there."""
 
 WITH_STREAMS = ("cuda", "xpu")
 """The devices that copy to and from pinned memory in the background. ROCm is among the first."""
@@ -47,8 +50,22 @@ def expect_memory(tensor: torch.Tensor) -> None:
         raise UnsupportedError("the tensor's storage has been freed")
 
 
+def _memory(tensor: torch.Tensor, strides: tuple[int, ...] | None = None) -> object:
+    if tensor.dtype in _FLOAT8:
+        return Memory(to_dlpack(tensor.view(torch.uint8)), strides, ours(tensor.dtype))
+    return Memory(to_dlpack(tensor), strides) if strides else to_dlpack(tensor)
+
+
 def capsule(tensor: torch.Tensor) -> object:
-    return to_dlpack(tensor.detach())
+    return _memory(tensor.detach())
+
+
+def _adopted(buffer: Buffer) -> torch.Tensor:
+    if not buffer.dtype.startswith("f8"):
+        return from_dlpack(buffer.__dlpack__())
+    if not hasattr(torch, name := THEIRS[buffer.dtype]):
+        raise UnsupportedError(f"this version of torch has no {name}")
+    return from_dlpack(buffer.told_as("u8").__dlpack__()).view(getattr(torch, name))
 
 
 class _Itself:
@@ -143,9 +160,8 @@ def blob(tensor: torch.Tensor, views: Views) -> object:
     detached = tensor.detach() if tensor.requires_grad else tensor
     if not is_plain(tensor):
         return views.once(view_key(tensor), tensor, lambda: _computed(detached, views))
-    values = to_dlpack(detached)
     # A channels-last tensor with such an axis is contiguous too.
-    return Memory(values, tensor.stride()) if 1 in tensor.shape else values
+    return _memory(detached, tensor.stride() if 1 in tensor.shape else None)
 
 
 def _moves_values(row_major: torch.Tensor, strides: Sequence[int]) -> bool:
@@ -166,7 +182,7 @@ def tensor_maker(device: Any) -> Callable[[Buffer], torch.Tensor]:
         return copies[key][1]
 
     def make(buffer: Buffer) -> torch.Tensor:
-        host = from_dlpack(buffer.__dlpack__())
+        host = _adopted(buffer)
         strides = buffer.strides
         if strides and _moves_values(host, strides):
             form = (host.shape, tuple(strides))
