@@ -51,7 +51,7 @@ impl Folder {
         let can = fs::rename(trial.write("new", ""), trial.join("old")).is_ok();
         if !can {
             // The test harness does not hide what is written so.
-            writeln!(std::io::stderr(), "SKIPPED replacing an open file").unwrap();
+            std::io::stderr().write_all(b"SKIPPED replacing an open file\n").unwrap();
         }
         can
     }
