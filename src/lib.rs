@@ -63,13 +63,15 @@ mod types;
 
 pub use half::{bf16, f16};
 
+pub use backend::is_address;
 pub use base::error::{Error, ErrorKind, Result, escape};
 pub use base::limits::Limits;
 pub use base::progress::Progress;
+pub use base::warning::{Warning, WarningKind};
 pub use blob::{AnyBlob, Blob, BlobProto};
 pub use checkpoint::{Checkpoint, Verification};
 pub use device::{Context, GpuInfo, Stream, gpus};
-pub use flow::{LazyBlob, Lender, lend};
+pub use flow::{LazyBlob, Lender, Overflows, lend};
 pub use interop::Format;
 pub use locate::{
     ExportReport, FileSink, OpenOptions, PendingFile, SaveOptions, Writer, load, open, open_mapped,
@@ -89,10 +91,8 @@ pub use state::serde::as_blob;
 pub use state::{FromValue, Int, Key, LoadReport, Map, State, Target, Value};
 pub use store::{
     CopyReport, Follower, Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed,
-    Retention, Saved, Step, Store, StoreOptions, StoreVerification,
+    Retention, Saved, Step, StepName, Store, StoreOptions, StoreVerification,
 };
-pub use tools::{
-    Averaging, Change, Difference, Gain, Health, Jump, Overflows, Series, Stats, diff,
-};
+pub use tools::{Averaging, Change, Difference, Gain, Health, Jump, Series, Stats, diff};
 pub use types::dtype::DType;
 pub use types::element::{Complex, Contents, Element, Float, Real, Untyped};

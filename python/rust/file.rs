@@ -50,7 +50,11 @@ pub fn save(
         SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
     interruptible(object.py(), || {
         let left_out = match (place, format) {
-            (Place::Path(path), None) => return options.save_with_warnings(&state, path),
+            (Place::Path(path), None) => {
+                return options
+                    .save_with_warnings(&state, path)
+                    .map(|found| crate::store::texts(&found));
+            }
             (Place::Path(path), Some(format)) => options.export(&state, path, format),
             (Place::Stream(file, _), _) => {
                 options.export_to(&state, Stream(file), format.unwrap_or(Format::Pblob))

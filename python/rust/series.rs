@@ -28,7 +28,7 @@ impl Sources {
     }
 }
 
-fn escaped(warnings: &[String]) -> Vec<String> {
+fn escaped(warnings: &[parablob::Warning]) -> Vec<String> {
     warnings.iter().map(|text| parablob::escape(text).to_string()).collect()
 }
 

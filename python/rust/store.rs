@@ -100,7 +100,7 @@ impl From<Step> for StepFields {
     }
 }
 
-pub fn texts(errors: &[parablob::Error]) -> Vec<String> {
+pub fn texts(errors: &[impl ToString]) -> Vec<String> {
     errors.iter().map(ToString::to_string).collect()
 }
 
@@ -342,7 +342,7 @@ impl Store {
     }
 
     fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<Vec<String>> {
-        self.reading(py, |store| store.export_with_warnings(step, path))
+        self.reading(py, |store| store.export_with_warnings(step, path)).map(|found| texts(&found))
     }
 }
 

@@ -209,19 +209,22 @@ pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
     if requested == 0 && is_remote(path) { 32 } else { requested }
 }
 
+/// Whether a path is the address of something on a server, such as `s3://bucket/run`.
+///
+/// Path libraries fold the two slashes. Such an address counts too, so that it is refused, and
+/// its checkpoints do not land on the local disk.
+pub fn is_address(path: &Path) -> bool {
+    let schemes = ["s3:", "gs:", "az:", "hf:", "http:", "https:"];
+    url(path).is_some() || schemes.iter().any(|scheme| path.starts_with(scheme))
+}
+
 pub(crate) fn directory(path: &Path) -> Result<Arc<dyn Directory>> {
     match url(path) {
-        // Path libraries fold the two slashes, and the checkpoints would land on the local disk.
-        None if ["s3:", "gs:", "az:", "hf:", "http:", "https:"]
-            .iter()
-            .any(|scheme| path.starts_with(scheme)) =>
-        {
-            Err(err!(
-                InvalidInput,
-                "an address needs both slashes, as in s3://; pass it as text, not as a path object"
-            )
-            .in_file(path))
-        }
+        None if is_address(path) => Err(err!(
+            InvalidInput,
+            "an address needs both slashes, as in s3://; pass it as text, not as a path object"
+        )
+        .in_file(path)),
         None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
         #[cfg(feature = "remote")]
         Some((scheme, rest)) => remote::directory(scheme, rest),

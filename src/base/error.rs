@@ -154,8 +154,8 @@ impl Error {
         if self.kind() == ErrorKind::Foreign { self.with_kind(ErrorKind::Damaged) } else { self }
     }
 
-    #[cfg(feature = "serde")]
-    pub(crate) fn message(&self) -> &str {
+    /// The cause in words, without the file, the blob or the system's error.
+    pub fn message(&self) -> &str {
         &self.0.message
     }
 
@@ -192,7 +192,8 @@ impl Error {
     }
 
     /// Names the file, unless a deeper call has: that one knew better.
-    pub(crate) fn in_file(mut self, file: impl AsRef<Path>) -> Self {
+    #[must_use]
+    pub fn in_file(mut self, file: impl AsRef<Path>) -> Self {
         self.0.file.get_or_insert_with(|| file.as_ref().to_owned());
         self
     }
@@ -281,10 +282,6 @@ impl From<std::convert::Infallible> for Error {
 pub(crate) fn print_unheard(message: impl fmt::Display) {
     // Not `eprintln`, which panics if standard error is closed.
     drop(io::Write::write_all(&mut io::stderr(), format!("parablob: {message}\n").as_bytes()));
-}
-
-pub(crate) fn print_warnings(warnings: Vec<String>) {
-    warnings.iter().for_each(|warning| print_unheard(format_args!("warning: {warning}")));
 }
 
 /// Adds to an I/O failure what was being done.

@@ -11,4 +11,5 @@ pub(crate) mod parallel;
 pub(crate) mod progress;
 pub(crate) mod simd;
 pub(crate) mod sync;
+pub(crate) mod warning;
 pub(crate) mod wire;

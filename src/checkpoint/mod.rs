@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 pub use verify::Verification;
 
+use crate::base::warning::Warning;
 use crate::flow::ReadSettings;
 use crate::format::PblobFile;
 use crate::interop::{Format, Imported};
@@ -69,7 +70,7 @@ impl Checkpoint {
         self.pblob.iter().try_for_each(|file| file.hold_needs())
     }
 
-    pub(crate) fn warn(&mut self, warning: String) {
+    pub(crate) fn warn(&mut self, warning: Warning) {
         self.imported.warnings.push(warning);
     }
 
@@ -89,7 +90,7 @@ impl Checkpoint {
     }
 
     /// What you should know that did not stop the opening, such as an unknown pickled class.
-    pub fn warnings(&self) -> &[String] {
+    pub fn warnings(&self) -> &[Warning] {
         &self.imported.warnings
     }
 

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{Averaging, Format, Progress, Result, SaveOptions, escape};
+use crate::{Averaging, Format, Progress, Result, SaveOptions};
 use serde_json::json;
 
 use super::bar::with_bar;
@@ -45,9 +45,7 @@ impl Average {
         let series = self.sources.open(&Progress::new())?;
         let (state, warnings) =
             series.average_with_warnings(&averaging.unwrap_or(Averaging::Mean))?;
-        warnings
-            .iter()
-            .for_each(|warning| text::note(format_args!("warning: {}", escape(warning))));
+        warnings.iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
         let progress = Progress::new();
         let options = SaveOptions::new()
             .limits(super::limits::chosen())

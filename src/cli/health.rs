@@ -39,10 +39,7 @@ fn examine(
     let progress = Progress::new();
     let series = sources.open(&progress)?;
     let health = with_bar(&progress, series.listed_bytes(), || work(&series))?;
-    health
-        .warnings
-        .iter()
-        .for_each(|warning| text::note(format_args!("warning: {}", escape(warning))));
+    health.warnings.iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
     Ok(health)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use crate::{Checkpoint, Format, OpenOptions, Progress, Result, Series, State, escape};
+use crate::{Checkpoint, Format, OpenOptions, Progress, Result, Series, State};
 
 use super::text;
 
@@ -27,11 +27,7 @@ impl Reading {
     pub fn open(&self, path: &Path, progress: &Progress) -> Result<Checkpoint> {
         let checkpoint = self.options(progress).open(path)?;
         for warning in checkpoint.warnings() {
-            text::note(format_args!(
-                "warning: {}: {}",
-                text::path(checkpoint.path()),
-                escape(warning)
-            ));
+            text::note(format_args!("warning: {}: {warning}", text::path(checkpoint.path())));
         }
         Ok(checkpoint)
     }

@@ -1,8 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use crate::{
-    Error, Goal, NewStep, Progress, PruneReport, Result, Retention, Step, StoreOptions, escape,
-};
+use crate::{Goal, NewStep, Progress, PruneReport, Result, Retention, Step, StoreOptions, escape};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -125,7 +123,7 @@ pub fn existing(path: &Path) -> Result<crate::Store> {
     StoreOptions::new().limits(super::limits::chosen()).create(false).open(path)
 }
 
-pub fn warn(warnings: &[Error]) {
+pub fn warn(warnings: &[impl std::fmt::Display]) {
     warnings.iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
 }
 

@@ -3,6 +3,7 @@
 //! Nothing here knows the tree of a state: it works on lists of named blobs.
 
 mod access;
+mod cast;
 mod chunk_cache;
 mod computed;
 mod fill;
@@ -21,6 +22,8 @@ mod strides;
 use std::collections::HashMap;
 
 pub(crate) use access::BlobReader;
+pub use cast::Overflows;
+pub(crate) use cast::{Rounding, Scales, split_name};
 pub(crate) use chunk_cache::{ChunkCache, ChunkKey, Wait};
 pub use computed::{Lender, lend};
 pub(crate) use fill::{fill_targets, read_all};

@@ -1,6 +1,7 @@
 //! What every reader of a foreign format is given, and what it gives back.
 
 use crate::base::listing::some_of;
+use crate::base::warning::{Warning, warning};
 use std::sync::Arc;
 
 use super::readers::Data;
@@ -44,7 +45,7 @@ impl Opening<'_> {
 pub(crate) struct Imported {
     pub state: State,
     /// Things that the user should know, which did not stop the reading.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
     pub has_checksums: bool,
 }
 
@@ -53,7 +54,7 @@ pub(super) struct Importer<'a> {
     pub input: &'a Input,
     pub limits: Limits,
     origin: Arc<Origin>,
-    pub warnings: indexmap::IndexSet<String>,
+    pub warnings: indexmap::IndexSet<Warning>,
     blobs: usize,
     name_bytes: usize,
     expanded: usize,
@@ -103,7 +104,12 @@ impl<'a> Importer<'a> {
         self.limits.check_expansion(self.expanded.saturating_sub(self.input.len()))
     }
 
-    pub fn warn(&mut self, warning: String) {
+    /// Tells of something that the file holds and the state will not.
+    pub fn warn(&mut self, text: String) {
+        self.add_warning(warning!(NotRead, "{text}"));
+    }
+
+    pub fn add_warning(&mut self, warning: Warning) {
         const MOST: usize = 100;
         if self.warnings.len() < MOST {
             self.warnings.insert(warning);
@@ -119,7 +125,7 @@ impl<'a> Importer<'a> {
 
     /// Takes over what a file inside or beside this one gave.
     pub fn adopt(&mut self, file: &str, imported: Imported) -> State {
-        imported.warnings.iter().for_each(|warning| self.warn(format!("{file}: {warning}")));
+        imported.warnings.iter().for_each(|warning| self.add_warning(warning.context(file)));
         imported.state
     }
 

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::SaveOptions;
 use super::extension::{misnamed, other_format};
-use crate::base::error::{Result, print_warnings};
+use crate::base::error::Result;
 use crate::base::listing::some_of;
+use crate::base::warning::{Warning, print_warnings, warning};
 use crate::interop::Format;
 use crate::store::Store;
 
@@ -28,7 +29,7 @@ impl Store {
     ///
     /// # Errors
     /// Those of [`export`](Self::export).
-    pub fn export_with_warnings(&self, step: u64, path: impl AsRef<Path>) -> Result<Vec<String>> {
+    pub fn export_with_warnings(&self, step: u64, path: impl AsRef<Path>) -> Result<Vec<Warning>> {
         let path = path.as_ref();
         let checkpoint = self.open_step(step)?;
         let mut warnings = checkpoint.warnings().to_vec();
@@ -47,7 +48,8 @@ impl Store {
         };
         let left_out = options.export(&checkpoint, path, format)?.left_out;
         if !left_out.is_empty() {
-            warnings.push(format!(
+            warnings.push(warning!(
+                LeftOut,
                 "{}: {format} cannot hold these, so they are left out: {}",
                 path.display(),
                 some_of(&left_out)

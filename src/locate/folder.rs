@@ -7,6 +7,7 @@ use super::{OpenOptions, weights};
 use crate::backend::{self, Directory};
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::listing::some_of;
+use crate::base::warning::warning;
 use crate::checkpoint::Checkpoint;
 use crate::interop::{Format, Imported, json};
 use crate::state::{COMPANION, Key, Map, State, Value};
@@ -31,7 +32,7 @@ pub(super) struct Folder<'a> {
 
 /// Puts a part into the whole, under a key.
 fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> Result<()> {
-    whole.warnings.extend(part.warnings.iter().map(|warning| format!("{key}: {warning}")));
+    whole.warnings.extend(part.warnings.iter().map(|warning| warning.context(key)));
     whole.has_checksums &= part.has_checksums;
     let value =
         tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
@@ -107,7 +108,8 @@ impl<'a> Folder<'a> {
         }
         others.retain(|name| !weights.path().ends_with(name));
         if !others.is_empty() {
-            weights.warn(format!(
+            weights.warn(warning!(
+                NotRead,
                 "these hold other models, which open by their own names: {}",
                 some_of(&others)
             ));
@@ -308,10 +310,13 @@ impl<'a> Folder<'a> {
         {
             match self.companion(name).and_then(|part| join(&mut whole, key, part, Some(COMPANION)))
             {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => whole
-                    .warnings
-                    .push(format!("{name} is not read, since the state has a \"{key}\" already")),
-                Err(error) => whole.warnings.push(format!("{name} is not read: {error}")),
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    whole.warnings.push(warning!(
+                        NotRead,
+                        "{name} is not read, since the state has a \"{key}\" already"
+                    ))
+                }
+                Err(error) => whole.warnings.push(warning!(NotRead, "{name} is not read: {error}")),
                 Ok(()) => {}
             }
         }

@@ -7,7 +7,6 @@ mod folder;
 mod open;
 mod save;
 mod shards;
-mod step_name;
 mod weights;
 mod writer;
 

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::Folder;
-use super::step_name::StepName;
 use crate::backend::{self, Directory, Input};
 use crate::base::error::{ErrorKind, Result};
 use crate::base::limits::Limits;
@@ -16,7 +15,7 @@ use crate::flow::ReadSettings;
 use crate::format::PblobFile;
 use crate::interop::{self, Format, Opening};
 use crate::state::State;
-use crate::store::StoreOptions;
+use crate::store::{StepName, StoreOptions};
 
 /// Opens a checkpoint, whose format is told from its contents. Only its index is read.
 ///

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use super::extension::{misnamed, other_format};
 use super::shards;
 use crate::backend;
-use crate::base::error::{ErrorKind, IoContext, Result, ensure, print_warnings};
+use crate::base::error::{ErrorKind, IoContext, Result, ensure};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
+use crate::base::warning::{Warning, print_warnings};
 use crate::flow::ReadSettings;
 use crate::format::{Encoder, WriteBlock, WriteSettings, size_hint};
 use crate::interop::{self, Flat, Format, Opening};
@@ -116,7 +117,11 @@ impl SaveOptions {
     /// # Errors
     /// Those of [writing](crate::ErrorKind#writing), and of [reading](crate::ErrorKind#reading)
     /// the blobs.
-    pub fn save_with_warnings(&self, state: &State, path: impl AsRef<Path>) -> Result<Vec<String>> {
+    pub fn save_with_warnings(
+        &self,
+        state: &State,
+        path: impl AsRef<Path>,
+    ) -> Result<Vec<Warning>> {
         let path = path.as_ref();
         let Some(format) = other_format(path) else {
             return self.export(state, path, Format::Pblob).map(|_| Vec::new());

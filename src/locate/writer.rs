@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use super::SaveOptions;
 use super::extension::{misnamed, other_format};
 use crate::backend::{self, Upload};
-use crate::base::error::{Error, Result, err, print_warnings};
+use crate::base::error::{Error, Result, err};
+use crate::base::warning::print_warnings;
 use crate::format::Encoder;
 use crate::state::{Key, Value};
 
@@ -72,7 +73,7 @@ impl Writer {
                 .map_err(|error| error.in_file(path))?;
         let warning =
             other_format(path).map(|format| misnamed(path, format, "a Writer writes no other"));
-        print_warnings(warning.into_iter().collect());
+        print_warnings(warning);
         let encoder = writer
             .encoder
             .map(|encoder| encoder.handing_over(|sink, block| sink.0.write_block(block)));

@@ -14,6 +14,7 @@ use crate::base::error::{Error, IoContext, Result, err, print_unheard};
 use crate::base::outcome::Outcome;
 use crate::base::parallel;
 use crate::base::sync::{OnDrop, lock, wait_while};
+use crate::base::warning::Warning;
 use crate::flow;
 use crate::format::check_limits;
 use crate::memory::BufferPool;
@@ -53,8 +54,8 @@ impl Queue {
         }
     }
 
-    fn print(&mut self, warnings: &[Error]) {
-        let texts: Vec<_> = warnings.iter().map(Error::to_string).collect();
+    fn print(&mut self, warnings: &[Warning]) {
+        let texts: Vec<_> = warnings.iter().map(Warning::to_string).collect();
         for text in texts.iter().filter(|text| !self.printed.contains(text)) {
             print_unheard(format_args!("warning: {text}"));
         }

@@ -16,6 +16,7 @@ use super::{Retention, names};
 use crate::backend::WriterLock;
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
+use crate::base::warning::{Warning, warning};
 use crate::format::check_footer;
 
 /// Older roots are there to fall back on if the newest is damaged.
@@ -37,7 +38,7 @@ pub(super) struct Change<'a> {
     /// The steps taken out of the list.
     pub taken: Vec<Entry>,
     /// The damage that was found on the way.
-    pub warnings: Vec<Error>,
+    pub warnings: Vec<Warning>,
     /// Until `condemn` has run, nothing at all is deleted.
     may_delete: bool,
     /// Files that an earlier root abandoned. They stay condemned, and are not deleted this time.
@@ -95,7 +96,7 @@ impl<'a> Change<'a> {
             let stays =
                 |entry: &Entry| verdict.keeps(entry) || finite.contains_key(&entry.number());
             let (kept, taken): (Vec<_>, Vec<_>) = self.next.steps.iter().cloned().partition(stays);
-            self.warnings.extend(finite.into_values());
+            self.warnings.extend(finite.values().map(|reason| warning!(NotPruned, "{reason}")));
             self.next.steps = kept;
             self.taken.extend(taken);
         }
@@ -121,8 +122,8 @@ impl<'a> Change<'a> {
                 };
                 if let Some(fault) = faults.into_iter().next() {
                     self.next.steps[at].is_damaged = true;
-                    self.warnings
-                        .push(fault.context(format!("step {step} does not count as a good one")));
+                    let fault = fault.context(format!("step {step} does not count as a good one"));
+                    self.warnings.push(warning!(Damage, "{fault}"));
                 }
             }
         }

@@ -8,6 +8,7 @@ use super::{NewStep, Saved};
 use crate::backend::Upload;
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::sync::lock;
+use crate::base::warning::{Warning, warning};
 
 /// A step that is written, and not yet listed.
 pub(super) struct Draft {
@@ -86,7 +87,8 @@ impl Engine {
                 Ok(Published::Yes) => {
                     change.sweep_temporaries();
                     let failure = change.collect(change.next.number).err();
-                    saved.warnings.extend(failure.map(|error| error.context("old files remain")));
+                    let failure = failure.map(|error| error.context("old files remain"));
+                    saved.warnings.extend(failure.map(|error| warning!(NotPruned, "{error}")));
                     return Ok(Commit::Done(saved));
                 }
                 Err(error) => {
@@ -136,7 +138,8 @@ impl Engine {
         let mut change = prune().unwrap_or_else(|error| {
             let is_only_a_rule = error.kind() == ErrorKind::Missing;
             if warnings.is_empty() {
-                warnings.push(error.context("nothing was pruned").in_file(&self.log.path));
+                let error = error.context("nothing was pruned").in_file(&self.log.path);
+                warnings.push(warning!(NotPruned, "{error}"));
             }
             let mut change = with_step();
             if is_only_a_rule && change.condemn(&Default::default(), Some(&entry)).is_err() {
@@ -156,11 +159,11 @@ impl Engine {
         (change, Saved { step: entry.info, pruned, warnings })
     }
 
-    pub fn left_behind(&self, saved: u64, higher: u64) -> Error {
-        let error = err!(
-            InvalidInput,
+    pub fn left_behind(&self, saved: u64, higher: u64) -> Warning {
+        let warning = warning!(
+            Branch,
             "step {saved} was saved after step {higher}, and a resume takes the higher; if the run has gone back, rewind the store to step {saved}"
         );
-        error.in_file(&self.log.path)
+        warning.context(self.log.path.display())
     }
 }

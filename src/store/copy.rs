@@ -143,7 +143,7 @@ impl Mirroring<'_> {
             log.publish(&Root { store_id, lineage: vec![0], is_copy: true, ..Root::default() })?;
         }
         let view = log.view()?;
-        if let Some(doubt) = view.warnings().into_iter().next().or(self.to.other_run(&view)?) {
+        if let Some(doubt) = view.passed_over().into_iter().next().or(self.to.other_run(&view)?) {
             return Err(doubt.context("nothing was copied"));
         }
         let root = &view.root;

@@ -9,6 +9,7 @@ use super::root::Root;
 use super::{names, root_file};
 use crate::backend::Directory;
 use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::warning::{Warning, warning};
 use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
 use crate::format::PblobFile;
@@ -230,8 +231,12 @@ impl View {
         })
     }
 
+    pub fn warnings(&self) -> Vec<Warning> {
+        self.passed_over().iter().map(|error| warning!(Damage, "{error}")).collect()
+    }
+
     /// The damaged roots that were passed over.
-    pub fn warnings(&self) -> Vec<Error> {
+    pub fn passed_over(&self) -> Vec<Error> {
         self.damaged
             .iter()
             .map(|(_, error)| error.clone().context("an older root is used instead"))

@@ -21,6 +21,7 @@ mod root;
 mod root_file;
 mod save;
 mod step;
+mod step_name;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -40,6 +41,7 @@ pub use repair::{Repair, RepairReport};
 pub use resume::Resumed;
 pub use retention::{Goal, Retention};
 pub use step::{NewStep, Saved, Step};
+pub use step_name::StepName;
 
 use crate::backend;
 use crate::base::error::Result;

@@ -7,6 +7,7 @@ use super::retention::best_of;
 use super::survey::suggests_partial_copy;
 use super::{Goal, Step, Store, names};
 use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::warning::{Warning, warning};
 use crate::checkpoint::Checkpoint;
 
 /// What [`Store::verify`] found.
@@ -20,7 +21,7 @@ pub struct StoreVerification {
     /// An error for each damaged root, and one if the roots are of two runs.
     pub roots: Vec<Error>,
     /// A note on each step that no root lists. These are not read, and are no damage.
-    pub strays: Vec<Error>,
+    pub strays: Vec<Warning>,
 }
 
 impl StoreVerification {
@@ -37,10 +38,10 @@ impl StoreVerification {
 }
 
 impl Engine {
-    fn mention_strays(&self, view: &View) -> Vec<Error> {
+    fn mention_strays(&self, view: &View) -> Vec<Warning> {
         match self.unlisted(view, None) {
             Ok(unlisted) => unlisted.strays.iter().map(|stray| self.mention(stray, view)).collect(),
-            Err(error) => vec![error],
+            Err(error) => vec![warning!(Unlisted, "{error}")],
         }
     }
 
@@ -88,7 +89,7 @@ impl Store {
 
     /// Why [`steps`](Self::steps) may not be the whole truth: a damaged root that is passed over,
     /// a listed file that is missing, the roots of another run, or steps that no root lists.
-    pub fn warnings(&self) -> Result<Vec<Error>> {
+    pub fn warnings(&self) -> Result<Vec<Warning>> {
         let engine = &self.engine;
         for _ in 0..MOST_TRIES {
             let view = engine.log.view()?;
@@ -96,6 +97,7 @@ impl Store {
                 return Ok(view.warnings());
             }
             let doubts = engine.missing_file(&view)?.into_iter().chain(engine.other_run(&view)?);
+            let doubts = doubts.map(|doubt| warning!(Unlisted, "{doubt}"));
             let warnings: Vec<_> = doubts.chain(engine.mention_strays(&view)).collect();
             if warnings.is_empty() || !engine.log.has_moved_on(&view)? {
                 return Ok(warnings);
@@ -121,7 +123,7 @@ impl Store {
             let mut warnings = view.warnings();
             let step = match (step, engine.other_run(&view)?) {
                 (Some(step), other_run) => {
-                    warnings.extend(other_run);
+                    warnings.extend(other_run.map(|doubt| warning!(Unlisted, "{doubt}")));
                     step
                 }
                 (None, Some(other_run)) => return Err(other_run),
@@ -146,7 +148,7 @@ impl Store {
                 }
                 other => other?,
             };
-            warnings.iter().for_each(|warning| checkpoint.warn(warning.to_string()));
+            warnings.into_iter().for_each(|warning| checkpoint.warn(warning));
             return Ok(checkpoint);
         }
         Err(log.contended())

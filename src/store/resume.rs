@@ -6,6 +6,7 @@ use super::log::{MOST_TRIES, REPAIR, View};
 use super::survey::suggests_partial_copy;
 use super::{Step, Store, names};
 use crate::base::error::{Error, Result, err};
+use crate::base::warning::{Warning, warning};
 use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
 
@@ -21,7 +22,7 @@ pub struct Resumed<T = Checkpoint> {
     pub skipped: Vec<Error>,
     /// Why this may not be the step that you want: the newest root does not list it, no root lists
     /// a higher one, or a lower one was saved after it.
-    pub warnings: Vec<Error>,
+    pub warnings: Vec<Warning>,
 }
 
 /// # Resuming
@@ -82,7 +83,7 @@ impl Engine {
             let view = log.view()?;
             self.other_run(&view)?.map_or(Ok(()), Err)?;
             let reading = Engine::remembering(reading.clone());
-            let mut skipped = view.warnings();
+            let mut skipped = view.passed_over();
             let mut candidates = view.root.steps.clone();
             let mut has_fallbacks = candidates.is_empty();
             if has_fallbacks {
@@ -134,16 +135,16 @@ impl Engine {
             && now.step(entry.number()).is_none_or(|now| now.file != entry.file))
     }
 
-    pub fn fell_back(&self, entry: &Entry) -> Error {
-        let error = err!(
-            Missing,
+    pub fn fell_back(&self, entry: &Entry) -> Warning {
+        let warning = warning!(
+            Unlisted,
             "step {} is whole and is used, though the newest root does not list it; finish copying the store, or {REPAIR}",
             entry.number()
         );
-        error.in_file(&self.log.path)
+        warning.context(self.log.path.display())
     }
 
-    fn caveats(&self, view: &View, chosen: &Entry) -> Vec<Error> {
+    fn caveats(&self, view: &View, chosen: &Entry) -> Vec<Warning> {
         if view.root.step(chosen.number()).is_none_or(|listed| listed.file != chosen.file) {
             return vec![self.fell_back(chosen)];
         }
@@ -159,7 +160,7 @@ impl Engine {
                 .take(3)
                 .map(|stray| self.mention(stray, view))
                 .collect(),
-            Err(error) => vec![error],
+            Err(error) => vec![warning!(Unlisted, "{error}")],
         };
         // Another writer may have committed them since.
         if !warnings.is_empty() && self.log.has_moved_on(view).unwrap_or(false) {

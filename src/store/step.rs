@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use super::entry::Entry;
-use crate::base::error::Error;
 use crate::base::progress::Progress;
+use crate::base::warning::Warning;
 
 /// A step to be saved: its number, and what goes with it. A bare `u64` converts into one.
 ///
@@ -105,5 +105,5 @@ pub struct Saved {
     pub pruned: Vec<u64>,
     /// What you should know that did not harm the step: a damaged root, pruning that was refused,
     /// or a higher step that a resume would prefer.
-    pub warnings: Vec<Error>,
+    pub warnings: Vec<Warning>,
 }

@@ -13,6 +13,7 @@ use super::names::{self, Kind};
 use crate::backend::WriterLock;
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::sync::lock;
+use crate::base::warning::{Warning, warning};
 use crate::flow::{distinct, total_bytes};
 
 /// A step's file that opens, as it describes itself.
@@ -172,15 +173,18 @@ impl Engine {
         self.missing_file(view)?.map_or_else(|| self.other_run(view), |error| Ok(Some(error)))
     }
 
-    pub fn mention(&self, stray: &StepFile, view: &View) -> Error {
+    pub fn mention(&self, stray: &StepFile, view: &View) -> Warning {
         let step = stray.entry.number();
-        let error = match stray.is_of_another_run(view.root.store_id) {
+        let warning = match stray.is_of_another_run(view.root.store_id) {
             true => {
-                err!(Foreign, "this step {step} is of another run, and is left alone; {REPAIR}")
+                warning!(
+                    Unlisted,
+                    "this step {step} is of another run, and is left alone; {REPAIR}"
+                )
             }
-            false => err!(Missing, "no root lists this step {step}; to adopt it, {REPAIR}"),
+            false => warning!(Unlisted, "no root lists this step {step}; to adopt it, {REPAIR}"),
         };
-        error.in_file(self.log.directory.locate(stray.entry.file.as_ref()))
+        warning.context(self.log.directory.locate(stray.entry.file.as_ref()).display())
     }
 
     /// Every step's file that opens and is not listed as a step, even if it was dropped. One that

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::Series;
-use super::cast::{Scales, is_count};
-use super::rounding::Rounding;
+use super::cast::is_count;
 use super::series::Member;
-use crate::base::error::{Result, ensure, err, print_warnings};
-use crate::flow::{LazyBlob, Named, Origin, Reader, Scratch, Source, is_inexact};
+use crate::base::error::{Result, ensure, err};
+use crate::base::warning::{Warning, print_warnings};
+use crate::flow::{LazyBlob, Named, Origin, Reader, Rounding, Scales, Scratch, Source, is_inexact};
 use crate::state::{State, Value};
 use crate::types::dtype::DType;
 use crate::types::numbers::{BLOCK_BYTES, widen};
@@ -96,7 +96,7 @@ impl Series {
     ///
     /// # Errors
     /// Those of [`average`](Self::average).
-    pub fn average_with_warnings(&self, averaging: &Averaging) -> Result<(State, Vec<String>)> {
+    pub fn average_with_warnings(&self, averaging: &Averaging) -> Result<(State, Vec<Warning>)> {
         let recipe = Arc::new(averaging.recipe(self.members.len())?);
         let mut states = Vec::new();
         let mut warnings = IndexSet::new();

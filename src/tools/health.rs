@@ -6,6 +6,7 @@ use super::Series;
 use super::cast::is_count;
 use super::series::{Member, Opened};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::warning::Warning;
 use crate::flow::{Gauge, LazyBlob, Measure, Named, NonFinite, distinct};
 use crate::state::State;
 
@@ -32,7 +33,7 @@ pub struct Health {
     /// Why each other step could not be read.
     pub damage: Vec<Error>,
     /// What opening the checkpoints warned of.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 /// A blob with values that are not finite.

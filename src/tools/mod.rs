@@ -4,15 +4,12 @@ mod average;
 mod cast;
 mod diff;
 mod health;
-mod losses;
 mod report;
-mod rounding;
 mod series;
 mod stats;
 
 pub use average::Averaging;
 pub use diff::{Change, Difference, diff};
 pub use health::{Gain, Health, Jump};
-pub use losses::Overflows;
 pub use series::Series;
 pub use stats::Stats;

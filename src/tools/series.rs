@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::backend;
 use crate::base::error::{Result, ensure};
+use crate::base::warning::Warning;
 use crate::locate::OpenOptions;
 use crate::state::State;
 use crate::store::{Step, Store, StoreOptions};
@@ -42,7 +43,7 @@ pub(super) enum Member {
 pub(super) struct Opened {
     pub state: State,
     pub step: Option<u64>,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 impl Member {

@@ -420,7 +420,8 @@ fn onnx_functions_training_graphs_and_lone_tensors_are_read() {
     let file = opened(&model.concat()).unwrap();
     let names: Vec<_> = file.blobs().into_iter().map(|(name, _)| name).collect();
     assert_eq!(names, ["w", "training_info.0.algorithm.w", "functions.F.k"]);
-    assert_eq!(file.warnings(), ["tensors in the attribute \"value\" of F are not read"]);
+    assert_eq!(file.warnings().concat(), "tensors in the attribute \"value\" of F are not read");
+    assert_eq!(file.warnings()[0].kind(), parablob::WarningKind::NotRead);
     assert_eq!(values::<f32>(&onnx_tensor("x"), "x").unwrap(), SIX[..3]);
     assert_eq!(values::<f32>(&onnx_tensor(""), "blob").unwrap(), SIX[..3]);
 }

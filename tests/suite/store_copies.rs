@@ -27,7 +27,7 @@ fn delete_last(folder: &Folder, prefix: &str) {
         .unwrap();
 }
 
-fn texts(errors: &[parablob::Error]) -> String {
+fn texts(errors: &[impl std::fmt::Display]) -> String {
     errors.iter().map(|error| format!("{error}\n")).collect()
 }
 

@@ -24,6 +24,7 @@ use super::import::Importer;
 use super::{Imported, Opening};
 use crate::backend::Input;
 use crate::base::error::{Result, err};
+use crate::base::warning::warning;
 use crate::format::check_limits;
 use crate::interop::handler::{Handler, KnownBy};
 use crate::state::State;
@@ -91,7 +92,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     if opening.input.path().extension().is_some_and(|extension| extension == "distcp") {
         let warning =
             "this is one part of a distributed checkpoint; open its folder to read the others";
-        imported.warnings.insert(0, warning.into());
+        imported.warnings.insert(0, warning!(NotRead, "{warning}"));
     }
     Ok(imported)
 }

@@ -94,7 +94,6 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let limits = importer.limits;
     let archive = Archive::open(&mut importer, opening.settings.verify, "data.pkl")?;
-    let warnings = importer.warnings.clone();
     let mut tree = |contents: Contents| {
         let root = contents.pickle.root;
         contents.state(root, &mut importer, Modules::AsPickled).map(Value::from)
@@ -104,7 +103,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     // Each class of the archive's own was warned of as unknown.
     importer
         .warnings
-        .retain(|warning| warnings.contains(warning) || !warning.starts_with("__torch__."));
+        .retain(|warning| !warning.subject().is_some_and(|class| class.starts_with("__torch__.")));
 
     let mut gathered = Gathered::default();
     gathered.add(&declared_weights(&archive, &limits)?, "", &module)?;

@@ -39,7 +39,7 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
             let input = opening.open_sibling(file).map_err(|error| error.in_blob(name))?;
             let Imported { state: mut shard, warnings: of_shard, .. } =
                 read_shard(&opening.of(&input)).map_err(|error| input.locate(error))?;
-            warnings.extend(of_shard.iter().map(|warning| format!("{file}: {warning}")));
+            warnings.extend(of_shard.iter().map(|warning| warning.context(file)));
             state.metadata_mut().append(shard.metadata_mut());
             let mut tensors = Map::new();
             shard

@@ -10,6 +10,7 @@ use super::keys::{equal_key, stand_in_key};
 use super::pickle::{Call, Id, Object, Pickle};
 use super::tensors::{self, Tensors};
 use crate::base::error::{Result, err};
+use crate::base::warning::warning;
 use crate::flow::LazyBlob;
 use crate::interop::import::Importer;
 use crate::interop::tags;
@@ -370,9 +371,11 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
 
     /// The one thing that the object was given, or a map of the several.
     fn unknown(&mut self, callee: &str, arguments: &[Id], call: &Call) -> Result<Value> {
-        self.importer.warn(format!(
+        let unknown = warning!(
+            UnknownClass,
             "{callee} is not known, and was not run; what it was given is kept as a tagged value"
-        ));
+        );
+        self.importer.add_warning(unknown.about(callee));
         // A dict whose attributes are its entries is its own state.
         let state = call.state.filter(|state| self.open.last() != Some(state)).filter(
             |&id| !matches!(&self.pickle.objects[id], Object::Dict(entries) if entries.is_empty()),

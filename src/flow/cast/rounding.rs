@@ -4,7 +4,7 @@ use crate::types::dtype::DType;
 use crate::types::numbers::power_of_two;
 
 /// A signed float type, by its bit patterns.
-pub(super) struct Rounding {
+pub(crate) struct Rounding {
     mantissa_bits: i32,
     bias: i32,
     sign: u64,

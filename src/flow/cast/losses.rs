@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::base::listing::some_of;
 use crate::base::sync::lock;
+use crate::base::warning::{Warning, warning};
 
 /// The values that were too large for a [`State::cast`](crate::State::cast), and its other
 /// losses, counted as its blobs are read.
@@ -27,7 +28,7 @@ pub(super) struct Counts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Caveat {
+pub(crate) enum Caveat {
     RoundedWholeNumber,
     ScaleNotApplied,
     ScaleNarrowed,
@@ -60,7 +61,7 @@ impl Overflows {
     /// A sentence for each kind of loss so far, which names its blobs: overflows, 1% or more of
     /// the non-zero values turned to zero, a whole-number scalar that was rounded, and scales of
     /// quantized weights that were not applied or were narrowed.
-    pub fn warnings(&self) -> Vec<String> {
+    pub fn warnings(&self) -> Vec<Warning> {
         let overflowed = self.counts().into_iter().map(|(name, count)| format!("{name} ({count})"));
         let blobs = lock(&self.0);
         let vanished = blobs.iter().filter_map(|(name, losses)| {
@@ -86,7 +87,7 @@ impl Overflows {
             ("the cast narrowed these scales of quantized blobs", with(Caveat::ScaleNarrowed)),
         ];
         let found = kinds.iter().filter(|(_, names)| !names.is_empty());
-        found.map(|(heading, names)| format!("{heading}: {}", some_of(names))).collect()
+        found.map(|(heading, names)| warning!(Cast, "{heading}: {}", some_of(names))).collect()
     }
 
     pub(super) fn note(&self, name: &str, offset: usize, counts: Counts, caveat: Option<Caveat>) {
