@@ -100,7 +100,11 @@ impl Follow {
             }
             Ok(())
         };
-        let mut follower = existing(&self.store)?.follow();
+        let store = StoreOptions::new().limits(super::limits::chosen()).open(&self.store)?;
+        if !crate::Store::exists(&self.store) {
+            text::note(format_args!("{} is not a store yet; waiting", text::path(&self.store)));
+        }
+        let mut follower = store.follow();
         let timeout = self.timeout.unwrap_or(Duration::MAX);
         while let Some(now) = follower.next_with(timeout, &mut write)? {
             warn(&now.skipped);

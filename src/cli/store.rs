@@ -81,7 +81,7 @@ pub struct Add {
 
 /// Drop the steps that no rule keeps, and delete the files that no step needs
 ///
-/// Pinned steps, the highest step and the one saved last always stay. With no rule, all stay.
+/// Pinned steps, steps that are set aside, the highest step and the one saved last always stay. With no rule, all stay.
 #[derive(Args)]
 pub struct Prune {
     /// The store's folder
@@ -95,9 +95,9 @@ pub struct Prune {
     /// Keep the N best steps by a metric; may be repeated
     #[arg(long, value_name = "NAME:min|max:N", value_parser = best)]
     keep_best: Vec<(String, Goal, usize)>,
-    /// Also keep the last step from before any blob gained NaN or infinity
-    #[arg(long)]
-    keep_finite: bool,
+    /// Whether to keep the last step from before any blob gained NaN or infinity. The default is true
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    keep_finite: Option<bool>,
     /// Say what would go, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -162,20 +162,22 @@ impl Add {
     fn run(self) -> Result<String> {
         let source = self.reading.open(&self.src, &Progress::new())?;
         let progress = Progress::new();
-        let options = StoreOptions::new()
+        let mut options = StoreOptions::new()
             .limits(super::limits::chosen())
             .compress(self.compress)
             .delta(self.delta);
-        let options = self.max_deltas.into_iter().fold(options, StoreOptions::max_deltas);
-        let store = self
-            .verify_reused
-            .into_iter()
-            .fold(options, StoreOptions::verify_reused)
-            .open(&self.store)?;
-        let step =
+        if let Some(count) = self.max_deltas {
+            options = options.max_deltas(count);
+        }
+        if let Some(verify) = self.verify_reused {
+            options = options.verify_reused(verify);
+        }
+        let store = options.open(&self.store)?;
+        let mut step =
             NewStep::new(self.step).replace(self.replace).pinned(self.pin).progress(&progress);
-        let step =
-            self.metric.into_iter().fold(step, |step, (name, value)| step.metric(name, value));
+        for (name, value) in self.metric {
+            step = step.metric(name, value);
+        }
         let saved = with_bar(&progress, total_bytes(&source, true), || store.save(step, &source))?;
         warn(&saved.warnings);
         Ok(format!(
@@ -189,13 +191,19 @@ impl Add {
 
 impl Prune {
     fn run(self) -> Result<String> {
-        let rules = self.keep_last.into_iter().fold(Retention::new(), Retention::last);
-        let rules = self.keep_every.into_iter().fold(rules, Retention::every);
-        let rules = self
-            .keep_best
-            .into_iter()
-            .fold(rules, |rules, (name, goal, count)| rules.best(name, goal, count));
-        let rules = if self.keep_finite { rules.last_finite() } else { rules };
+        let mut rules = Retention::new();
+        if let Some(count) = self.keep_last {
+            rules = rules.last(count);
+        }
+        if let Some(interval) = self.keep_every {
+            rules = rules.every(interval);
+        }
+        for (metric, goal, count) in self.keep_best {
+            rules = rules.best(metric, goal, count);
+        }
+        if let Some(keep) = self.keep_finite {
+            rules = rules.keep_finite(keep);
+        }
         let store = existing(&self.store)?;
         let report = if self.dry_run { store.plan_prune(&rules) } else { store.prune(&rules) };
         Ok(describe(&report?, self.dry_run))
@@ -229,6 +237,7 @@ pub fn step_as_json(step: &Step) -> serde_json::Value {
     json!({
         "step": step.step, "time": time(step), "metrics": serde_json::Map::from_iter(metrics),
         "bytes": step.bytes, "added_bytes": step.added_bytes, "pinned": step.pinned, "ranks": step.ranks,
+        "set_aside": step.set_aside,
     })
 }
 
@@ -244,6 +253,7 @@ fn as_table(steps: &[Step]) -> String {
             .map(|(name, &value)| format!("{}={}", escape(name), text::number(value)));
         let notes = [
             step.pinned.then(|| "pinned".into()),
+            step.set_aside.then(|| "set aside".into()),
             (step.ranks > 1).then(|| text::counted(step.ranks, "rank")),
         ];
         vec![

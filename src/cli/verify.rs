@@ -60,7 +60,7 @@ fn verify_store(path: &Path) -> Result<Outcome> {
         .progress(&progress)
         .open(path)?;
     let bytes = store.steps()?.iter().fold(0u64, |total, step| total.saturating_add(step.bytes));
-    let found = with_bar(&progress, bytes, || store.verify())?;
+    let found = with_bar(&progress, bytes, || store.audit())?;
     found.strays.iter().for_each(|stray| text::note(format_args!("warning: {stray}")));
     if found.is_whole() {
         return Ok(format!(

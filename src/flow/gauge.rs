@@ -1,4 +1,5 @@
-//! Measuring the blobs of one step after another. Values that were measured before are not read.
+//! Measuring the blobs of one step after another. Stored bytes that were measured before are not
+//! read again.
 
 use std::collections::HashMap;
 
@@ -30,6 +31,16 @@ impl NonFinite {
 
     pub fn any(self) -> bool {
         self.exceeds(Self::default())
+    }
+}
+
+impl std::iter::Sum for NonFinite {
+    /// Saturates, since the counts may come from a file.
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        counts.fold(Self::default(), |total, next| Self {
+            nans: total.nans.saturating_add(next.nans),
+            infinities: total.infinities.saturating_add(next.infinities),
+        })
     }
 }
 
@@ -101,11 +112,27 @@ fn moved_squares(dtype: DType, values: &[u8], earlier: &[u8]) -> f64 {
 
 type SpanKey = (u128, DType);
 
-/// Remembers the spans of the last step that it measured, from which the next one's are reused.
+/// Remembers the spans of the last two steps that it measured, since a step leans on either.
 #[derive(Default)]
-pub(crate) struct Gauge(HashMap<SpanKey, Measure>);
+pub(crate) struct Gauge {
+    last: HashMap<SpanKey, Measure>,
+    before_last: HashMap<SpanKey, Measure>,
+}
+
+/// What a span held in the earlier step.
+#[derive(Clone, Copy)]
+struct Earlier<'a> {
+    blob: &'a LazyBlob,
+    reader: &'a dyn Reader,
+    /// The digest of its values, if those have been measured.
+    digest: Option<u128>,
+}
 
 impl Gauge {
+    fn known(&self, key: Option<SpanKey>) -> Option<Measure> {
+        self.last.get(&key?).or_else(|| self.before_last.get(&key?)).copied()
+    }
+
     /// `earlier` gives what the blob at a position was, under the same form, to measure its move.
     pub fn measure<'a>(
         &mut self,
@@ -120,14 +147,16 @@ impl Gauge {
             (0..blobs.len()).map(|at| open(at).transpose()).collect::<Result<Vec<_>>>()?;
         let prepare = |spans: Vec<Span<'_>>, (): &mut (), scratch: &mut Scratch| {
             let plan = |span: &Span<'_>| {
-                let print = span.reader.fingerprint(span.range.clone());
-                let key = print.map(|print| (print, span.reader.blob.dtype()));
-                let before = earlier[span.blob].as_ref().map(|(blob, reader)| (*blob, &**reader));
-                let before = before.filter(|(_, reader)| {
-                    print.is_none() || reader.fingerprint(span.range.clone()) != print
+                let dtype = span.reader.blob.dtype();
+                let key = span.reader.fingerprint(span.range.clone()).map(|print| (print, dtype));
+                let before = earlier[span.blob].as_ref().map(|(blob, reader)| {
+                    let key = reader.fingerprint(span.range.clone()).map(|print| (print, dtype));
+                    let digest = self.known(key).map(|measure| measure.digest);
+                    Earlier { blob, reader: &**reader, digest }
                 });
-                let known = key.and_then(|key| self.0.get(&key)).filter(|_| before.is_none());
-                (key, before, known.copied())
+                let has_not_moved =
+                    |now: &Measure| before.is_none_or(|before| before.digest == Some(now.digest));
+                (key, before, self.known(key).filter(has_not_moved))
             };
             let plans: Vec<_> = spans.iter().map(plan).collect();
             let unknown = spans.iter().zip(&plans).filter(|(_, (.., known))| known.is_none());
@@ -156,14 +185,14 @@ impl Gauge {
             }
             Ok(())
         })?;
-        self.0 = seen;
+        self.before_last = std::mem::replace(&mut self.last, seen);
         Ok(totals)
     }
 }
 
 fn read(
     reader: &BlobReader<'_>,
-    earlier: Option<(&LazyBlob, &dyn Reader)>,
+    earlier: Option<Earlier<'_>>,
     offset: usize,
     values: &mut [u8],
     scratch: &mut Scratch,
@@ -171,7 +200,9 @@ fn read(
     reader.read_at(offset, values, scratch)?;
     let dtype = reader.blob.dtype();
     let mut measure = Measure::of(dtype, values);
-    if let Some((blob, earlier)) = earlier.filter(|_| !values.is_empty()) {
+    let may_have_moved =
+        |earlier: &Earlier<'_>| !values.is_empty() && earlier.digest != Some(measure.digest);
+    if let Some(Earlier { blob, reader: earlier, .. }) = earlier.filter(may_have_moved) {
         measure.moved_squares = scratch.with_buffer(values.len(), |old, scratch| {
             earlier.read_at(offset, old, scratch).map_err(|error| blob.locate(error))?;
             Ok(moved_squares(dtype, values, old))

@@ -21,11 +21,20 @@ pub(crate) struct WriteSettings {
     pub threads: usize,
     pub limits: Limits,
     pub progress: Option<Progress>,
+    /// Whether the index records how many of each blob's values are NaN or infinite.
+    pub counts_non_finite: bool,
 }
 
 impl Default for WriteSettings {
     fn default() -> Self {
-        Self { compress: false, durable: true, threads: 0, limits: Limits::DEFAULT, progress: None }
+        Self {
+            compress: false,
+            durable: true,
+            threads: 0,
+            limits: Limits::DEFAULT,
+            progress: None,
+            counts_non_finite: false,
+        }
     }
 }
 
@@ -39,6 +48,8 @@ pub(crate) struct Written<W> {
     pub needs: Vec<String>,
     /// The offset of each chunk table outside the index, and a digest of its values.
     pub outside_digests: Vec<(u64, u128)>,
+    /// Whether the values were counted, and none is NaN or infinite.
+    pub is_all_finite: bool,
 }
 
 pub(crate) struct Encoder<W> {
@@ -129,12 +140,16 @@ impl<W: Write> Encoder<W> {
     }
 
     fn finish(self, root: &[u8], metadata: &BTreeMap<String, String>) -> Result<Written<W>> {
-        let Payload { records, blobs, other_files, codecs, outside_digests } = self.payload;
+        let Payload { records, blobs, other_files, codecs, outside_digests, has_non_finite } =
+            self.payload;
         let needs = Vec::from_iter(other_files);
-        let head = index_head(&codecs, metadata, &needs, &self.label, &self.settings.limits)?;
+        let has_counts = self.settings.counts_non_finite;
+        let head =
+            index_head(&codecs, metadata, &needs, &self.label, has_counts, &self.settings.limits)?;
+        let is_all_finite = has_counts && !has_non_finite;
         let (sink, bytes, index) =
             records.finish(&[&head, root, &self.nodes, &blobs], &self.settings.limits)?;
-        Ok(Written { sink, bytes, index, needs, outside_digests })
+        Ok(Written { sink, bytes, index, needs, outside_digests, is_all_finite })
     }
 }
 
@@ -144,6 +159,7 @@ pub(super) fn index_head(
     metadata: &BTreeMap<String, String>,
     other_files: &[String],
     label: &[u8],
+    counts_non_finite: bool,
     limits: &Limits,
 ) -> Result<Vec<u8>> {
     let mut head = Vec::new();
@@ -165,6 +181,9 @@ pub(super) fn index_head(
     }
     if !label.is_empty() {
         wire::put_bytes(&mut head, index::LABEL, label);
+    }
+    if counts_non_finite {
+        wire::put_varint_field(&mut head, index::COUNTS_NON_FINITE, 1);
     }
     Ok(head)
 }

@@ -15,7 +15,7 @@ use crate::blob::ProtoFields;
 use crate::backend::{self, Directory, Input};
 use crate::base::sync::lock;
 use crate::base::wire::{self, Field, pb, pb::Codec};
-use crate::flow::{LazyBlob, Origin, ReadSettings, Reader, Source, distinct};
+use crate::flow::{LazyBlob, NonFinite, Origin, ReadSettings, Reader, Source, distinct};
 use crate::state::State;
 
 pub(crate) struct PblobFile {
@@ -28,6 +28,8 @@ pub(crate) struct PblobFile {
     pub(super) framing_hash: Bytes,
     /// An encoded `StepLabel`, or nothing.
     pub label: Bytes,
+    /// Whether its pieces say how many of their values are not finite.
+    pub has_counts: bool,
     /// Where in the index each storage's `BlobProto` is. Pieces are decoded only when needed.
     blobs: Vec<Range<usize>>,
     pub(super) files: Vec<String>,
@@ -52,6 +54,30 @@ struct Fields<'a> {
     files: Vec<&'a [u8]>,
     framing_hash: &'a [u8],
     label: &'a [u8],
+    has_counts: bool,
+}
+
+/// What tells one step's file from another's.
+pub(crate) struct Identity {
+    /// An encoded `StepLabel`, or nothing.
+    pub label: Bytes,
+    /// The other files that hold its chunks.
+    pub needs: Vec<String>,
+    pub bytes: usize,
+}
+
+impl Identity {
+    /// Reads and checks a file's index, without decoding its tree.
+    pub fn read(input: &Input, settings: &ReadSettings) -> Result<Self> {
+        let read = || {
+            let (index, _) = footer::read_index(input, &settings.limits)?;
+            let fields = Fields::scan(&index, settings)?;
+            let needs = fields.files.iter().map(|name| String::from_utf8_lossy(name).into_owned());
+            let label = index.slice_ref(fields.label);
+            Ok(Self { label, needs: needs.collect(), bytes: input.len() })
+        };
+        read().map_err(|error| input.locate(error))
+    }
 }
 
 impl<'a> Fields<'a> {
@@ -79,6 +105,10 @@ impl<'a> Fields<'a> {
                 }
                 (index::LABEL, Field::Delimited(label)) => {
                     fields.label = label;
+                    continue;
+                }
+                (index::COUNTS_NON_FINITE, Field::Varint(flag)) => {
+                    fields.has_counts = flag != 0;
                     continue;
                 }
                 _ => continue,
@@ -141,6 +171,7 @@ impl PblobFile {
                 index_offset,
                 framing_hash: index.slice_ref(fields.framing_hash),
                 label: index.slice_ref(fields.label),
+                has_counts: fields.has_counts,
                 blobs: fields.blobs.iter().map(range_of).collect(),
                 files,
                 codecs: fields.codecs.clone(),
@@ -175,6 +206,17 @@ impl PblobFile {
 
     pub fn settings(&self) -> &ReadSettings {
         &self.origin.settings
+    }
+
+    pub fn identity(&self) -> Identity {
+        let needs = self.needs().cloned().collect();
+        Identity { label: self.label.clone(), needs, bytes: self.own.len() }
+    }
+
+    /// How many of a storage's values the writer counted as not finite. Only the index is read.
+    pub fn non_finite(self: &Arc<Self>, slot: usize) -> Result<NonFinite> {
+        let blob = StoredBlob::open(self.clone(), slot).map_err(|error| self.own.locate(error))?;
+        Ok(blob.pieces.iter().map(|piece| piece.non_finite).sum())
     }
 
     pub fn id(&self) -> usize {

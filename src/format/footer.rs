@@ -89,11 +89,6 @@ pub(super) fn unwrap_index(record: &Bytes, expected_hash: &[u8]) -> Result<Bytes
     }
 }
 
-/// Checks that a file is whole enough to open, without decoding its index.
-pub(crate) fn check_index(input: &Input, limits: &Limits) -> Result<()> {
-    read_index(input, limits).map(drop).map_err(|error| input.locate(error))
-}
-
 /// Checks that a file is not cut short.
 pub(crate) fn check_footer(input: &Input) -> Result<()> {
     read_footer(input).map(drop).map_err(|error| input.locate(error))

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::PblobFile;
-use super::chunks::Chain;
+use super::chunks::{Chain, Place};
 use super::layout::SMALL_PIECE;
 use super::recent::{Kept, Recent};
 use super::stored::StoredBlob;
@@ -23,6 +23,23 @@ pub(crate) struct Sharing {
     pub read_back: bool,
     /// The most deltas in one chain. 0 turns them off.
     pub deltas: usize,
+    /// About how many steps the store keeps at once.
+    pub kept_steps: usize,
+}
+
+/// Writing fewer bytes again costs less than depending on one more file.
+const LEAST_WORTH_REUSING: usize = 8 << 10;
+
+impl Sharing {
+    /// Whether to keep a file of `length` bytes alive in order not to write `used` bytes.
+    ///
+    /// Every other step that is kept shares the file. Together they must save seven eighths of its
+    /// length, so that a store is never much larger than its steps would be on their own.
+    fn pays(&self, used: usize, length: usize) -> bool {
+        // With many steps kept, each must still use a sixteenth of the file.
+        let kept_steps = self.kept_steps.clamp(2, 28);
+        used >= LEAST_WORTH_REUSING && used.saturating_mul(kept_steps) / 2 >= length - length / 8
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -58,13 +75,15 @@ fn extended(digest: u128, stored: &[u8]) -> u128 {
 }
 
 impl History {
-    /// `is_live` says whether a file would be kept even if nothing referred to its chunks.
+    /// `is_live` says whether a file would be kept even if nothing referred to its chunks, and
+    /// `is_avoided` whether the new file must not refer to it.
     pub fn new(
         file: Arc<PblobFile>,
         state: &State,
         sharing: Sharing,
         recent: Arc<Recent>,
         is_live: impl Fn(&str) -> bool,
+        is_avoided: impl Fn(&str) -> bool,
     ) -> Self {
         let mut blobs = Vec::new();
         let mut by_name = HashMap::new();
@@ -87,7 +106,13 @@ impl History {
             blobs.push(blob);
         }
         let is_worth_keeping = |position: usize, used: usize| -> Result<bool> {
-            Ok(used >= file.input(position)?.len() / 2 || is_live(file.file_name(position)?))
+            let name = file.file_name(position)?;
+            if is_avoided(name) {
+                return Ok(false);
+            }
+            let length = file.input(position)?.len();
+            // Without deltas, `paying_files` judges by what the new file uses.
+            Ok(sharing.deltas == 0 || used >= length / 2 || is_live(name))
         };
         let shunned = used
             .into_iter()
@@ -105,21 +130,60 @@ impl History {
         self.file.file_name(position)
     }
 
+    /// Whether a chunk that [`find`](Self::find) gives is neither read back nor known to be worth
+    /// reusing. With deltas each chunk is settled at once, since it may become a delta instead.
+    pub(super) fn only_proposes(&self) -> bool {
+        self.sharing.deltas == 0
+    }
+
+    pub(super) fn reads_back(&self) -> bool {
+        self.sharing.read_back
+    }
+
+    /// The positions of the files that are worth leaning on, for a new file that wants these places.
+    pub(super) fn paying_files<'p>(
+        &self,
+        places: impl Iterator<Item = &'p Place>,
+    ) -> HashSet<usize> {
+        let mut used = HashMap::<usize, usize>::new();
+        for place in places {
+            *used.entry(place.file).or_default() += place.length;
+        }
+        used.retain(|&position, &mut used| {
+            self.file.input(position).is_ok_and(|input| self.sharing.pays(used, input.len()))
+        });
+        used.into_keys().collect()
+    }
+
     /// Where a chunk with this hash is already.
     pub(super) fn find(&self, span: &Span<'_>, hash: u128, scratch: &mut Scratch) -> Option<Chain> {
+        let (_, chain) = self.locate(span, hash)?;
+        (self.only_proposes() || self.is_intact(span, hash, scratch)).then_some(chain)
+    }
+
+    fn locate(&self, span: &Span<'_>, hash: u128) -> Option<(Address, Chain)> {
         let key = (hash, span.reader.blob.dtype());
         let address = *self.by_hash.get(&key).filter(|_| self.sharing.reuse)?;
-        let chain = self.chain(address, span.range.len())?;
+        Some((address, self.chain(address, span.range.len())?))
+    }
+
+    /// Reads back the chunk with this hash, if the sharing asks for that.
+    pub(super) fn is_intact(&self, span: &Span<'_>, hash: u128, scratch: &mut Scratch) -> bool {
+        let Some((address, chain)) = self.locate(span, hash) else { return false };
         let kept = (chain.len() > 1).then(|| self.recent.take(span.reader.name, span.range.start));
         let kept = kept.flatten().filter(|kept| kept.hash == hash);
         if self.sharing.read_back
             && kept.as_ref().is_none_or(|kept| self.digest(&chain, scratch) != Some(kept.digest))
         {
             let read = |values: &mut [u8], scratch: &mut _| self.read(address, values, scratch);
-            scratch.with_buffer(span.range.len(), read).ok()?;
+            if scratch.with_buffer(span.range.len(), read).is_err() {
+                return false;
+            }
         }
-        drop(kept.map(|kept| self.recent.keep(span.reader.name, span.range.start, kept)));
-        Some(chain)
+        if let Some(kept) = kept {
+            self.recent.keep(span.reader.name, span.range.start, kept);
+        }
+        true
     }
 
     /// What the blob of this name had in this chunk, if a delta may build on it. Its stored bytes

@@ -54,6 +54,9 @@ pub(crate) struct Merger {
     files: Vec<String>,
     codecs: BTreeSet<pb::Codec>,
     source: Arc<dyn Source>,
+    /// Whether every writer has counted its NaNs and infinities, and whether any has found one.
+    has_counts: bool,
+    has_non_finite: bool,
 }
 
 /// The writer whose tree is being merged.
@@ -79,6 +82,8 @@ impl Merger {
             files: Vec::new(),
             codecs: BTreeSet::new(),
             source: Arc::new(NoValues(Arc::default())),
+            has_counts: true,
+            has_non_finite: false,
         }
     }
 
@@ -110,6 +115,7 @@ impl Merger {
             self.files.push(file.file_name(position)?.to_owned());
         }
         self.codecs.extend(&file.codecs);
+        self.has_counts &= file.has_counts;
         for (key, value) in state.metadata() {
             let first = self.metadata.entry(key.clone()).or_insert_with(|| value.clone());
             ensure!(first == value, Mismatch, "rank {rank} has other metadata under \"{key}\"");
@@ -277,6 +283,7 @@ impl Merger {
                 continue;
             }
             storage.boxes.insert(region.clone(), digest);
+            self.has_non_finite |= piece.nans > 0 || piece.infinities > 0;
             piece.first_file += part.first_file as u32;
             piece.origin = region.origin.iter().map(|&start| start as u64).collect();
             piece.extent = region.extent.iter().map(|&length| length as u64).collect();
@@ -322,10 +329,19 @@ impl Merger {
             &self.metadata,
             &self.files,
             &label(crate::flow::total_bytes(&named)),
+            self.has_counts,
             limits,
         )?;
         let (sink, bytes, index) = Records::new(out)?.finish(&[&head, &nodes, &blobs], limits)?;
-        Ok(Written { sink, bytes, index, needs: self.files, outside_digests: Vec::new() })
+        let is_all_finite = self.has_counts && !self.has_non_finite;
+        Ok(Written {
+            sink,
+            bytes,
+            index,
+            needs: self.files,
+            outside_digests: Vec::new(),
+            is_all_finite,
+        })
     }
 }
 

@@ -7,6 +7,7 @@ mod footer;
 mod history;
 mod layout;
 mod merge;
+mod non_finite;
 mod payload;
 mod piece;
 mod plan;
@@ -18,8 +19,8 @@ mod verify;
 
 pub(crate) use chunks::LONGEST_CHAIN;
 pub(crate) use encoder::{Encoder, WriteSettings, Written};
-pub(crate) use file::PblobFile;
-pub(crate) use footer::{check_footer, check_index, is_pblob};
+pub(crate) use file::{Identity, PblobFile};
+pub(crate) use footer::{check_footer, is_pblob};
 pub(crate) use history::{History, Sharing};
 pub(crate) use merge::Merger;
 pub(crate) use recent::Recent;
@@ -47,4 +48,5 @@ mod index {
     pub const FILE: u64 = 6;
     pub const FRAMING_HASH: u64 = 7;
     pub const LABEL: u64 = 8;
+    pub const COUNTS_NON_FINITE: u64 = 9;
 }

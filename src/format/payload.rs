@@ -6,7 +6,7 @@ use std::io::Write;
 use indexmap::IndexSet;
 use prost::Message;
 
-use super::chunks::{Chain, Place, push_chain};
+use super::chunks::push_chain;
 use super::layout::Layout;
 use super::plan::{Plan, Planner};
 use super::records::Records;
@@ -18,7 +18,7 @@ use crate::base::progress;
 use crate::base::wire::pb::{Codec, piece::Chunks};
 use crate::base::wire::{self, pb};
 use crate::blob::ProtoFields;
-use crate::flow::{self, Named, Scratch, Span, chunk_bytes};
+use crate::flow::{self, Named, NonFinite, Scratch, Span, chunk_bytes};
 use crate::types::shape::Form;
 
 /// A larger table goes outside the index, so that opening a huge file reads little.
@@ -34,18 +34,24 @@ pub(super) struct Payload<W> {
     pub other_files: IndexSet<String>,
     pub codecs: BTreeSet<Codec>,
     pub outside_digests: Vec<(u64, u128)>,
+    /// Whether a NaN or an infinity has been counted.
+    pub has_non_finite: bool,
 }
 
-fn put_blob(blobs: &mut Vec<u8>, form: &Form, chunks: Chunks, message: &mut Vec<u8>) {
-    message.clear();
-    ProtoFields::put(message, form);
-    if form.bytes > 0 {
-        let cut = chunk_bytes(form.dtype);
-        let chunk_elements = if form.bytes > cut { form.dtype.count_in(cut) as u64 } else { 0 };
-        let piece = pb::Piece { chunk_elements, chunks: Some(chunks), ..Default::default() };
-        ProtoFields::put_piece(message, &piece);
+/// A blob whose `BlobProto` has to wait until all the values are written: either its table goes
+/// outside the index, or some of its chunks are only [proposed](Plan::is_proposal) for reuse.
+struct Waiting {
+    /// Its position among the storages.
+    storage: usize,
+    /// Where in `Payload::blobs` it belongs.
+    place: usize,
+    plans: Vec<Plan>,
+}
+
+impl Waiting {
+    fn has_proposals(&self) -> bool {
+        self.plans.iter().any(Plan::is_proposal)
     }
-    wire::put_bytes(blobs, index::BLOB, message);
 }
 
 impl<W: Write> Payload<W> {
@@ -56,6 +62,7 @@ impl<W: Write> Payload<W> {
             other_files: IndexSet::new(),
             codecs: BTreeSet::new(),
             outside_digests: Vec::new(),
+            has_non_finite: false,
         })
     }
 
@@ -66,80 +73,171 @@ impl<W: Write> Payload<W> {
         settings: &WriteSettings,
         history: Option<&History>,
     ) -> Result<()> {
-        let planner = Planner { compress: settings.compress, history };
+        let planner = Planner { settings, history };
         let start = self.records.position();
         let fill = |spans: Vec<Span<'a>>, layout: &mut Layout, scratch: &mut Scratch| {
             let is_first = spans[0].blob == 0 && spans[0].range.start == 0;
-            layout.reset(is_first.then_some(start), spans.iter().map(|span| span.range.len()))?;
-            let mut coded = scratch.take_buffer();
-            let plan =
-                |span| planner.put(&span, layout, &mut coded, scratch).map(|plan| (span, plan));
-            let plans = spans.into_iter().map(plan).collect::<Result<Vec<_>>>();
-            layout.end_group();
-            scratch.give_back(coded);
-            plans
+            planner.fill(spans, is_first.then_some(start), layout, scratch)
         };
-        let mut hashes = Vec::new();
-        let mut table = pb::ChunkTable::default();
+        let mut plans = Vec::new();
         let mut message = Vec::new();
-        // Each with its form, and its place in `blobs`.
-        let mut large_tables = Vec::new();
-        flow::stream_batches(storages, settings.threads, BATCH_BYTES, fill, |plans, layout| {
-            let base = self.records.put_block(layout)?;
-            for (span, plan) in plans {
-                let form = &span.reader.blob.form;
-                hashes.extend_from_slice(&plan.hash.to_le_bytes());
-                if planner.has_chains(form.bytes) {
-                    push_chain(&mut table, &self.chain_of(plan, base, history)?);
-                } else if span.range.start == 0 {
-                    table.offset = (base + plan.own.expect("it is raw").offset) as u64;
-                }
+        let mut waiting = Vec::new();
+        flow::stream_batches(storages, settings.threads, BATCH_BYTES, fill, |batch, layout| {
+            let block_offset = self.records.put_block(layout)?;
+            for (span, plan) in batch {
+                plans.push(plan.in_block_at(block_offset));
                 if span.is_last() {
-                    table.hashes = std::mem::take(&mut hashes).into();
-                    match std::mem::take(&mut table) {
-                        table if table.encoded_len() > LARGEST_INLINE_TABLE => {
-                            large_tables.push((table, form, self.blobs.len()))
+                    let form = &span.reader.blob.form;
+                    let is_settled = !plans.iter().any(Plan::is_proposal);
+                    let table = is_settled.then(|| self.table(form, &plans, &planner));
+                    match table.transpose()? {
+                        Some(table) if table.encoded_len() <= LARGEST_INLINE_TABLE => {
+                            self.put_blob(form, Chunks::Table(table), &plans, &mut message);
+                            plans.clear();
                         }
-                        table => {
-                            put_blob(&mut self.blobs, form, Chunks::Table(table), &mut message)
-                        }
+                        _ => waiting.push(Waiting {
+                            storage: span.blob,
+                            place: self.blobs.len(),
+                            plans: std::mem::take(&mut plans),
+                        }),
                     }
                 }
                 progress::advance(settings.progress.as_ref(), span.range.len())?;
             }
             Ok(())
         })?;
-        self.put_outside(large_tables)
-    }
-
-    fn chain_of(&mut self, plan: Plan, base: usize, history: Option<&History>) -> Result<Chain> {
-        let mut chain = plan.inherited;
-        for place in &mut chain {
-            let name = history.expect("inherited places come from one").file_name(place.file)?;
-            let known = self.other_files.get_index_of(name);
-            place.file = 1 + known.unwrap_or_else(|| self.other_files.insert_full(name.into()).0);
+        if let Some(history) = history {
+            self.settle_proposals(storages, &mut waiting, &planner, history)?;
         }
-        chain.extend(plan.own.map(|own| Place { offset: base + own.offset, ..own }));
-        self.codecs.extend(chain.iter().map(|place| place.codec));
-        Ok(chain)
+        self.put_waiting(storages, waiting, &planner)
     }
 
-    /// Writes the tables, and puts their blobs in among the others.
-    fn put_outside(&mut self, tables: Vec<(pb::ChunkTable, &Form, usize)>) -> Result<()> {
-        let Some(&(.., first)) = tables.first() else { return Ok(()) };
+    /// Writes the chunks that are not to be reused after all, because leaning on their file does
+    /// not pay or because they are damaged there. What pays is known only once all are hashed.
+    fn settle_proposals(
+        &mut self,
+        storages: &[Named<'_>],
+        waiting: &mut [Waiting],
+        planner: &Planner<'_>,
+        history: &History,
+    ) -> Result<()> {
+        let proposals = waiting.iter().flat_map(|blob| &blob.plans).filter(|it| it.is_proposal());
+        let paying = history.paying_files(proposals.flat_map(|plan| &plan.inherited));
+        let pays = |plan: &Plan| plan.inherited.iter().all(|place| paying.contains(&place.file));
+        let needs_work = |blob: &&mut Waiting| match history.reads_back() {
+            true => blob.has_proposals(),
+            false => blob.plans.iter().any(|plan| plan.is_proposal() && !pays(plan)),
+        };
+        let mut open: Vec<_> = waiting.iter_mut().filter(needs_work).collect();
+        let blobs: Vec<_> = open.iter().map(|blob| storages[blob.storage].clone()).collect();
+        let chunk_of = |span: &Span<'_>| span.range.start / chunk_bytes(span.reader.blob.dtype());
+
+        let fill = |mut spans: Vec<_>, layout: &mut Layout, scratch: &mut Scratch| {
+            spans.retain(|span: &Span<'_>| {
+                let plan = &open[span.blob].plans[chunk_of(span)];
+                plan.is_proposal() && !(pays(plan) && history.is_intact(span, plan.hash, scratch))
+            });
+            planner.fill_afresh(spans, layout, scratch)
+        };
+        let mut rewritten = Vec::new();
+        let settings = planner.settings;
+        flow::stream_batches(&blobs, settings.threads, BATCH_BYTES, fill, |batch, layout| {
+            if !batch.is_empty() {
+                let block_offset = self.records.put_block(layout)?;
+                for (span, plan) in batch {
+                    rewritten.push((span.blob, chunk_of(&span), plan.in_block_at(block_offset)));
+                }
+            }
+            progress::advance(settings.progress.as_ref(), 0)
+        })?;
+        for (blob, chunk, plan) in rewritten {
+            open[blob].plans[chunk] = plan;
+        }
+        Ok(())
+    }
+
+    /// Puts the blobs in among the others, and writes their tables if those are large.
+    fn put_waiting(
+        &mut self,
+        storages: &[Named<'_>],
+        waiting: Vec<Waiting>,
+        planner: &Planner<'_>,
+    ) -> Result<()> {
+        let Some(first) = waiting.first().map(|blob| blob.place) else { return Ok(()) };
         let later = self.blobs.split_off(first);
         let mut copied = 0;
-        for (table, form, place) in tables {
+        let mut message = Vec::new();
+        for Waiting { storage, place, plans } in waiting {
             self.blobs.extend_from_slice(&later[copied..place - first]);
             copied = place - first;
-            let encoded = table.encode_to_vec();
-            let offset = self.records.put_table(&encoded)? as u64;
-            self.outside_digests.push((offset, hash(&table.hashes)));
-            let hash = hash(&encoded).to_le_bytes().to_vec().into();
-            let outside = pb::Outside { offset, length: encoded.len() as u64, hash };
-            put_blob(&mut self.blobs, form, Chunks::Outside(outside), &mut Vec::new());
+            let form = &storages[storage].1.form;
+            let table = self.table(form, &plans, planner)?;
+            let chunks = match table.encoded_len() <= LARGEST_INLINE_TABLE {
+                true => Chunks::Table(table),
+                false => Chunks::Outside(self.put_outside(&table)?),
+            };
+            self.put_blob(form, chunks, &plans, &mut message);
         }
         self.blobs.extend_from_slice(&later[copied..]);
         Ok(())
+    }
+
+    fn table(
+        &mut self,
+        form: &Form,
+        plans: &[Plan],
+        planner: &Planner<'_>,
+    ) -> Result<pb::ChunkTable> {
+        let hashes: Vec<_> = plans.iter().flat_map(|plan| plan.hash.to_le_bytes()).collect();
+        let mut table = pb::ChunkTable { hashes: hashes.into(), ..Default::default() };
+        if !planner.has_chains(form.bytes) {
+            table.offset = plans[0].own.expect("it is raw").offset as u64;
+            return Ok(table);
+        }
+        for plan in plans {
+            let mut chain = plan.inherited.clone();
+            for place in &mut chain {
+                let history = planner.history.expect("inherited places come from one");
+                place.file = self.position_of(history.file_name(place.file)?);
+            }
+            chain.extend(plan.own);
+            self.codecs.extend(chain.iter().map(|place| place.codec));
+            push_chain(&mut table, &chain);
+        }
+        Ok(table)
+    }
+
+    /// The position of another file in `Index.files`.
+    fn position_of(&mut self, name: &str) -> usize {
+        let known = self.other_files.get_index_of(name);
+        1 + known.unwrap_or_else(|| self.other_files.insert_full(name.into()).0)
+    }
+
+    fn put_outside(&mut self, table: &pb::ChunkTable) -> Result<pb::Outside> {
+        let encoded = table.encode_to_vec();
+        let offset = self.records.put_table(&encoded)? as u64;
+        self.outside_digests.push((offset, hash(&table.hashes)));
+        let hash = hash(&encoded).to_le_bytes().to_vec().into();
+        Ok(pb::Outside { offset, length: encoded.len() as u64, hash })
+    }
+
+    fn put_blob(&mut self, form: &Form, chunks: Chunks, plans: &[Plan], message: &mut Vec<u8>) {
+        message.clear();
+        ProtoFields::put(message, form);
+        if form.bytes > 0 {
+            let cut = chunk_bytes(form.dtype);
+            let chunk_elements = if form.bytes > cut { form.dtype.count_in(cut) as u64 } else { 0 };
+            let counts: NonFinite = plans.iter().map(|plan| plan.non_finite).sum();
+            self.has_non_finite |= counts.any();
+            let piece = pb::Piece {
+                chunk_elements,
+                chunks: Some(chunks),
+                nans: counts.nans,
+                infinities: counts.infinities,
+                ..Default::default()
+            };
+            ProtoFields::put_piece(message, &piece);
+        }
+        wire::put_bytes(&mut self.blobs, index::BLOB, message);
     }
 }

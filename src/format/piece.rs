@@ -9,6 +9,7 @@ use crate::base::error::{Result, ensure, err};
 use crate::base::hash::{HASH_BYTES, hash};
 use crate::base::wire::pb::piece::Chunks;
 use crate::base::wire::{self, pb};
+use crate::flow::NonFinite;
 use crate::types::shape::{Form, Region};
 
 /// Readers hold a few chunks for each thread, so this bounds their memory.
@@ -20,6 +21,8 @@ pub(crate) struct Piece {
     /// A position in the index's list of files.
     pub first_file: usize,
     pub outside: Option<pb::Outside>,
+    /// Zero if the file has no counts.
+    pub non_finite: NonFinite,
     table: OnceLock<Table>,
 }
 
@@ -59,6 +62,7 @@ impl Piece {
             cuts.chunk_bytes
         );
         let first_file = piece.first_file as usize;
+        let non_finite = NonFinite { nans: piece.nans, infinities: piece.infinities };
         let (outside, table) =
             match piece.chunks.ok_or_else(|| err!(Damaged, "a piece has no chunk table"))? {
                 Chunks::Table(columns) => (None, Table::new(columns, cuts, first_file)?.into()),
@@ -71,7 +75,7 @@ impl Piece {
                     (Some(outside), OnceLock::new())
                 }
             };
-        Ok(Self { region, cuts, first_file, outside, table })
+        Ok(Self { region, cuts, first_file, outside, non_finite, table })
     }
 
     /// Fetches and checks a table that lies outside the index, the first time.

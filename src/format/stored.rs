@@ -329,16 +329,19 @@ impl Reader for StoredBlob {
         }
     }
 
+    /// Equal values in two places have different fingerprints, since one copy may be damaged.
     fn fingerprint(&self, range: Range<usize>) -> Option<u128> {
-        if let Some((piece, chunk)) = self.whole_chunk(range.clone()) {
-            return Some(piece.table(&self.file).ok()?.hash(chunk));
-        }
         let mut print = Hasher::new();
+        print.write(self.file.own().path().parent()?.as_os_str().as_encoded_bytes());
+        if let Some((piece, chunk)) = self.whole_chunk(range.clone()) {
+            print.write(&self.identity(piece, chunk).ok()?.to_le_bytes());
+            return Some(print.finish_128());
+        }
         print.write(bytemuck::cast_slice(&self.form.dims));
         print.write(bytemuck::bytes_of(&[range.start, range.end]));
         for Want { piece, chunk, .. } in self.plan(range).ok()? {
             let Piece { region, cuts, .. } = &self.pieces[piece];
-            print.write(&self.pieces[piece].table(&self.file).ok()?.hash(chunk).to_le_bytes());
+            print.write(&self.identity(&self.pieces[piece], chunk).ok()?.to_le_bytes());
             print.write(bytemuck::bytes_of(&[chunk, cuts.chunk_bytes]));
             print.write(bytemuck::cast_slice(&region.origin));
             print.write(bytemuck::cast_slice(&region.extent));

@@ -47,7 +47,7 @@ pub(super) struct Change<'a> {
 
 impl<'a> Change<'a> {
     pub fn new(engine: &'a Engine, view: &'a View) -> Self {
-        let mut next = view.successor();
+        let mut next = engine.log.successor(view);
         // These stay dropped only if `condemn` finds that the steps in whose favour they went are here.
         next.dropped.clear();
         // A file that is missing may yet arrive.
@@ -89,14 +89,14 @@ impl<'a> Change<'a> {
         if !self.next.steps.iter().all(|entry| verdict.keeps(entry)) {
             self.check_counted(rules, care)?;
             let verdict = rules.judge(&self.next.steps)?;
-            let finite = match rules.keeps_finite {
-                true => self.engine.last_finite(&self.next.steps, |entry| verdict.keeps(entry))?,
+            let finite = match rules.keeps_finite() {
+                true => self.engine.last_finite(&self.next, |entry| verdict.keeps(entry))?,
                 false => Default::default(),
             };
             let stays =
                 |entry: &Entry| verdict.keeps(entry) || finite.contains_key(&entry.number());
             let (kept, taken): (Vec<_>, Vec<_>) = self.next.steps.iter().cloned().partition(stays);
-            self.warnings.extend(finite.values().map(|reason| warning!(NotPruned, "{reason}")));
+            self.warnings.extend(finite.into_values());
             self.next.steps = kept;
             self.taken.extend(taken);
         }
@@ -130,7 +130,9 @@ impl<'a> Change<'a> {
     }
 
     /// Condemns the files of the steps that were taken out, the strays that the rules would drop,
-    /// and what dead writers left. `own` is the step that is being committed. There is no doubt.
+    /// and what dead writers left. `own` is the step that is being committed.
+    ///
+    /// The caller has checked [`Engine::doubt`], so deleting is allowed.
     pub fn condemn(&mut self, rules: &Retention, own: Option<&Entry>) -> Result<()> {
         let Unlisted { strays, in_flight, others } = self.engine.unlisted(self.view, own)?;
         let inherited =
@@ -141,7 +143,7 @@ impl<'a> Change<'a> {
             self.check_counted(rules, Care::Glance)?;
         }
         let is_whole = |entry: &Entry| self.engine.glance_at(&self.view.root, entry).is_ok();
-        let is_sound = self.next.steps.iter().chain(&self.taken).all(|entry| !entry.is_damaged)
+        let is_sound = self.next.on_branch().chain(&self.taken).all(|entry| !entry.is_damaged)
             && self.taken.iter().all(is_whole);
 
         // With a bad step in the list, this may be half a copy, whose good steps are the very
@@ -150,7 +152,7 @@ impl<'a> Change<'a> {
         let mut dropped: Vec<&str> =
             self.taken.iter().flat_map(Entry::own_files).map(String::as_str).collect();
         if is_sound {
-            dropped.extend(self.view.root.needs.keys().chain(inherited).map(String::as_str));
+            dropped.extend(self.view.root.needs.files().chain(inherited).map(String::as_str));
         }
         let verdict = rules.judge(&self.next.steps)?;
         let stays = |stray: &&Arc<StepFile>| {

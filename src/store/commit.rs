@@ -8,7 +8,7 @@ use super::{NewStep, Saved};
 use crate::backend::Upload;
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::sync::lock;
-use crate::base::warning::{Warning, warning};
+use crate::base::warning::warning;
 
 /// A step that is written, and not yet listed.
 pub(super) struct Draft {
@@ -28,9 +28,10 @@ pub(super) enum Commit {
 impl Engine {
     /// Refuses a number that a good step has. Returns the file of a damaged one, which may go.
     pub fn check_vacant(&self, step: &NewStep, view: &View) -> Result<Option<String>> {
-        let Some(existing) = view.root.step(step.step).filter(|_| !step.replace) else {
+        let Some(existing) = view.root.step(step.step) else { return Ok(None) };
+        if self.may_replace(step, existing, &view.root) {
             return Ok(None);
-        };
+        }
         let faults = self.verify_step(existing, &self.log.checking())?;
         match faults.first() {
             _ if faults.iter().any(Error::is_loss) => Ok(Some(existing.file.clone())),
@@ -38,16 +39,31 @@ impl Engine {
                 "step {} is there already, and cannot be read; replace it, or remove it",
                 step.step
             ))),
-            None => Err(self.taken(step.step)),
+            None => Err(self.taken(existing, view)),
         }
     }
 
-    fn taken(&self, step: u64) -> Error {
-        err!(AlreadyExists, "step {step} is there already; replace it, or rewind the store")
-            .in_file(&self.log.path)
+    fn taken(&self, existing: &Entry, view: &View) -> Error {
+        if self.has_left(existing, &view.root) {
+            return self.pinned_in_the_way(existing).with_kind(ErrorKind::AlreadyExists);
+        }
+        let step = existing.number();
+        let error = err!(
+            AlreadyExists,
+            "step {step} is there already; replace it, load an earlier step to go on from there, or rewind the store"
+        );
+        error.in_file(&self.log.path)
     }
 
-    pub fn commit(&self, step: &NewStep, mut draft: Draft) -> Result<Commit> {
+    pub fn commit(&self, step: &NewStep, draft: Draft) -> Result<Commit> {
+        let outcome = self.list_draft(step, draft)?;
+        if matches!(outcome, Commit::Done(_)) {
+            self.forget_load();
+        }
+        Ok(outcome)
+    }
+
+    fn list_draft(&self, step: &NewStep, mut draft: Draft) -> Result<Commit> {
         let discard = |draft: &Draft| drop(self.log.directory.remove(&draft.entry.file));
         for _ in 0..MOST_TRIES {
             let view = self.log.view()?;
@@ -62,18 +78,22 @@ impl Engine {
                 };
                 return Ok(Commit::Done(saved));
             }
-            if existing
-                .is_some_and(|found| !step.replace && Some(&found.file) != draft.replaces.as_ref())
-            {
+            let is_in_the_way = |found: &&Entry| {
+                draft.replaces.as_ref() != Some(&found.file)
+                    && !self.may_replace(step, found, &view.root)
+            };
+            if let Some(found) = existing.filter(is_in_the_way) {
                 discard(&draft);
-                return Err(self.taken(step.step));
+                return Err(self.taken(found, &view));
             }
-            if !self.has_its_files(&draft, &view)? {
+            if !self.has_its_files(&draft, &view)?
+                || self.leans_on_a_new_neighbour(step, &draft, &view)
+            {
                 discard(&draft);
                 return Ok(Commit::WriteAgain);
             }
             draft.entry.commit = view.next_number();
-            let (mut change, mut saved) = self.prepare(&view, &draft);
+            let (mut change, mut saved) = self.prepare(&view, step, &draft);
             match change.publish() {
                 Ok(Published::No) => {}
                 Ok(Published::Unknown) => {
@@ -116,18 +136,30 @@ impl Engine {
                 .all(|name| !view.root.condemns(name) && present.contains(name)))
     }
 
+    /// Whether another writer has committed meanwhile, so that the two newest steps would share a
+    /// file. Parts cannot be written again from here, and are committed as they are.
+    fn leans_on_a_new_neighbour(&self, step: &NewStep, draft: &Draft, view: &View) -> bool {
+        if draft.entry.commit == view.next_number() || !draft.entry.parts.is_empty() {
+            return false;
+        }
+        let avoided = self.files_to_avoid(view, step);
+        draft.needs.iter().any(|name| avoided.contains(&name[..]))
+    }
+
     /// The root that lists the step. Whatever goes wrong with the pruning is only a warning.
-    fn prepare<'a>(&'a self, view: &'a View, draft: &Draft) -> (Change<'a>, Saved) {
+    fn prepare<'a>(&'a self, view: &'a View, step: &NewStep, draft: &Draft) -> (Change<'a>, Saved) {
         let mut entry = draft.entry.clone();
         entry.info.pinned |= view.root.step(entry.number()).is_some_and(|old| old.info.pinned);
         let with_step = || {
             let mut change = Change::new(self, view);
             change.spare_what_damaged_roots_may_list(Some(&entry));
+            let set_aside = self.set_aside_for(entry.number(), &mut change.next);
+            change.warnings.extend(self.went_back(entry.number(), &set_aside));
             change.taken.extend(change.next.put(entry.clone(), &draft.needs));
             lock(&self.seen_whole).extend(entry.own_files().cloned());
             change
         };
-        let rules = &self.options.retention;
+        let rules = &self.rules_for(step);
         let prune = || {
             self.doubt(view)?.map_or(Ok(()), Err)?;
             let mut change = with_step();
@@ -150,20 +182,12 @@ impl Engine {
         warnings.append(&mut change.warnings);
         let is_good = |other: &&Entry| !other.is_damaged && view.names.contains(&other.file);
         if let Some(higher) =
-            change.next.steps.iter().rfind(is_good).filter(|other| other.number() > entry.number())
+            change.next.on_branch().rfind(is_good).filter(|other| other.number() > entry.number())
         {
             warnings.push(self.left_behind(entry.number(), higher.number()));
         }
         let pruned =
             change.taken.iter().map(Entry::number).filter(|&step| step != entry.number()).collect();
         (change, Saved { step: entry.info, pruned, warnings })
-    }
-
-    pub fn left_behind(&self, saved: u64, higher: u64) -> Warning {
-        let warning = warning!(
-            Branch,
-            "step {saved} was saved after step {higher}, and a resume takes the higher; if the run has gone back, rewind the store to step {saved}"
-        );
-        warning.context(self.log.path.display())
     }
 }

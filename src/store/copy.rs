@@ -54,6 +54,11 @@ impl Store {
 
     pub(super) fn copy_on(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<CopyReport> {
         self.wait()?;
+        let source = self.engine.log.view()?;
+        if source.next_number() == 1 && source.root.steps.is_empty() {
+            let error = err!(Foreign, "there is nothing to copy: no step was ever saved here");
+            return Err(error.in_file(self.path()));
+        }
         let to = self.engine.options.engine(directory, path)?;
         let mut copy = Mirroring {
             from: &self.engine,

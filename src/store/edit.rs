@@ -52,7 +52,7 @@ impl Store {
             let verdict = rules.judge(&change.view.root.steps)?;
             let drops_any = !change.view.root.steps.iter().all(|entry| verdict.keeps(entry));
             change.retain(rules, Care::EveryByte)?;
-            match change.next.steps.last().filter(|highest| drops_any && highest.is_damaged) {
+            match change.next.latest().filter(|highest| drops_any && highest.is_damaged) {
                 Some(highest) => engine.expect_whole(highest).map_err(|error| {
                     error.context(format!("step {} does not verify", highest.number()))
                 }),
@@ -64,12 +64,13 @@ impl Store {
         })
     }
 
-    /// Drops every step above `step`, so that training can go on from there.
+    /// Drops every step above `step`, set aside or not, and makes `step` the latest.
     /// It refuses if `step` does not verify, or if a later step is pinned.
     pub fn rewind(&self, step: u64) -> Result<PruneReport> {
         self.edit_step(step, |change, at| {
             let target = self.engine.expect_whole(&change.next.steps[at]);
             target.map_err(|error| error.context(format!("cannot rewind to step {step}")))?;
+            change.next.steps[at].info.set_aside = false;
             change.taken = change.next.steps.split_off(at + 1);
             Ok(())
         })
@@ -165,12 +166,13 @@ impl Engine {
                 files: change.condemned().count(),
                 bytes: change.condemned().map(size).sum(),
             };
-            if dry_run {
+            if dry_run || !view.is_of_a_store() {
                 return Ok(report);
             }
             change.sweep_temporaries();
             // As bytes, since a metric may be NaN.
-            let is_same = |(a, b): (&Entry, &Entry)| a.to_label(0) == b.to_label(0);
+            let bytes = |entry: &Entry| Entry { is_held: false, ..entry.clone() }.to_label(0);
+            let is_same = |(a, b): (&Entry, &Entry)| bytes(a) == bytes(b);
             if report.files == 0
                 && change.taken.is_empty()
                 && change.next.steps.iter().zip(&view.root.steps).all(is_same)

@@ -4,31 +4,36 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use super::StoreOptions;
+use super::branch::Loaded;
 use super::entry::Entry;
 use super::finite::Census;
 use super::log::Log;
 use super::root::Root;
 use super::survey::StepFile;
+use super::{NewStep, Retention, StoreOptions};
 use crate::base::error::{Error, Result};
 use crate::base::parallel;
+use crate::base::progress::Progress;
 use crate::base::sync::{PerProcess, lock};
 use crate::flow::ReadSettings;
-use crate::format::{Recent, check_footer, check_index};
+use crate::format::{Identity, Recent, check_footer};
 
 /// The steps that were found damaged, by the paths of their files. A program often resumes through
 /// one handle and saves through another. The next commit writes this into the root.
 static DAMAGED: PerProcess<HashSet<PathBuf>> = PerProcess::new();
 
+/// A clone shares all that it learns.
+#[derive(Clone)]
 pub(super) struct Engine {
     pub log: Log,
     pub options: StoreOptions,
     /// Files that have been seen to end properly, so that each save need not look again.
-    pub seen_whole: Mutex<HashSet<String>>,
+    pub seen_whole: Arc<Mutex<HashSet<String>>>,
     /// Unlisted steps that have been opened, for the same reason.
-    pub step_files: Mutex<HashMap<String, Arc<StepFile>>>,
+    pub step_files: Arc<Mutex<HashMap<String, Arc<StepFile>>>>,
     pub recent: Arc<Recent>,
-    pub census: Mutex<Census>,
+    pub census: Arc<Mutex<Census>>,
+    pub loaded: Arc<Mutex<Option<Loaded>>>,
 }
 
 impl Engine {
@@ -38,10 +43,22 @@ impl Engine {
             log,
             options,
             recent,
-            seen_whole: Mutex::default(),
-            step_files: Mutex::default(),
-            census: Mutex::default(),
+            seen_whole: Arc::default(),
+            step_files: Arc::default(),
+            census: Arc::default(),
+            loaded: Arc::default(),
         }
+    }
+
+    pub fn watched(&self, progress: &Progress) -> Self {
+        let mut watched = self.clone();
+        watched.log.reading.progress = Some(progress.clone());
+        watched
+    }
+
+    /// The retention rules that the save of this step applies.
+    pub fn rules_for(&self, step: &NewStep) -> Retention {
+        self.options.retention.clone().joined(&step.retention)
     }
 
     pub fn is_damaged(&self, entry: &Entry) -> bool {
@@ -75,7 +92,7 @@ impl Engine {
         Ok(faults)
     }
 
-    /// Checks a step's index, and that none of its other files is missing or cut short.
+    /// Checks a step's index, that its file holds this step, and that none of its other files is missing or cut short.
     pub fn glance_at(&self, root: &Root, entry: &Entry) -> Result<()> {
         let unseen: Vec<_> = {
             let seen = lock(&self.seen_whole);
@@ -85,7 +102,9 @@ impl Engine {
         parallel::for_each(threads, unseen.into_iter(), |name, (): &mut ()| {
             let input = self.log.directory.open(name.as_ref())?;
             if *name == entry.file {
-                check_index(&input, &self.log.reading.limits)
+                Identity::read(&input, &self.log.reading)
+                    .and_then(|file| entry.expect_own(&file, &self.log.reading.limits))
+                    .map_err(|error| input.locate(error))
             } else {
                 check_footer(&input)
             }

@@ -5,9 +5,10 @@ use std::time::{Duration, SystemTime};
 use prost::Message;
 
 use super::Step;
-use crate::base::error::Result;
+use crate::base::error::{Result, ensure, err};
 use crate::base::limits::Limits;
 use crate::base::wire::{self, pb};
+use crate::format::Identity;
 
 #[derive(Clone, Debug)]
 pub(super) struct Entry {
@@ -18,6 +19,12 @@ pub(super) struct Entry {
     /// The number of the root that added it.
     pub commit: u64,
     pub is_damaged: bool,
+    /// Which of the root's [`Needs`](super::needs::Needs) can be its own.
+    pub lane: u64,
+    /// Whether its save counted no NaN and no infinity. A step that was not counted has false.
+    pub is_all_finite: bool,
+    /// Whether a mirror keeps it though the source no longer lists it.
+    pub is_held: bool,
 }
 
 impl Entry {
@@ -40,6 +47,7 @@ impl Entry {
             added_bytes: step.added_bytes,
             pinned: step.pinned,
             ranks: step.parts.len().max(1),
+            set_aside: step.set_aside,
         };
         Self {
             info,
@@ -47,6 +55,9 @@ impl Entry {
             parts: step.parts,
             commit: step.commit,
             is_damaged: step.damaged,
+            lane: step.lane,
+            is_all_finite: step.all_finite,
+            is_held: step.held,
         }
     }
 
@@ -65,12 +76,40 @@ impl Entry {
             added_bytes: self.info.added_bytes,
             pinned: self.info.pinned,
             damaged: self.is_damaged,
+            set_aside: self.info.set_aside,
+            lane: self.lane,
+            all_finite: self.is_all_finite,
+            held: self.is_held,
         }
     }
 
     /// The copy that the step's own file carries.
     pub fn to_label(&self, store_id: u64) -> Vec<u8> {
         pb::StepLabel { store_id, step: Some(self.to_message()) }.encode_to_vec()
+    }
+
+    /// Fails if the file under this step's name is not the one that its save wrote. Such a file
+    /// may well pass all its own checksums.
+    pub fn expect_own(&self, file: &Identity, limits: &Limits) -> Result<()> {
+        let step = self.number();
+        if let Some((_, labelled)) = Self::from_label(&file.label, limits)? {
+            ensure!(
+                labelled.file == self.file,
+                Damaged,
+                "the file of step {step} has been replaced by one that was saved as step {}",
+                labelled.number()
+            );
+            return Ok(());
+        }
+        // Release 1.0 wrote no labels, so its files are known only by their sizes or their parts.
+        let is_own = match self.parts.is_empty() {
+            true => file.bytes as u64 == self.info.added_bytes,
+            false => file.needs.contains(&self.parts[0]),
+        };
+        match is_own {
+            true => Ok(()),
+            false => Err(err!(Damaged, "the file of step {step} has been replaced by another")),
+        }
     }
 
     /// The store's id and the entry, unless the file has no label.

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::engine::Engine;
 use super::entry::Entry;
-use crate::base::error::{Error, Result, err};
+use super::root::Root;
+use crate::base::error::Result;
 use crate::base::sync::lock;
+use crate::base::warning::{Warning, warning};
 use crate::flow::{Gauge, NonFinite, distinct, is_inexact};
 
 /// A harmless gain in one blob must not cost the step from before another's.
@@ -18,6 +20,7 @@ type Counts = BTreeMap<String, (NonFinite, usize)>;
 /// What a store's handle has learnt of its steps' values.
 #[derive(Default)]
 pub(super) struct Census {
+    /// For the steps of releases that did not count as they saved.
     gauge: Gauge,
     by_file: HashMap<String, Arc<Counts>>,
 }
@@ -40,16 +43,7 @@ impl Engine {
     /// `None` if the step is damaged.
     fn counts(&self, census: &mut Census, entry: &Entry) -> Result<Option<Arc<Counts>>> {
         if !census.by_file.contains_key(&entry.file) {
-            let count = self.log.open_step(entry, &self.log.checking()).and_then(|step| {
-                let mut blobs = distinct(step.blobs()).0;
-                blobs.retain(|(_, blob)| is_inexact(blob.dtype()));
-                let measures = census.gauge.measure(&blobs, |_| None)?;
-                let blobs = blobs.into_iter().zip(measures);
-                Ok(blobs
-                    .map(|((name, blob), measure)| (name, (measure.non_finite, blob.count())))
-                    .collect())
-            });
-            match count {
+            match self.read_counts(&mut census.gauge, entry) {
                 Err(error) if error.is_loss() => self.note_damage(entry, true),
                 counts => drop(census.by_file.insert(entry.file.clone(), Arc::new(counts?))),
             }
@@ -57,41 +51,62 @@ impl Engine {
         Ok(census.by_file.get(&entry.file).cloned())
     }
 
-    /// The steps that have to stay though `keeps` refuses them, and why: in all later ones, some
-    /// blob has values that are not finite and that it lacked.
+    /// The counts are in the step's index. Only if that has none are the values read.
+    fn read_counts(&self, gauge: &mut Gauge, entry: &Entry) -> Result<Counts> {
+        let (file, state) = self.log.open_file(&entry.file)?;
+        let mut blobs = distinct(state.blobs()).0;
+        blobs.retain(|(_, blob)| is_inexact(blob.dtype()));
+        let counts: Vec<_> = if file.has_counts {
+            let slots = blobs.iter().map(|(_, blob)| blob.slot().expect("it comes from an index"));
+            slots.map(|slot| file.non_finite(slot)).collect::<Result<_>>()?
+        } else {
+            gauge.measure(&blobs, |_| None)?.iter().map(|measure| measure.non_finite).collect()
+        };
+        let named = blobs.into_iter().zip(counts);
+        Ok(named.map(|((name, blob), counts)| (name, (counts, blob.count()))).collect())
+    }
+
+    /// The steps that have to stay though `keeps` refuses them, each with a warning that says why:
+    /// in all the later steps, some blob has values that are not finite and that it lacked.
     pub fn last_finite(
         &self,
-        steps: &[Entry],
+        root: &Root,
         keeps: impl Fn(&Entry) -> bool,
-    ) -> Result<BTreeMap<u64, Error>> {
+    ) -> Result<BTreeMap<u64, Warning>> {
         let census = &mut *lock(&self.census);
-        census.by_file.retain(|file, _| steps.iter().any(|entry| entry.file == *file));
-        let good: Vec<_> = steps.iter().filter(|entry| !entry.is_damaged).collect();
+        let live = root.live_files();
+        census.by_file.retain(|file, _| live.contains(&file[..]));
+        let good: Vec<_> = root.on_branch().filter(|entry| !entry.is_damaged).collect();
         let mut kept = BTreeMap::new();
-        let Some(first) = good.iter().position(|entry| !keeps(entry)) else { return Ok(kept) };
-        let newest = self.counts(census, good[good.len() - 1])?;
-        if newest.is_some_and(|counts| !counts.values().any(|(counts, _)| counts.any())) {
+        let Some(first_at_risk) = good.iter().position(|entry| !keeps(entry)) else {
+            return Ok(kept);
+        };
+        let highest = good[good.len() - 1];
+        let is_finite = |counts: Arc<Counts>| !counts.values().any(|(counts, _)| counts.any());
+        if highest.is_all_finite || self.counts(census, highest)?.is_some_and(is_finite) {
             return Ok(kept);
         }
         let mut read = Vec::new();
-        for &entry in &good[first.saturating_sub(1)..] {
+        for &entry in &good[first_at_risk.saturating_sub(1)..] {
             read.extend(self.counts(census, entry)?.map(|counts| (entry, counts)));
         }
-        let Some((last, newest)) = read.last() else { return Ok(kept) };
-        let suspects = newest.iter().filter(|(_, (counts, _))| counts.any());
-        for (name, at) in suspects.filter_map(|(name, _)| Some((name, last_clean(name, &read)?))) {
+        let Some((last_read, newest)) = read.last() else { return Ok(kept) };
+        for (name, _) in newest.iter().filter(|(_, (counts, _))| counts.any()) {
+            let Some(at) = last_clean(name, &read) else { continue };
             let [step, bad] = [at, at + 1].map(|at| read[at].0.number());
             kept.entry(step).or_insert_with(|| {
-                err!(InvalidInput, "step {bad} gained NaN or infinity, so step {step} is kept")
-                    .in_blob(name)
+                warning!(
+                    NotPruned,
+                    "blob \"{name}\": step {bad} gained NaN or infinity, so step {step} is kept"
+                )
             });
         }
-        let step = last.number();
-        kept.entry(step)
-            .or_insert(err!(Damaged, "the later steps cannot be read, so step {step} is kept"));
-        let is_at_risk =
-            |step: u64| good.iter().any(|entry| entry.number() == step && !keeps(entry));
+        let step = last_read.number();
+        kept.entry(step).or_insert_with(|| {
+            warning!(NotPruned, "the later steps cannot be read, so step {step} is kept")
+        });
+        let is_at_risk = |step: u64| root.step(step).is_some_and(|entry| !keeps(entry));
         let kept = kept.into_iter().take(MOST_KEPT).filter(|(step, _)| is_at_risk(*step));
-        Ok(kept.map(|(step, reason)| (step, reason.in_file(&self.log.path))).collect())
+        Ok(kept.map(|(step, reason)| (step, reason.context(self.log.path.display()))).collect())
     }
 }

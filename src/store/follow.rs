@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::entry::Entry;
+use super::root::Root;
 use super::{Resumed, Store, names};
 use crate::base::error::{Result, print_unheard};
 use crate::base::progress;
@@ -27,7 +28,7 @@ pub struct Follower {
 }
 
 impl Store {
-    /// Starts to follow the store, which another process may be writing.
+    /// Starts to follow the store, which another process may be writing, or may not have made yet.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -89,7 +90,7 @@ impl Follower {
         self.files = None;
         let before = self.step.clone();
         let reading = ReadSettings { held: self.held.clone(), ..engine.log.reading.clone() };
-        let bring = |entry: &Entry, step: Checkpoint| {
+        let bring = |_: &Root, entry: &Entry, step: Checkpoint| {
             if self.step.as_ref() == Some(&entry.file) {
                 return Ok(None);
             }

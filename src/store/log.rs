@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::entry::Entry;
 use super::root::Root;
@@ -18,6 +19,7 @@ use crate::state::State;
 /// Each try that fails is another writer's success, so only a broken file system gets this far.
 pub(super) const MOST_TRIES: usize = 1000;
 
+#[derive(Clone)]
 pub(super) struct Log {
     /// For all that the store reads and writes on its own account.
     pub directory: Arc<dyn Directory>,
@@ -25,6 +27,11 @@ pub(super) struct Log {
     lending: Arc<dyn Directory>,
     pub path: PathBuf,
     pub reading: ReadSettings,
+    /// Whether a folder with no store reads as an empty one. That ends once a root has been seen,
+    /// so that a store which vanishes, as with its mount, is not taken for a new one.
+    is_awaited: Arc<AtomicBool>,
+    /// The id of the root that this handle last tried to publish.
+    last_published: Arc<AtomicU64>,
 }
 
 /// The store at one moment.
@@ -47,12 +54,19 @@ pub(super) enum Published {
 }
 
 impl Log {
-    pub fn new(directory: Arc<dyn Directory>, path: &Path, reading: ReadSettings) -> Self {
+    pub fn new(
+        directory: Arc<dyn Directory>,
+        path: &Path,
+        reading: ReadSettings,
+        may_be_missing: bool,
+    ) -> Self {
         Self {
             directory: directory.clone().for_saving(),
             lending: directory,
             path: path.to_owned(),
             reading,
+            is_awaited: Arc::new(may_be_missing.into()),
+            last_published: Arc::default(),
         }
     }
 
@@ -80,6 +94,9 @@ impl Log {
         let (file, state) =
             PblobFile::open(input.mapped_if(reading.map)?, Some(self.lending.clone()), reading)
                 .map_err(Error::foreign_as_damage)?;
+        entry
+            .expect_own(&file.identity(), &reading.limits)
+            .map_err(|error| file.own().locate(error))?;
         Ok(Checkpoint::from_pblob(file, state).into_step(entry.number(), entry.parts.clone()))
     }
 
@@ -89,7 +106,14 @@ impl Log {
     }
 
     pub fn list(&self) -> Result<BTreeSet<String>> {
-        Ok(self.directory.list()?.into_iter().collect())
+        // A prefix in a bucket always lists, so there `NotFound` means that the bucket is missing.
+        let may_be_missing = self.is_awaited.load(Relaxed) && self.directory.is_local();
+        match self.directory.list() {
+            Err(error) if error.kind() == ErrorKind::NotFound && may_be_missing => {
+                Ok(BTreeSet::new())
+            }
+            names => Ok(names?.into_iter().collect()),
+        }
     }
 
     /// The store as it is now, or `None` if the folder has no file of a store.
@@ -100,7 +124,10 @@ impl Log {
             let mut damaged = Vec::new();
             for number in root_numbers(&names).into_iter().rev() {
                 match self.read_root(number) {
-                    Ok(root) => return Ok(Some(View { root, damaged, names })),
+                    Ok(root) => {
+                        self.is_awaited.store(false, Relaxed);
+                        return Ok(Some(View { root, damaged, names }));
+                    }
                     Err(error) if error.is_damage() => damaged.push((number, error)),
                     // Others have moved on since the listing.
                     Err(error) if error.kind() == ErrorKind::NotFound => continue 'list,
@@ -125,7 +152,14 @@ impl Log {
     }
 
     pub fn view(&self) -> Result<View> {
-        self.view_if_any()?.ok_or_else(|| self.not_a_store())
+        let is_awaited = self.is_awaited.load(Relaxed);
+        match self.view_if_any()? {
+            Some(view) => Ok(view),
+            None if is_awaited => {
+                Ok(View { root: Root::first(), damaged: Vec::new(), names: BTreeSet::new() })
+            }
+            None => Err(self.not_a_store()),
+        }
     }
 
     pub fn not_a_store(&self) -> Error {
@@ -138,18 +172,36 @@ impl Log {
         Ok(root_numbers(&self.list()?).last() >= Some(&view.next_number()))
     }
 
-    /// The first root is published before any step is written, so steps without one are damage.
-    pub fn create_if_missing(&self) -> Result<()> {
-        match self.view_if_any() {
-            Ok(Some(_)) => return Ok(()),
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => self.directory.prepare()?,
+    /// The view for a save. The first root is published before any step is written, so steps
+    /// without one are damage. Many writers may be here at once.
+    pub fn view_or_create(&self) -> Result<View> {
+        let view = self.view()?;
+        if view.is_of_a_store() {
+            return Ok(view);
         }
-        let first = root_file::encode(&Root::first(), &self.reading.limits)?;
-        if !self.directory.publish(&names::root(0), &first)? {
+        self.directory.prepare()?;
+        let first = root_file::encode(&view.root, &self.reading.limits)?;
+        let is_ours = self.directory.publish(&names::root(0), &first)?;
+        if !is_ours {
             self.directory.sync()?;
         }
-        Ok(())
+        let now = self.view_if_any()?.ok_or_else(|| self.not_a_store())?;
+        if is_ours && now.root.store_id != view.root.store_id && now.root.number > 0 {
+            // Another writer's first root came and went meanwhile. Ours would look like a second run.
+            self.directory.remove(&names::root(0))?;
+            return self.view();
+        }
+        Ok(now)
+    }
+
+    /// The root that is to follow the view's, before anything is changed in it.
+    pub fn successor(&self, view: &View) -> Root {
+        let is_own = self.last_published.load(Relaxed) == view.root.lineage[0];
+        let mut next = view.root.followed_by(view.next_number(), is_own);
+        for files in [&mut next.spared, &mut next.dropped, &mut next.abandoned] {
+            files.retain(|name| view.names.contains(name));
+        }
+        next
     }
 
     /// Tries to make `next` the newest root.
@@ -157,6 +209,7 @@ impl Log {
         let encoded = root_file::encode(next, &self.reading.limits).map_err(|error| {
             error.context("the list of steps is too long; prune the store").in_file(&self.path)
         })?;
+        self.last_published.store(next.lineage[0], Relaxed);
         let made = self.directory.publish(&names::root(next.number), &encoded)?;
         // Winning the name proves nothing if an old root of that number has been collected, and
         // losing it proves nothing if a retry lost to our own first try.
@@ -181,6 +234,15 @@ impl Log {
 
     pub fn contended(&self) -> Error {
         err!(Busy, "other writers won the commit {MOST_TRIES} times in a row").in_file(&self.path)
+    }
+
+    pub fn expect_latest<'a>(&self, root: &'a Root) -> Result<&'a Entry> {
+        let error = match root.latest() {
+            Some(latest) => return Ok(latest),
+            None if root.steps.is_empty() => err!(Missing, "the store has no steps"),
+            None => err!(Missing, "all the steps are set aside; rewind to one, to go on from it"),
+        };
+        Err(error.in_file(&self.path))
     }
 
     pub fn expect_step<'a>(&self, root: &'a Root, step: u64) -> Result<&'a Entry> {
@@ -214,16 +276,12 @@ impl View {
         self.damaged.first().map_or(self.root.number, |(number, _)| *number) + 1
     }
 
-    /// The root that is to follow, before anything is changed in it.
-    pub fn successor(&self) -> Root {
-        let mut next = self.root.followed_by(self.next_number());
-        for files in [&mut next.spared, &mut next.dropped, &mut next.abandoned] {
-            files.retain(|name| self.names.contains(name));
-        }
-        next
+    /// False for the empty view of a folder in which nothing has been saved yet.
+    pub fn is_of_a_store(&self) -> bool {
+        !self.names.is_empty()
     }
 
-    /// The older roots that nobody has set aside, the oldest first.
+    /// The older roots that are not spared, the oldest first.
     pub fn older_roots(&self) -> impl Iterator<Item = u64> {
         let numbers = root_numbers(&self.names).into_iter();
         numbers.filter(|&number| {

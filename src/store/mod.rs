@@ -1,6 +1,7 @@
 //! A store of training steps. docs/store.md has the layout and the argument for its commit.
 
 mod background;
+mod branch;
 mod collect;
 mod commit;
 mod copy;
@@ -9,8 +10,11 @@ mod engine;
 mod entry;
 mod finite;
 mod follow;
+mod leaning;
+mod listed;
 mod log;
 mod names;
+mod needs;
 mod options;
 mod parts;
 mod read;
@@ -25,6 +29,7 @@ mod step_name;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -35,6 +40,8 @@ pub use background::PendingSave;
 pub use copy::CopyReport;
 pub use edit::PruneReport;
 pub use follow::Follower;
+#[allow(unused_imports)]
+pub(crate) use listed::ListedStep;
 pub use options::StoreOptions;
 pub use read::StoreVerification;
 pub use repair::{Repair, RepairReport};
@@ -45,6 +52,7 @@ pub use step_name::StepName;
 
 use crate::backend;
 use crate::base::error::Result;
+use crate::base::progress::Progress;
 use crate::state::State;
 use background::Background;
 use engine::Engine;
@@ -52,7 +60,8 @@ use engine::Engine;
 /// A folder of training steps that survives any crash, and stores what did not change once.
 ///
 /// Any number of threads and processes may save, read and prune at once. Clones share
-/// their background saves, and dropping the last waits for those.
+/// their background saves and [what they have loaded](Self#going-back). Dropping the last waits for
+/// those saves.
 ///
 /// ```
 /// use parablob::{Blob, NewStep, State, Store};
@@ -82,10 +91,28 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens the store in a folder, making it if there is none.
+    /// Opens the store in a folder. If there is none, it reads as empty, and the first save makes it.
     /// [`StoreOptions`] has the choices.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         StoreOptions::new().open(path)
+    }
+
+    /// Makes the store now if there is none, as the first save would. A place that cannot hold one
+    /// is then found before any training is done.
+    ///
+    /// # Errors
+    /// Those of [writing](crate::ErrorKind#writing).
+    pub fn create(&self) -> Result<()> {
+        self.engine.log.view_or_create().map(drop)
+    }
+
+    /// A clone whose reads report to `progress`, and are cancelled by it. A save has
+    /// [a progress of its own](NewStep::progress).
+    #[must_use]
+    pub fn watched(&self, progress: &Progress) -> Self {
+        let mut watched = self.clone();
+        watched.engine = Arc::new(self.engine.watched(progress));
+        watched
     }
 
     /// Whether `path` is a folder that holds a store, whole or damaged.
@@ -113,7 +140,8 @@ impl Store {
     /// Saves a step, and applies the retention rules. Once this returns, the step survives a
     /// power cut. After an error or a crash it is absent or whole, and the others are unharmed.
     ///
-    /// A number that a good step has is refused, unless the step may [replace](NewStep::replace).
+    /// A number that a good step has is refused, unless the step may [replace](NewStep::replace), or
+    /// the run has [gone back](Self#going-back) to before it.
     ///
     /// # Errors
     /// [`AlreadyExists`](crate::ErrorKind::AlreadyExists) for such a number, and those of

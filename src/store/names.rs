@@ -12,6 +12,7 @@ pub(super) enum Kind {
     },
     /// One of many writers' data. It is locked while it is written, and then waits unlocked.
     Part {
+        step: u64,
         id: u64,
     },
 }
@@ -39,7 +40,8 @@ pub(super) fn kind(name: &str) -> Option<Kind> {
             Some(Kind::Step { step: number(step)?, id: parse_id(id)? })
         }
         (["part", step, rank, id], "pblob") => {
-            number(step).and(number(rank)).and(parse_id(id)).map(|id| Kind::Part { id })
+            number(rank)?;
+            Some(Kind::Part { step: number(step)?, id: parse_id(id)? })
         }
         _ => None,
     }

@@ -44,7 +44,7 @@ impl Default for StoreOptions {
 }
 
 impl StoreOptions {
-    /// The defaults: create the store if need be, keep every step, reuse unchanged chunks.
+    /// The defaults: let the first save make the store, keep every step, reuse unchanged chunks.
     pub fn new() -> Self {
         Self::default()
     }
@@ -64,7 +64,8 @@ impl StoreOptions {
         }
     }
 
-    /// Whether a folder that is missing, or holds no store, becomes one. Default: true.
+    /// Whether a folder that is missing, or holds no store, reads as an empty store and becomes one
+    /// at the first save. Opening never writes. Default: true.
     pub fn create(mut self, create: bool) -> Self {
         self.create = create;
         self
@@ -96,7 +97,10 @@ impl StoreOptions {
         self
     }
 
-    /// Whether a chunk that the previous step holds is referred to, not written. Default: true.
+    /// Whether a chunk that an earlier step holds is referred to, not written. Default: true.
+    ///
+    /// The two newest steps share no file, unless there are [deltas](Self::delta) or the rules keep
+    /// only one step. So values that never change lie on the disk twice.
     pub fn reuse(mut self, reuse: bool) -> Self {
         self.reuse = reuse;
         self
@@ -145,7 +149,7 @@ impl StoreOptions {
     /// With [`create`](Self::create) off, [`NotFound`](crate::ErrorKind::NotFound) or
     /// [`Foreign`](crate::ErrorKind::Foreign) if there is no store. [`Damaged`](crate::ErrorKind::Damaged)
     /// if there are steps and no root that can be read, which a [`Repair`](crate::Repair) mends.
-    /// Otherwise those of [reading](crate::ErrorKind#reading) and [writing](crate::ErrorKind#writing).
+    /// Otherwise those of [reading](crate::ErrorKind#reading).
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Store> {
         let path = path.as_ref();
         ensure!(!path.as_os_str().is_empty(), InvalidInput, "a store's path is empty");
@@ -154,12 +158,16 @@ impl StoreOptions {
 
     pub(crate) fn open_on(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<Store> {
         let engine = self.engine(directory, path)?;
-        if self.create { engine.log.create_if_missing() } else { engine.log.view().map(drop) }?;
+        engine.log.view()?;
         Ok(Store {
             engine: Arc::new(engine),
             background: Arc::default(),
             clones: Some(Arc::default()),
         })
+    }
+
+    pub(super) fn makes_deltas(&self) -> bool {
+        self.delta && self.max_deltas > 0
     }
 
     pub(super) fn engine(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<Engine> {
@@ -172,6 +180,6 @@ impl StoreOptions {
             threads: backend::reading_threads(path, self.reading.threads),
             ..self.reading.clone()
         };
-        Ok(Engine::new(Log::new(directory, path, reading), self.clone()))
+        Ok(Engine::new(Log::new(directory, path, reading, self.create), self.clone()))
     }
 }

@@ -6,11 +6,13 @@ use prost::Message;
 
 use super::commit::{Commit, Draft};
 use super::engine::Engine;
+use super::entry::Entry;
+use super::log::View;
 use super::{NewStep, Saved, Store, names};
 use crate::base::error::{Result, ensure, err};
 use crate::base::hash::hash;
 use crate::base::wire::{self, pb};
-use crate::format::{Merger, WriteSettings};
+use crate::format::Merger;
 use crate::state::State;
 
 /// # Many writers
@@ -61,14 +63,16 @@ impl Store {
         self.background.wait();
         let step = step.into();
         let engine = &self.engine;
-        let settings = WriteSettings { progress: step.progress, ..engine.options.writing.clone() };
+        let settings = engine.write_settings(&step);
         let write = || {
-            let view = engine.log.view()?;
-            let history = engine.base(&view).and_then(|base| {
-                // A rank's own last part has its boxes, and is far smaller than the index of all of them.
-                let file = if base.parts.len() == ranks { &base.parts[rank] } else { &base.file };
-                engine.history(&view, step.step, base, file)
-            });
+            let view = engine.log.view_or_create()?;
+            // A rank's own last part has its boxes, and is far smaller than the index of all of them.
+            let own_part = |base: &Entry| match base.parts.len() == ranks {
+                true => base.parts[rank].clone(),
+                false => base.file.clone(),
+            };
+            let may_lean = engine.options.makes_deltas() || !awaits_earlier_parts(&view, step.step);
+            let history = if may_lean { engine.history(&view, &step, own_part) } else { None };
             let file = names::part(step.step, rank, engine.log.directory.new_id());
             engine
                 .write(&file, Vec::new(), state, &settings, history)
@@ -173,6 +177,7 @@ impl Engine {
         })?;
         written.sink.commit()?;
         entry.info.added_bytes = entry.info.added_bytes.saturating_add(written.bytes as u64);
+        entry.is_all_finite = written.is_all_finite;
         let mut needs = BTreeSet::from_iter(written.needs);
         entry.parts.iter().for_each(|part| drop(needs.take(part)));
         let draft =
@@ -185,6 +190,20 @@ impl Engine {
             )),
         }
     }
+}
+
+/// Whether the parts of an earlier step wait for their commit. That step will be the neighbour of
+/// `step`, and the root does not say yet which files it leans on.
+fn awaits_earlier_parts(view: &View, step: u64) -> bool {
+    let latest = view.root.latest().map(Entry::number);
+    let live = view.root.live_files();
+    view.names.iter().any(|name| match names::kind(name) {
+        Some(names::Kind::Part { step: other, .. }) => {
+            let is_waiting = !live.contains(&name[..]) && !view.root.condemns(name);
+            is_waiting && Some(other) > latest && other < step
+        }
+        _ => false,
+    })
 }
 
 fn decode(bytes: &[u8]) -> Result<pb::Receipt> {

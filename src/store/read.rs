@@ -4,16 +4,14 @@ use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, View, root_numbers};
 use super::retention::best_of;
-use super::survey::suggests_partial_copy;
 use super::{Goal, Step, Store, names};
-use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::warning::{Warning, warning};
 use crate::checkpoint::Checkpoint;
 
-/// What [`Store::verify`] found.
+/// What [`Store::audit`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-#[must_use = "damage is reported in this, and is no error until `into_result`"]
 pub struct StoreVerification {
     /// Every step, with an error for each of its damaged blobs. A chunk that several steps share
     /// is reported under each.
@@ -25,7 +23,7 @@ pub struct StoreVerification {
 }
 
 impl StoreVerification {
-    /// Fails with the first damage, if there is any: `store.verify()?.into_result()?`.
+    /// Fails with the first damage, if there is any.
     pub fn into_result(self) -> Result<()> {
         let of_steps = self.steps.into_iter().flat_map(|(_, damage)| damage);
         self.roots.into_iter().chain(of_steps).next().map_or(Ok(()), Err)
@@ -47,11 +45,9 @@ impl Engine {
 
     /// A step that the root does not list, if a resume could have fallen back on it.
     fn fallback(&self, view: &View, step: u64) -> Result<Option<Entry>> {
-        let is_partial = |entry| {
-            self.glance_at(&view.root, entry).is_err_and(|error| suggests_partial_copy(&error))
-        };
-        let mut above = view.root.steps.iter().filter(|entry| entry.number() >= step);
-        if !view.root.steps.is_empty() && !above.any(is_partial) {
+        let is_partial = |entry| self.is_partial(view, entry);
+        let mut above = view.root.on_branch().filter(|entry| entry.number() >= step);
+        if !above.any(is_partial) && !view.root.on_branch().rev().all(is_partial) {
             return Ok(None);
         }
         Ok(self.fallbacks(view)?.into_iter().rfind(|entry| entry.number() == step))
@@ -63,24 +59,23 @@ impl Engine {
 /// All but [`steps`](Self::steps) and [`warnings`](Self::warnings) first wait for this handle's
 /// background saves. They fail as [reading](crate::ErrorKind#reading) does.
 impl Store {
-    /// The committed steps, in ascending order. If the newest root is damaged, they are those of
-    /// the one before: [`warnings`](Self::warnings) says so.
+    /// The committed steps in ascending order, with those that are [set aside](Step::set_aside).
+    /// If the newest root is damaged, they are those of the one before: [`warnings`](Self::warnings) says so.
     pub fn steps(&self) -> Result<Vec<Step>> {
         Ok(self.engine.log.view()?.root.steps.into_iter().map(|entry| entry.info).collect())
     }
 
-    /// For tools that take all the steps, and would mislead on none or on those of two runs.
-    pub(crate) fn steps_of_one_run(&self) -> Result<Vec<Step>> {
+    /// The step that the run has reached: the highest that is not [set aside](Step::set_aside),
+    /// whether it verifies or not. A folder that holds two runs is [`Damaged`](ErrorKind::Damaged).
+    pub fn latest(&self) -> Result<Option<Step>> {
+        self.wait()?;
         let view = self.engine.log.view()?;
         self.engine.other_run(&view)?.map_or(Ok(()), Err)?;
-        if view.root.steps.is_empty() {
-            return Err(err!(Missing, "the store has no steps").in_file(self.path()));
-        }
-        Ok(view.root.steps.into_iter().map(|entry| entry.info).collect())
+        Ok(view.root.latest().map(|entry| entry.info.clone()))
     }
 
     /// The step with the best value of a metric, and of equals the earliest. NaN never wins, nor
-    /// does a step that is known to be damaged. `None` if no step is left.
+    /// does a step that is set aside or known to be damaged. `None` if no step is left.
     pub fn best(&self, metric: &str, goal: Goal) -> Result<Option<Step>> {
         self.wait()?;
         let view = self.engine.log.view()?;
@@ -109,12 +104,21 @@ impl Store {
     /// Opens a step, reading only its index. If it is pruned while you read, each read either
     /// succeeds or fails with [`NotFound`](ErrorKind::NotFound). A step that the store does not
     /// have is [`Missing`](ErrorKind::Missing).
+    ///
+    /// This counts as a load: if the step is not the latest, and this handle's next save is at or
+    /// below the latest, the run has [gone back](Self#going-back). To look at a step without that,
+    /// use [`peek_step`](Self::peek_step).
     pub fn open_step(&self, step: u64) -> Result<Checkpoint> {
-        self.open_listed(Some(step))
+        self.open_listed(Some(step), true)
     }
 
-    /// `None` is the highest step, whether it verifies or not.
-    pub(crate) fn open_listed(&self, step: Option<u64>) -> Result<Checkpoint> {
+    /// As [`open_step`](Self::open_step), for a step that the run will not go on from.
+    pub fn peek_step(&self, step: u64) -> Result<Checkpoint> {
+        self.open_listed(Some(step), false)
+    }
+
+    /// `None` is the latest step, whether it verifies or not.
+    pub(super) fn open_listed(&self, step: Option<u64>, is_a_load: bool) -> Result<Checkpoint> {
         self.wait()?;
         let engine = &self.engine;
         let log = &engine.log;
@@ -127,11 +131,7 @@ impl Store {
                     step
                 }
                 (None, Some(other_run)) => return Err(other_run),
-                (None, None) => {
-                    let highest = view.root.steps.last().map(Entry::number);
-                    highest
-                        .ok_or_else(|| err!(Missing, "the store has no steps").in_file(&log.path))?
-                }
+                (None, None) => log.expect_latest(&view.root)?.number(),
             };
             let entry = match log.expect_step(&view.root, step) {
                 Ok(entry) => entry.clone(),
@@ -149,17 +149,34 @@ impl Store {
                 other => other?,
             };
             warnings.into_iter().for_each(|warning| checkpoint.warn(warning));
+            if is_a_load {
+                engine.note_load(step, &view.root);
+            }
             return Ok(checkpoint);
         }
         Err(log.contended())
     }
 
-    /// Reads and checks every root and every step. A chunk that steps share is read once.
+    /// Reads and checks every root and every step, and fails with the first damage.
+    /// [`audit`](Self::audit) reports all of it.
     pub fn verify(&self) -> Result<StoreVerification> {
+        let found = self.audit()?;
+        found.clone().into_result().map(|()| found)
+    }
+
+    /// Reads and checks every root and every step. A chunk that steps share is read once.
+    /// Damage is reported in the result, so an error means that the check could not be made.
+    pub fn audit(&self) -> Result<StoreVerification> {
         self.wait()?;
         let engine = &self.engine;
         let log = &engine.log;
-        let view = log.view()?;
+        let view = match log.view() {
+            Err(error) if error.is_damage() => {
+                let roots = vec![error];
+                return Ok(StoreVerification { steps: Vec::new(), roots, strays: Vec::new() });
+            }
+            view => view?,
+        };
         let mut found = StoreVerification {
             steps: Vec::new(),
             roots: engine.other_run(&view)?.into_iter().collect(),

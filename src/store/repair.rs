@@ -106,7 +106,7 @@ impl Repair {
             let mut mending = Mending {
                 engine,
                 view: &view,
-                next: view.root.followed_by(number),
+                next: view.root.followed_by(number, false),
                 reading: Engine::remembering(engine.log.reading.clone()),
                 report,
             };
@@ -222,7 +222,10 @@ impl Mending<'_> {
             }
         }
         // A step that verifies needs no file that is missing.
-        self.next.needs.retain(|name, _| names.contains(name));
+        self.next.needs.retain_files(|name| names.contains(name));
+        if !self.report.forgotten.is_empty() {
+            self.next.accounted_from = self.next.number;
+        }
         Ok(is_partial)
     }
 
@@ -250,6 +253,7 @@ impl Mending<'_> {
                     entry.own_files().for_each(|name| drop(self.next.spared.take(name)));
                     self.report.adopted.push(entry.info.clone());
                     if let Some(damaged) = self.next.put(entry, &file.needs) {
+                        self.next.accounted_from = self.next.number;
                         self.set_aside(
                             root.files_of(&damaged),
                             "a whole file of this step takes its place".into(),
@@ -260,12 +264,13 @@ impl Mending<'_> {
             }
         }
         self.next.trim_needs();
-        let needed: BTreeSet<_> = self.next.needs.keys().cloned().collect();
+        let needed: BTreeSet<_> = self.next.needs.files().cloned().collect();
+        let was_needed: BTreeSet<_> = root.needs.files().collect();
         for (file, reason) in refused {
             // What is left of a pruned step goes once nothing leans on it. That an adopted step
             // leans on a whole one does not show that it was pruned.
             let is_remnant = needed.contains(&file.entry.file)
-                && (root.needs.contains_key(&file.entry.file)
+                && (was_needed.contains(&file.entry.file)
                     || !self.engine.verify_step(&file.entry, &self.reading)?.is_empty());
             if !is_remnant {
                 self.set_aside(file.files(), reason);

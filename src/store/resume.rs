@@ -3,6 +3,7 @@
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, REPAIR, View};
+use super::root::Root;
 use super::survey::suggests_partial_copy;
 use super::{Step, Store, names};
 use crate::base::error::{Error, Result, err};
@@ -27,7 +28,8 @@ pub struct Resumed<T = Checkpoint> {
 
 /// # Resuming
 ///
-/// Both calls first wait for this handle's background saves. They fail with
+/// Both calls follow the run's branch, and count as a load for [going back](Self#going-back).
+/// They first wait for this handle's background saves. They fail with
 /// [`Damaged`](crate::ErrorKind::Damaged) if no step verifies or the folder holds two runs, and
 /// otherwise as [reading](crate::ErrorKind#reading) does.
 impl Store {
@@ -68,7 +70,12 @@ impl Store {
         mut load: impl FnMut(Checkpoint) -> Result<T>,
     ) -> Result<Option<Resumed<T>>> {
         self.wait()?;
-        self.engine.resume(&self.engine.log.reading, |_, checkpoint| load(checkpoint))
+        let engine = &self.engine;
+        engine.resume(&engine.log.reading, |root, entry, checkpoint| {
+            let loaded = load(checkpoint)?;
+            engine.note_load(entry.number(), root);
+            Ok(loaded)
+        })
     }
 }
 
@@ -76,7 +83,7 @@ impl Engine {
     pub fn resume<T>(
         &self,
         reading: &ReadSettings,
-        mut load: impl FnMut(&Entry, Checkpoint) -> Result<T>,
+        mut load: impl FnMut(&Root, &Entry, Checkpoint) -> Result<T>,
     ) -> Result<Option<Resumed<T>>> {
         let log = &self.log;
         'view: for _ in 0..MOST_TRIES {
@@ -84,14 +91,16 @@ impl Engine {
             self.other_run(&view)?.map_or(Ok(()), Err)?;
             let reading = Engine::remembering(reading.clone());
             let mut skipped = view.passed_over();
-            let mut candidates = view.root.steps.clone();
-            let mut has_fallbacks = candidates.is_empty();
+            let mut candidates = Vec::from_iter(view.root.on_branch().cloned());
+            let mut has_fallbacks = view.root.steps.is_empty();
             if has_fallbacks {
                 candidates = self.fallbacks(&view)?;
+            } else {
+                log.expect_latest(&view.root)?;
             }
             while let Some(entry) = candidates.pop() {
                 let opened = log.open_step(&entry, &reading);
-                let error = match opened.and_then(|step| load(&entry, step)) {
+                let error = match opened.and_then(|step| load(&view.root, &entry, step)) {
                     Ok(state) => {
                         reading.findings.inspect(|findings| findings.forget());
                         let warnings = self.caveats(&view, &entry);
@@ -131,8 +140,7 @@ impl Engine {
     /// Whether a step that failed to read has been pruned or replaced, and so was not damaged.
     pub fn has_gone(&self, view: &View, entry: &Entry) -> Result<bool> {
         let now = self.log.view()?.root;
-        Ok(now.number != view.root.number
-            && now.step(entry.number()).is_none_or(|now| now.file != entry.file))
+        Ok(now.number != view.root.number && !now.lists(entry))
     }
 
     pub fn fell_back(&self, entry: &Entry) -> Warning {
@@ -145,7 +153,7 @@ impl Engine {
     }
 
     fn caveats(&self, view: &View, chosen: &Entry) -> Vec<Warning> {
-        if view.root.step(chosen.number()).is_none_or(|listed| listed.file != chosen.file) {
+        if !view.root.lists(chosen) {
             return vec![self.fell_back(chosen)];
         }
         let mut warnings = match self.unlisted(view, None) {
@@ -166,9 +174,10 @@ impl Engine {
         if !warnings.is_empty() && self.log.has_moved_on(view).unwrap_or(false) {
             warnings.clear();
         }
-        if let Some(last) = self
-            .base(view)
-            .filter(|last| last.number() < chosen.number() && last.commit > chosen.commit)
+        let good = view.root.on_branch().filter(|entry| !self.is_damaged(entry));
+        if let Some(last) = good.max_by_key(|entry| entry.commit)
+            && last.number() < chosen.number()
+            && last.commit > chosen.commit
         {
             warnings.push(self.left_behind(last.number(), chosen.number()));
         }

@@ -1,5 +1,7 @@
 //! Which steps to keep.
 
+use std::collections::HashSet;
+
 use super::entry::Entry;
 use crate::base::error::{Result, ensure};
 
@@ -15,9 +17,10 @@ pub enum Goal {
 
 /// Rules for keeping steps. A step stays if any rule keeps it; with no rules, all stay.
 ///
-/// Pinned steps, the highest step and the one saved last always stay. A damaged step takes no
-/// good one's place. After a run has gone back to an earlier step, the rules also keep what they
-/// would if the steps that it left were not there.
+/// Pinned steps, steps that are [set aside](crate::Step::set_aside), the highest step and the one
+/// saved last always stay. So does [the last finite one](Self::keep_finite). A damaged step takes
+/// no good one's place. Where a lower step was saved after a higher one that was not set aside,
+/// the rules also keep what they would if the higher were not there.
 ///
 /// ```
 /// use parablob::{Goal, Retention};
@@ -28,13 +31,16 @@ pub enum Goal {
 #[must_use]
 pub struct Retention {
     rules: Vec<Rule>,
-    pub(super) keeps_finite: bool,
+    /// `None` leaves it to the rules that these are joined to, and then to the default.
+    keeps_finite: Option<bool>,
 }
 
 #[derive(Clone, Debug)]
 enum Rule {
     Last(usize),
+    Limit(usize),
     Every(u64),
+    Step(u64),
     Best(String, Goal, Tie, usize),
 }
 
@@ -45,11 +51,11 @@ enum Tie {
     Lower,
 }
 
-/// The best step that is not known to be damaged, and of equals the earliest.
+/// The best step on the run's branch that is not known to be damaged, and of equals the earliest.
 pub(super) fn best_of<'a>(steps: &'a [Entry], metric: &str, goal: Goal) -> Option<&'a Entry> {
     let rule = Rule::Best(metric.into(), goal, Tie::Lower, 1);
-    let good = steps.iter().filter(|entry| !entry.is_damaged && rule.rank(entry).is_some());
-    good.max_by_key(|entry| rule.rank(entry))
+    let good = steps.iter().filter(|entry| !entry.is_damaged && !entry.info.set_aside);
+    good.filter(|entry| rule.rank(entry).is_some()).max_by_key(|entry| rule.rank(entry))
 }
 
 impl Retention {
@@ -61,6 +67,20 @@ impl Retention {
     /// Keeps the `count` highest steps.
     pub fn last(self, count: usize) -> Self {
         self.with(Rule::Last(count))
+    }
+
+    /// Keeps the highest steps until there are `count`, together with those that [`keep`](Self::keep)
+    /// and [`best`](Self::best) rules keep. This is Hugging Face's `save_total_limit`.
+    ///
+    /// The highest step stays even if that makes one more. Pinned steps, steps that are set aside
+    /// and the last finite one are not counted.
+    pub fn limit(self, count: usize) -> Self {
+        self.with(Rule::Limit(count))
+    }
+
+    /// Also keeps the step with this number. Alone, this drops nothing.
+    pub fn keep(self, step: u64) -> Self {
+        self.with(Rule::Step(step))
     }
 
     /// Keeps the steps whose number is a multiple of `interval`.
@@ -77,15 +97,64 @@ impl Retention {
         self.with(rule(Tie::Higher)).with(rule(Tie::Lower))
     }
 
-    /// Also keeps the last step from before any blob gained NaN or infinity, so that a run which
-    /// has diverged cannot push it out. Alone, this drops nothing. Each step is read back once.
-    pub fn last_finite(mut self) -> Self {
-        self.keeps_finite = true;
+    /// Whether the last step from before a blob gained NaN or infinity stays, so that a run which
+    /// has diverged cannot push it out. Default: true.
+    ///
+    /// Values that were not finite from the first step on, as in a mask, are no gain. Where blobs
+    /// gain them at different steps, the first three such steps stay. A save counts as it hashes,
+    /// so no value is read back, except from steps that release 1.1 or earlier saved.
+    pub fn keep_finite(mut self, keep: bool) -> Self {
+        self.keeps_finite = Some(keep);
         self
     }
 
+    /// The same as [`keep_finite(true)`](Self::keep_finite).
+    pub fn last_finite(self) -> Self {
+        self.keep_finite(true)
+    }
+
+    pub(super) fn keeps_finite(&self) -> bool {
+        self.keeps_finite.unwrap_or(true)
+    }
+
     pub(super) fn keeps_all(&self) -> bool {
-        self.rules.is_empty()
+        self.rules.iter().all(|rule| matches!(rule, Rule::Step(_)))
+    }
+
+    /// These rules and `other` together. On keeping the last finite step, `other` has the last word.
+    pub(super) fn joined(mut self, other: &Self) -> Self {
+        self.rules.extend(other.rules.iter().cloned());
+        self.keeps_finite = other.keeps_finite.or(self.keeps_finite);
+        self
+    }
+
+    /// About how many steps stay in a long run, which is `usize::MAX` if there is no bound.
+    pub(super) fn most_kept(&self) -> usize {
+        if self.keeps_all() {
+            return usize::MAX;
+        }
+        let mut highest = 1;
+        let mut best = 0usize;
+        let mut limit = 0;
+        for rule in &self.rules {
+            match *rule {
+                Rule::Every(_) => return usize::MAX,
+                Rule::Last(count) => highest = highest.max(count),
+                Rule::Limit(count) => limit = limit.max(count),
+                Rule::Best(_, _, Tie::Lower, count) => best = best.saturating_add(count),
+                Rule::Best(..) | Rule::Step(_) => {}
+            }
+        }
+        best.saturating_add(highest).max(limit)
+    }
+
+    /// For each metric that a rule goes by, a value that no other beats.
+    pub(super) fn unbeatable_metrics(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.rules.iter().filter_map(|rule| match rule {
+            Rule::Best(name, Goal::Min, ..) => Some((name.as_str(), f64::NEG_INFINITY)),
+            Rule::Best(name, Goal::Max, ..) => Some((name.as_str(), f64::INFINITY)),
+            _ => None,
+        })
     }
 
     fn with(mut self, rule: Rule) -> Self {
@@ -101,6 +170,7 @@ impl Retention {
                 ensure!(steps.is_empty() || is_known, Missing, "no step has the metric \"{name}\"");
             }
         }
+        let steps: Vec<_> = steps.iter().filter(|entry| !entry.info.set_aside).collect();
         let mut commits: Vec<_> =
             steps.iter().map(|entry| (entry.commit, entry.number())).collect();
         commits.sort_unstable();
@@ -108,23 +178,12 @@ impl Retention {
             commits[at - 1].1 = commits[at - 1].1.min(commits[at].1);
         }
         let mut verdict =
-            Verdict { rules: &self.rules, commits, bars: Vec::new(), counted: Vec::new() };
-        for branch_only in [false, true] {
-            let counts =
-                |entry: &&Entry| !entry.is_damaged && (!branch_only || verdict.is_on_branch(entry));
-            let good: Vec<_> = steps.iter().filter(counts).collect();
-            for rule in self.rules.iter().chain([&Rule::Last(1)]) {
-                let (Rule::Last(count) | Rule::Best(.., count)) = *rule else { continue };
-                let mut ranked: Vec<_> =
-                    good.iter().filter_map(|&entry| Some((rule.rank(entry)?, entry))).collect();
-                ranked.sort_unstable_by_key(|(rank, _)| std::cmp::Reverse(*rank));
-                ranked.truncate(count);
-                verdict.counted.extend(ranked.iter().map(|(_, entry)| entry.number()));
-                if count > 0 {
-                    let lowest = ranked.get(count - 1).map(|(rank, _)| *rank);
-                    verdict.bars.push(Bar { rule, branch_only, lowest });
-                }
-            }
+            Verdict { retention: self, commits, bars: Vec::new(), counted: Vec::new() };
+        for without_overtaken in [false, true] {
+            let mut good = steps.clone();
+            good.retain(|entry| !entry.is_damaged);
+            good.retain(|entry| !(without_overtaken && verdict.is_overtaken(entry)));
+            verdict.set_bars(&good, without_overtaken);
         }
         verdict.counted.sort_unstable();
         verdict.counted.dedup();
@@ -147,16 +206,18 @@ impl Rule {
     }
 }
 
+/// The rank that a step must reach for one rule to keep it.
 struct Bar<'a> {
     rule: &'a Rule,
-    branch_only: bool,
+    /// Whether it was set without the [overtaken](Verdict::is_overtaken) steps, and keeps none of those.
+    without_overtaken: bool,
     /// `None` while there are fewer good steps than the rule keeps.
     lowest: Option<Rank>,
 }
 
 /// The rules, applied to one list of steps. It can judge a step that is not in the list, too.
 pub(super) struct Verdict<'a> {
-    rules: &'a [Rule],
+    retention: &'a Retention,
     /// Each commit in order, with the lowest step that it or a later one saved.
     commits: Vec<(u64, u64)>,
     bars: Vec<Bar<'a>>,
@@ -164,26 +225,83 @@ pub(super) struct Verdict<'a> {
     pub counted: Vec<u64>,
 }
 
-impl Verdict<'_> {
+impl<'a> Verdict<'a> {
+    fn set_bars(&mut self, good: &[&Entry], without_overtaken: bool) {
+        let rules = &self.retention.rules;
+        // The steps that count toward a limit before the highest ones do.
+        let mut reserved = HashSet::new();
+        for rule in rules.iter().chain([&Rule::Last(1)]) {
+            match *rule {
+                Rule::Last(count) => drop(self.set_bar(rule, count, good, without_overtaken)),
+                Rule::Best(.., count) => {
+                    reserved.extend(self.set_bar(rule, count, good, without_overtaken));
+                }
+                Rule::Step(step) => drop(reserved.insert(step)),
+                Rule::Limit(_) | Rule::Every(_) => {}
+            }
+        }
+        let unpinned = good.iter().copied().filter(|entry| !entry.info.pinned);
+        let (reserved, others): (Vec<_>, Vec<_>) =
+            unpinned.partition(|entry| reserved.contains(&entry.number()));
+        for rule in rules {
+            if let Rule::Limit(count) = *rule {
+                self.counted.extend(reserved.iter().map(|entry| entry.number()));
+                self.set_bar(
+                    rule,
+                    count.saturating_sub(reserved.len()),
+                    &others,
+                    without_overtaken,
+                );
+            }
+        }
+    }
+
+    /// Lets a rule keep the `count` steps that it ranks highest, and returns their numbers.
+    fn set_bar(
+        &mut self,
+        rule: &'a Rule,
+        count: usize,
+        steps: &[&Entry],
+        without_overtaken: bool,
+    ) -> Vec<u64> {
+        let mut ranked: Vec<_> =
+            steps.iter().filter_map(|entry| Some((rule.rank(entry)?, entry.number()))).collect();
+        ranked.sort_unstable_by_key(|(rank, _)| std::cmp::Reverse(*rank));
+        ranked.truncate(count);
+        if count > 0 {
+            let lowest = ranked.get(count - 1).map(|(rank, _)| *rank);
+            self.bars.push(Bar { rule, without_overtaken, lowest });
+        }
+        let numbers: Vec<_> = ranked.into_iter().map(|(_, step)| step).collect();
+        self.counted.extend(&numbers);
+        numbers
+    }
+
     fn later_commits(&self, entry: &Entry) -> Option<&(u64, u64)> {
         self.commits.get(self.commits.partition_point(|(commit, _)| *commit <= entry.commit))
     }
 
-    /// A run has left a step if it has since saved a lower one.
-    fn is_on_branch(&self, entry: &Entry) -> bool {
-        self.later_commits(entry).is_none_or(|(_, lowest)| *lowest >= entry.number())
+    /// Whether a lower step has been saved since. The run may then have gone back without a load
+    /// that the store saw, or may only have filled in an old step.
+    fn is_overtaken(&self, entry: &Entry) -> bool {
+        self.later_commits(entry).is_some_and(|(_, lowest)| *lowest < entry.number())
     }
 
     pub fn keeps(&self, entry: &Entry) -> bool {
-        let is_multiple = |rule: &Rule| matches!(rule, Rule::Every(interval) if entry.number().is_multiple_of(*interval));
+        let names_it = |rule: &Rule| match *rule {
+            Rule::Every(interval) => entry.number().is_multiple_of(interval),
+            Rule::Step(step) => entry.number() == step,
+            _ => false,
+        };
         let clears = |bar: &Bar<'_>| {
             bar.rule.rank(entry).is_some_and(|rank| Some(rank) >= bar.lowest)
-                && (!bar.branch_only || self.is_on_branch(entry))
+                && !(bar.without_overtaken && self.is_overtaken(entry))
         };
-        self.rules.is_empty()
+        self.retention.keeps_all()
             || entry.info.pinned
+            || entry.info.set_aside
             || self.later_commits(entry).is_none()
-            || self.rules.iter().any(is_multiple)
+            || self.retention.rules.iter().any(names_it)
             || self.bars.iter().any(clears)
     }
 }

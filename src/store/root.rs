@@ -1,8 +1,10 @@
 //! A root: the steps that are live, the files that they need, and the files that may go.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use super::entry::Entry;
+use super::needs::Needs;
+use super::turns::{Turns, UNKNOWN};
 use crate::base::hash::random_id;
 
 /// How many ids a root remembers, by which it is known to follow another.
@@ -16,9 +18,7 @@ pub(super) struct Root {
     pub lineage: Vec<u64>,
     /// In ascending order of their numbers.
     pub steps: Vec<Entry>,
-    /// For each file that a step leans on, the first and the last commit of such steps. A save
-    /// leans on the one before it, so nearly all the steps in between do too.
-    pub needs: BTreeMap<String, (u64, u64)>,
+    pub needs: Needs,
     /// Never collected.
     pub spared: BTreeSet<String>,
     /// Files of steps that this line of roots has dropped.
@@ -29,6 +29,21 @@ pub(super) struct Root {
     pub is_copy: bool,
     /// Tells a mirror that went its own way from its source, however long ago that was.
     pub branch: u64,
+    /// Empty in the first root, and in those of releases before 1.2.
+    pub turns: Turns,
+    /// Each step that has left the list since the root of this number was dropped by the retention
+    /// rules or by the user, and not lost.
+    pub accounted_from: u64,
+}
+
+/// What a root can tell of another with a number no higher than its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Descent {
+    /// It is that root, or follows from it.
+    Proven,
+    Unknown,
+    /// The two have gone different ways.
+    Forked,
 }
 
 impl Root {
@@ -38,19 +53,53 @@ impl Root {
         Self { store_id: id, lineage: vec![id], ..Self::default() }
     }
 
-    /// The same contents, as the root of a later number.
-    pub fn followed_by(&self, number: u64) -> Self {
+    /// The same contents, as the root of a later number. `is_own` says that whoever is to publish
+    /// it has published this one too.
+    pub fn followed_by(&self, number: u64, is_own: bool) -> Self {
         // A damaged root's id is unknown, but its place in the line has to be kept.
-        let unknown = (self.number + 1..number).map(|_| 0);
+        let unknown = (self.number + 1..number).map(|_| UNKNOWN);
         let lineage = [random_id()].into_iter().chain(unknown).chain(self.lineage.iter().copied());
-        let branch = if self.is_copy { random_id() } else { self.branch };
-        Self {
-            number,
-            lineage: lineage.take(LINEAGE).collect(),
-            is_copy: false,
-            branch,
-            ..self.clone()
+        let mut next = Self { number, lineage: lineage.take(LINEAGE).collect(), ..self.clone() };
+        if self.is_copy {
+            next.is_copy = false;
+            next.branch = random_id();
+            next.steps.iter_mut().for_each(|entry| entry.is_held = false);
         }
+        if self.turns.0.is_empty() && self.number > 0 {
+            next.turns.extend_to(self.number - 1, UNKNOWN);
+        }
+        next.turns.extend_to(self.number, self.turn());
+        let has_gap = number > self.number + 1;
+        if has_gap {
+            next.turns.extend_to(number - 1, UNKNOWN);
+        }
+        let goes_on = is_own && !has_gap && !self.is_copy;
+        next.turns.extend_to(number, if goes_on { self.turn() } else { random_id() });
+        next
+    }
+
+    /// The id of the turn that made this root. One that records no turns is a turn of its own.
+    fn turn(&self) -> u64 {
+        self.turns.0.last().map_or(self.lineage[0], |turn| turn.id)
+    }
+
+    pub fn descent_from(&self, older: &Self) -> Descent {
+        if older.store_id != self.store_id || older.number > self.number {
+            return Descent::Forked;
+        }
+        let ancestor = self.ancestor(older.number).unwrap_or(UNKNOWN);
+        if ancestor != UNKNOWN && older.lineage[0] != UNKNOWN {
+            return if ancestor == older.lineage[0] { Descent::Proven } else { Descent::Forked };
+        }
+        match self.turns.id_at(older.number) {
+            UNKNOWN => {}
+            turn if turn == older.turn() => return Descent::Proven,
+            // An earlier release leaves the turns out when it copies a root.
+            _ if older.turns.0.is_empty() => {}
+            _ => return Descent::Forked,
+        }
+        let is_of_another_branch = older.branch != self.branch && !older.steps.is_empty();
+        if is_of_another_branch { Descent::Forked } else { Descent::Unknown }
     }
 
     /// The id of the root of this number that this one follows, if it remembers.
@@ -81,9 +130,25 @@ impl Root {
         self.steps.binary_search_by_key(&step, Entry::number)
     }
 
+    /// Whether it has this very step, and not only one of its number.
+    pub fn lists(&self, entry: &Entry) -> bool {
+        self.step(entry.number()).is_some_and(|listed| listed.file == entry.file)
+    }
+
+    /// The steps that are not set aside, in ascending order.
+    pub fn on_branch(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+        self.steps.iter().filter(|entry| !entry.info.set_aside)
+    }
+
+    /// The step that the run has reached.
+    pub fn latest(&self) -> Option<&Entry> {
+        self.on_branch().next_back()
+    }
+
     /// Lists a step, and returns the one whose place it takes.
-    pub fn put(&mut self, entry: Entry, needs: &[String]) -> Option<Entry> {
-        needs.iter().for_each(|file| self.need(file.clone(), entry.commit));
+    pub fn put(&mut self, mut entry: Entry, needs: &[String]) -> Option<Entry> {
+        entry.lane = self.needs.lane_for(entry.commit, needs, &self.steps);
+        needs.iter().for_each(|file| self.needs.add(file.clone(), entry.lane, entry.commit));
         match self.position(entry.number()) {
             Ok(at) => Some(std::mem::replace(&mut self.steps[at], entry)),
             Err(at) => {
@@ -93,28 +158,19 @@ impl Root {
         }
     }
 
-    pub fn need(&mut self, file: String, commit: u64) {
-        let (first, last) = self.needs.entry(file).or_insert((commit, commit));
-        *first = commit.min(*first);
-        *last = commit.max(*last);
-    }
-
     /// Forgets the needs of steps that are no longer listed.
     pub fn trim_needs(&mut self) {
-        let commits: BTreeSet<_> = self.steps.iter().map(|entry| entry.commit).collect();
-        self.needs.retain(|_, (first, last)| commits.range(*first..=*last).next().is_some());
+        self.needs.trim(&self.steps);
     }
 
-    /// Every file that must stay for as long as the step does.
+    /// Every file that must stay for as long as the step does, its own first.
     pub fn files_of<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a String> {
-        let needs =
-            self.needs.iter().filter(|(_, (first, last))| (*first..=*last).contains(&entry.commit));
-        entry.own_files().chain(needs.map(|(file, _)| file))
+        entry.own_files().chain(self.needs.of(entry))
     }
 
     pub fn live_files(&self) -> HashSet<&str> {
         let own = self.steps.iter().flat_map(Entry::own_files);
-        own.chain(self.needs.keys()).map(String::as_str).collect()
+        own.chain(self.needs.files()).map(String::as_str).collect()
     }
 
     /// Whether a collector may be deleting the file.

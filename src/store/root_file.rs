@@ -1,12 +1,14 @@
 //! The bytes of a root.
 
-use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use prost::Message;
 
 use super::entry::Entry;
 use super::names;
+use super::needs::Needs;
 use super::root::Root;
+use super::turns::{Turn, Turns};
 use crate::backend::Input;
 use crate::base::error::{Result, ensure, err};
 use crate::base::hash::hash;
@@ -18,6 +20,8 @@ const FORMAT_VERSION: u32 = 1;
 const STEPS: u64 = 5;
 /// A reader that lacks it would think that no step needs another's file.
 const NEED_RANGES: &str = "need-ranges";
+/// A reader that lacks it would resume from a step that the run has left, and prune such steps.
+const SET_ASIDE: &str = "set-aside";
 
 /// Fails if a reader with these limits would refuse the root.
 pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
@@ -32,8 +36,14 @@ pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
         abandoned: root.abandoned.iter().cloned().collect(),
         is_copy: root.is_copy,
         branch: root.branch,
+        turn_ids: root.turns.0.iter().map(|turn| turn.id).collect(),
+        turn_ends: root.turns.0.iter().map(|turn| turn.end).collect(),
+        accounted_from: Some(root.accounted_from),
         ..Default::default()
     };
+    if root.steps.iter().any(|entry| entry.info.set_aside) {
+        message.required_features.push(SET_ASIDE.into());
+    }
     put_needs(root, &mut message);
     let body = message.encode_to_vec();
     count_entries(&body, STEPS, limits)?;
@@ -44,28 +54,29 @@ pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
 /// Lists each step's needs, as every release can read them, unless that would be many times
 /// longer than naming each file once.
 fn put_needs(root: &Root, message: &mut pb::Root) {
-    let mut by_commit: Vec<_> = root.steps.iter().map(|entry| entry.commit).zip(0..).collect();
-    by_commit.sort_unstable();
-    let users = |&(first, last): &(u64, u64)| {
-        let from = by_commit.partition_point(|(commit, _)| *commit < first);
-        &by_commit[from..by_commit.partition_point(|(commit, _)| *commit <= last)]
+    let mut in_lanes: Vec<_> =
+        root.steps.iter().map(|entry| (entry.lane, entry.commit)).zip(0usize..).collect();
+    in_lanes.sort_unstable();
+    // The steps that a range stands for, each with its position in the root.
+    let users = |lane: u64, commits: &RangeInclusive<u64>| {
+        let from = in_lanes.partition_point(|(step, _)| *step < (lane, *commits.start()));
+        &in_lanes[from..in_lanes.partition_point(|(step, _)| *step <= (lane, *commits.end()))]
     };
-    let listed: usize = root.needs.values().map(|range| users(range).len()).sum();
-    let files = root.needs.len() + root.steps.iter().flat_map(Entry::own_files).count();
+    let ranges = || root.needs.ranges();
+    let listed: usize = ranges().map(|(_, lane, commits)| users(lane, commits).len()).sum();
+    let files = ranges().count() + root.steps.iter().flat_map(Entry::own_files).count();
     if listed <= 12 * files {
-        for (file, range) in &root.needs {
-            users(range)
-                .iter()
-                .for_each(|&(_, at): &(_, usize)| message.steps[at].needs.push(file.clone()));
+        for (file, lane, commits) in ranges() {
+            for &(_, position) in users(lane, commits) {
+                message.steps[position].needs.push(file.clone());
+            }
         }
     } else {
         message.required_features.push(NEED_RANGES.into());
-        let need = |(file, &(first_commit, last_commit)): (&String, _)| pb::Need {
-            file: file.clone(),
-            first_commit,
-            last_commit,
-        };
-        message.needs = root.needs.iter().map(need).collect();
+        for (file, lane, commits) in ranges() {
+            let (first_commit, last_commit) = commits.clone().into_inner();
+            message.needs.push(pb::Need { file: file.clone(), first_commit, last_commit, lane });
+        }
     }
 }
 
@@ -94,24 +105,27 @@ pub(super) fn read(input: &Input, number: u64, limits: &Limits) -> Result<Root> 
 
 fn from_message(message: pb::Root) -> Root {
     let oldest_id = *message.lineage.last().expect("checked");
+    let turns = message.turn_ids.into_iter().zip(message.turn_ends);
     let mut root = Root {
         number: message.number,
         store_id: if message.store_id == 0 { oldest_id } else { message.store_id },
         lineage: message.lineage,
         steps: Vec::with_capacity(message.steps.len()),
-        needs: BTreeMap::new(),
+        needs: Needs::default(),
         spared: message.spared.into_iter().collect(),
         dropped: message.dropped.into_iter().collect(),
         abandoned: message.abandoned.into_iter().collect(),
         is_copy: message.is_copy,
         branch: message.branch,
+        turns: Turns(turns.map(|(id, end)| Turn { id, end }).collect()),
+        accounted_from: message.accounted_from.unwrap_or(message.number),
     };
     for need in message.needs {
-        root.need(need.file.clone(), need.first_commit);
-        root.need(need.file, need.last_commit);
+        root.needs.add(need.file.clone(), need.lane, need.first_commit);
+        root.needs.add(need.file, need.lane, need.last_commit);
     }
     for mut step in message.steps {
-        step.needs.drain(..).for_each(|file| root.need(file, step.commit));
+        step.needs.drain(..).for_each(|file| root.needs.add(file, step.lane, step.commit));
         root.steps.push(Entry::from_message(step));
     }
     root
@@ -143,7 +157,8 @@ fn check(root: &pb::Root, number: u64) -> Result<()> {
         "the store has format version {}, and this release reads up to {FORMAT_VERSION}",
         root.format_version
     );
-    if let Some(feature) = root.required_features.iter().find(|name| *name != NEED_RANGES) {
+    let is_unknown = |name: &&String| ![NEED_RANGES, SET_ASIDE].contains(&name.as_str());
+    if let Some(feature) = root.required_features.iter().find(is_unknown) {
         return Err(err!(
             TooNew,
             "the store needs the feature \"{feature}\", which this release lacks"

@@ -1,17 +1,13 @@
-//! Writing a step's file, leaning on an earlier one where that is safe.
-
-use std::collections::HashSet;
+//! Writing a step's file.
 
 use super::collect::Care;
 use super::commit::{Commit, Draft};
 use super::engine::Engine;
-use super::entry::Entry;
-use super::log::View;
 use super::{NewStep, Retention, Saved, names};
 use crate::backend::Upload;
 use crate::base::error::{Result, err};
 use crate::flow::{distinct, total_bytes};
-use crate::format::{Encoder, History, Sharing, WriteSettings, Written};
+use crate::format::{Encoder, History, WriteSettings, Written};
 use crate::state::State;
 
 /// Each new try writes the whole state, so a folder that loses every file must not get many.
@@ -19,11 +15,7 @@ const MOST_WRITES: usize = 8;
 
 impl Engine {
     pub fn save(&self, step: &NewStep, state: &State, threads: usize) -> Result<Saved> {
-        let settings = WriteSettings {
-            threads,
-            progress: step.progress.clone(),
-            ..self.options.writing.clone()
-        };
+        let settings = WriteSettings { threads, ..self.write_settings(step) };
         for attempt in 0..MOST_WRITES {
             // A base that was pruned under us once could be again, so the second try has none.
             match self.try_to_save(step, state, &settings, attempt == 0) {
@@ -40,6 +32,11 @@ impl Engine {
         .in_file(&self.log.path))
     }
 
+    pub fn write_settings(&self, step: &NewStep) -> WriteSettings {
+        let progress = step.progress.clone();
+        WriteSettings { progress, counts_non_finite: true, ..self.options.writing.clone() }
+    }
+
     /// Collects what dead writers left, which otherwise only a save that succeeds would.
     pub fn frees_room(&self) -> bool {
         let rules = Retention::new();
@@ -54,16 +51,17 @@ impl Engine {
         settings: &WriteSettings,
         may_lean: bool,
     ) -> Result<Commit> {
-        let view = self.log.view()?;
+        let view = self.log.view_or_create()?;
         let replaces = self.check_vacant(step, &view)?;
         let name = names::step(step.step, self.log.directory.new_id());
         let mut entry = step.entry(name, Vec::new(), view.next_number());
         entry.info.bytes = total_bytes(&distinct(state.blobs()).0) as u64;
-        let base = self.base(&view).filter(|_| may_lean);
-        let history = base.and_then(|base| self.history(&view, step.step, base, &base.file));
+        let history =
+            if may_lean { self.history(&view, step, |base| base.file.clone()) } else { None };
         let label = entry.to_label(view.root.store_id);
         let written = self.write(&entry.file, label, state, settings, history)?;
         entry.info.added_bytes = written.bytes as u64;
+        entry.is_all_finite = written.is_all_finite;
         self.commit(step, Draft { entry, needs: written.needs, replaces, _lock: written.sink })
     }
 
@@ -85,36 +83,5 @@ impl Engine {
             written.sink.commit().map(|()| written)
         };
         write().map_err(|error| error.in_file(self.log.directory.locate(name.as_ref())))
-    }
-
-    /// The step saved last, among those that are not known to be bad.
-    pub fn base<'v>(&self, view: &'v View) -> Option<&'v Entry> {
-        let good = view.root.steps.iter().filter(|entry| !self.is_damaged(entry));
-        // An older root may list files that a damaged one has dropped.
-        good.max_by_key(|entry| entry.commit).filter(|_| view.damaged.is_empty())
-    }
-
-    /// What `file`, which is one of `base`'s, offers to a save of `step`.
-    pub fn history(&self, view: &View, step: u64, base: &Entry, file: &str) -> Option<History> {
-        let options = &self.options;
-        if !(options.reuse || options.delta) {
-            return None;
-        }
-        let base_files: HashSet<_> = view.root.files_of(base).collect();
-        let mut damaged = view.root.steps.iter().filter(|entry| self.is_damaged(entry));
-        // A run that goes back may well have found something wrong with what it left.
-        let is_suspect = step <= base.number()
-            || damaged.any(|entry| view.root.files_of(entry).any(|name| base_files.contains(name)));
-        let sharing = Sharing {
-            reuse: options.reuse,
-            read_back: is_suspect || options.verify_reused.unwrap_or(self.log.directory.is_local()),
-            deltas: if options.delta { options.max_deltas } else { 0 },
-        };
-        let (file, state) = self.log.open_file(file).ok()?;
-        let own_files: HashSet<_> =
-            view.root.steps.iter().flat_map(Entry::own_files).map(String::as_str).collect();
-        Some(History::new(file, &state, sharing, self.recent.clone(), |name| {
-            own_files.contains(name)
-        }))
     }
 }

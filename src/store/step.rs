@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use super::Retention;
 use super::entry::Entry;
 use crate::base::progress::Progress;
 use crate::base::warning::Warning;
@@ -20,12 +21,20 @@ pub struct NewStep {
     pub(super) replace: bool,
     pinned: bool,
     pub(super) progress: Option<Progress>,
+    pub(super) retention: Retention,
 }
 
 impl NewStep {
     /// The step with this number, and no metrics.
     pub fn new(step: u64) -> Self {
-        Self { step, metrics: BTreeMap::new(), replace: false, pinned: false, progress: None }
+        Self {
+            step,
+            metrics: BTreeMap::new(),
+            replace: false,
+            pinned: false,
+            progress: None,
+            retention: Retention::new(),
+        }
     }
 
     /// Records a figure, by which [`Retention::best`](crate::Retention::best) can choose.
@@ -43,6 +52,15 @@ impl NewStep {
     /// Whether the step is kept whatever the retention rules say. Default: false.
     pub fn pinned(mut self, pinned: bool) -> Self {
         self.pinned = pinned;
+        self
+    }
+
+    /// Rules that this save applies together with the [store's own](crate::StoreOptions::retention).
+    ///
+    /// Give them to each [`save_part`](crate::Store::save_part) as well as to the commit, since
+    /// the steps that will stay decide what a part may lean on.
+    pub fn retention(mut self, rules: Retention) -> Self {
+        self.retention = rules;
         self
     }
 
@@ -64,8 +82,18 @@ impl NewStep {
             added_bytes: 0,
             pinned: self.pinned,
             ranks: parts.len().max(1),
+            set_aside: false,
         };
-        Entry { info, file, parts, commit, is_damaged: false }
+        Entry {
+            info,
+            file,
+            parts,
+            commit,
+            is_damaged: false,
+            lane: 0,
+            is_all_finite: false,
+            is_held: false,
+        }
     }
 }
 
@@ -93,6 +121,9 @@ pub struct Step {
     pub pinned: bool,
     /// The number of writers that saved it.
     pub ranks: usize,
+    /// Whether the run has [gone back](crate::Store#going-back) to before it. Such a step opens by
+    /// its number, but is never resumed from, and no retention rule counts or removes it.
+    pub set_aside: bool,
 }
 
 /// A save that is committed and durable.
@@ -104,6 +135,6 @@ pub struct Saved {
     /// The steps that the retention rules dropped.
     pub pruned: Vec<u64>,
     /// What you should know that did not harm the step: a damaged root, pruning that was refused,
-    /// or a higher step that a resume would prefer.
+    /// steps that it has set aside, or a higher step that a resume would prefer.
     pub warnings: Vec<Warning>,
 }

@@ -46,7 +46,10 @@ impl<'a> StepName<'a> {
             Self::Number(step) => return Ok(step),
             Self::Latest => {
                 store.wait()?;
-                return Ok(store.steps_of_one_run()?.last().expect("there is a step").step);
+                let engine = &store.engine;
+                let view = engine.log.view()?;
+                engine.other_run(&view)?.map_or(Ok(()), Err)?;
+                return Ok(engine.log.expect_latest(&view.root)?.number());
             }
             Self::Best(rule) => rule,
         };
@@ -65,7 +68,7 @@ impl<'a> StepName<'a> {
     /// Opens the step, as [`Store::open_step`] does.
     pub fn open(&self, store: &Store) -> Result<Checkpoint> {
         match self {
-            Self::Latest => store.open_listed(None),
+            Self::Latest => store.open_listed(None, true),
             _ => store.open_step(self.number(store)?),
         }
     }

@@ -82,7 +82,7 @@ impl Engine {
 
     pub fn writer_lock(&self, name: &str) -> WriterLock {
         match names::kind(name) {
-            Some(Kind::Step { id, .. } | Kind::Part { id }) => {
+            Some(Kind::Step { id, .. } | Kind::Part { id, .. }) => {
                 self.log.directory.writer_lock(name, id)
             }
             _ => WriterLock::Unknown,
@@ -231,9 +231,16 @@ impl Engine {
         Ok(found)
     }
 
-    /// The steps of this run to fall back on when a copy of the store is incomplete.
+    /// Whether a listed step fails as it would in an interrupted copy.
+    pub fn is_partial(&self, view: &View, entry: &Entry) -> bool {
+        self.glance_at(&view.root, entry).is_err_and(|error| suggests_partial_copy(&error))
+    }
+
+    /// The steps of this run to fall back on when a copy of the store is incomplete. One above the
+    /// latest may have been rewound past, so it is taken only if no listed step is all there.
     pub fn fallbacks(&self, view: &View) -> Result<Vec<Entry>> {
-        let highest = view.root.steps.last().map_or(u64::MAX, Entry::number);
+        let has_a_step = !view.root.on_branch().rev().all(|entry| self.is_partial(view, entry));
+        let highest = view.root.latest().filter(|_| has_a_step).map_or(u64::MAX, Entry::number);
         let mut files = self.unlisted_steps(view)?;
         files.retain(|file| {
             file.store_id == Some(view.root.store_id) && file.entry.number() <= highest

@@ -49,7 +49,7 @@ fn small_reused_blobs_are_read_in_few_calls_with_little_waste() {
     alone(|| {
         let folder = Folder::new();
         let store = Store::open(folder.path()).unwrap();
-        for step in 1..3 {
+        for step in 1..4 {
             let seed = |at: u64| if at.is_multiple_of(3) { at + 10_000 * step } else { at };
             store
                 .save(step, &state_of((0..2000).map(|at| (at, Blob::from(vec![seed(at); 256])))))
@@ -71,17 +71,17 @@ fn damage_that_many_steps_share_is_found_once() {
         let store = Store::open(folder.path()).unwrap();
         let state = state_of([("frozen", patterned(DType::U8, &[4 * MIB], 1))]);
         (0..20).for_each(|step| drop(store.save(step, &state).unwrap()));
-        let first =
-            folder.join(folder.names().iter().find(|name| name.starts_with("step")).unwrap());
-        let mut bytes = fs::read(&first).unwrap();
-        bytes[7 * MIB / 2] ^= 1;
-        fs::write(first, bytes).unwrap();
+        for name in folder.names().iter().filter(|name| name.starts_with("step")).take(2) {
+            let mut bytes = fs::read(folder.join(name)).unwrap();
+            bytes[7 * MIB / 2] ^= 1;
+            folder.write(name, bytes);
+        }
         let (_, read, _) = counting_reads(|| {
             assert_fails(store.resume_with(|step| step.load()), ErrorKind::Damaged, &["no step"]);
             assert_fails(store.resume(), ErrorKind::Damaged, &["no step"]);
-            assert!(store.verify().unwrap().steps.iter().all(|(_, damage)| damage.len() == 1));
+            assert!(store.audit().unwrap().steps.iter().all(|(_, damage)| damage.len() == 1));
         });
-        assert!(read < 3 * 5 * MIB, "{read}");
+        assert!(read < 3 * 2 * 5 * MIB, "{read}");
     });
 }
 
@@ -90,7 +90,7 @@ fn a_root_grows_with_the_steps_alone() {
     let folder = Folder::new();
     let store = Store::open(folder.path()).unwrap();
     let experts = |step: u64| {
-        state_of((0..120).map(|at| (at, Blob::from(vec![2 * at + u64::from(at < step); 128]))))
+        state_of((0..120).map(|at| (at, Blob::from(vec![2 * at + u64::from(at < step); 1024]))))
     };
     let root_after = |step| {
         store.save(step, &experts(step)).unwrap();
@@ -98,7 +98,7 @@ fn a_root_grows_with_the_steps_alone() {
             .unwrap()
     };
     let roots: Vec<_> = (0..120).map(root_after).collect();
-    assert!(roots[119].len() < 120 * 150, "{}", roots[119].len());
+    assert!(roots[119].len() < 120 * 170, "{}", roots[119].len());
     // The first release can read a root until its lists would be long.
     let needs_the_feature = |root: &[u8]| root.windows(11).any(|window| window == b"need-ranges");
     assert!(!needs_the_feature(&roots[30]) && needs_the_feature(&roots[119]));

@@ -1,5 +1,8 @@
 //! What a store does on any storage.
 
+mod branches;
+mod rules;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -53,6 +56,64 @@ fn steps_are_saved_listed_resumed_and_exported() {
 }
 
 #[test]
+fn a_look_makes_no_store_and_the_first_save_does() {
+    let folder = Folder::new();
+    for path in [folder.join("absent/run"), folder.path().into()] {
+        let store = Store::open(&path).unwrap();
+        assert!(store.steps().unwrap().is_empty() && store.warnings().unwrap().is_empty());
+        assert!(store.resume().unwrap().is_none() && store.latest().unwrap().is_none());
+        assert!(store.verify().unwrap().steps.is_empty());
+        assert_eq!(store.prune(&Retention::new().last(1)).unwrap().files, 0);
+        assert_fails(store.rewind(1), ErrorKind::Missing, &["empty"]);
+        assert_fails(
+            store.copy_to(folder.join("backup")),
+            ErrorKind::Foreign,
+            &["nothing to copy"],
+        );
+        assert!(store.follow().next_with(Duration::ZERO, Ok).unwrap().is_none());
+        assert!(folder.names().is_empty());
+    }
+    folder.run("store copy . backup", 2);
+
+    let path = folder.join("run");
+    let mut follower = Store::open(&path).unwrap().follow();
+    std::thread::scope(|scope| {
+        let followed = scope.spawn(|| follower.next_with(Duration::from_secs(60), Ok));
+        let path = &path;
+        let ranks = [0, 1, 2, 3, 4, 5].map(|rank| {
+            scope.spawn(move || Store::open(path)?.save_part(7, rank, 6, &State::new()))
+        });
+        let receipts = ranks.map(|rank| rank.join().unwrap().unwrap());
+        assert!(Store::open(path).unwrap().commit_parts(7, &receipts).unwrap().warnings.is_empty());
+        assert_eq!(followed.join().unwrap().unwrap().unwrap().step.step, 7);
+    });
+}
+
+#[test]
+fn a_store_that_vanishes_is_not_taken_for_a_new_one() {
+    let folder = Folder::new();
+    let store = Store::open(folder.join("run")).unwrap();
+    store.save(1, &State::new()).unwrap();
+    std::fs::remove_dir_all(folder.join("run")).unwrap();
+    assert_fails(store.resume(), ErrorKind::NotFound, &["run"]);
+    assert_fails(store.save(2, &State::new()), ErrorKind::NotFound, &["run"]);
+}
+
+#[test]
+fn a_watched_handle_is_cancelled_alone_and_shares_the_background_saves() {
+    let place = Place::new();
+    let store = Store::open(place.path()).unwrap();
+    let progress = parablob::Progress::new();
+    let watched = store.watched(&progress);
+    drop(store.save_async(1, versioned(1)).unwrap());
+    let resumed = watched.resume().unwrap().unwrap();
+    assert_eq!(progress.bytes(), resumed.step.bytes);
+    progress.cancel();
+    assert_fails(watched.resume(), ErrorKind::Cancelled, &[]);
+    assert!(store.resume().unwrap().is_some());
+}
+
+#[test]
 fn retention_rules_combine() {
     let place = Place::new();
     let rules = Retention::new().last(2).every(4).best("loss", Goal::Min, 1);
@@ -76,7 +137,7 @@ fn retention_rules_combine() {
 }
 
 #[test]
-fn frozen_weights_are_stored_once() {
+fn frozen_weights_are_stored_twice_however_many_steps_there_are() {
     let place = Place::new();
     let store = StoreOptions::new().retention(Retention::new().last(3)).open(place.path()).unwrap();
     let frozen = Blob::from(weights(0, 950_000));
@@ -84,9 +145,9 @@ fn frozen_weights_are_stored_once() {
         let state =
             state_of([("frozen", &frozen), ("trained", &Blob::from(weights(step + 1, 50_000)))]);
         let saved = store.save(step, &state).unwrap().step;
-        assert!(step == 0 || saved.added_bytes * 1000 <= saved.bytes * 55, "{saved:?}");
+        assert!(step < 2 || saved.added_bytes * 1000 <= saved.bytes * 55, "{saved:?}");
     }
-    assert!(place.size().is_none_or(|size| size < 6_000_000), "{:?}", place.size());
+    assert!(place.size().is_none_or(|size| size < 9_000_000), "{:?}", place.size());
     assert!(store.verify().unwrap().is_whole());
 }
 
@@ -101,7 +162,7 @@ fn a_mostly_dead_file_is_let_go() {
     let added = [1, 2, 3].map(|step| {
         store.save(step, &state_of([("small", &small)])).unwrap().step.added_bytes > 40_000
     });
-    assert_eq!(added, [false, true, false]);
+    assert_eq!(added, [true, false, false]);
     assert!(place.size().is_none_or(|size| size < 50_000));
 }
 
@@ -130,9 +191,9 @@ fn a_nudged_step_is_a_small_delta_that_outlives_its_base() {
 fn a_step_that_is_pruned_while_open_reads_or_says_that_it_is_gone() {
     let place = Place::new();
     let store = Store::open(place.path()).unwrap();
-    (1..3).for_each(|step| drop(store.save(step, &versioned(step)).unwrap()));
+    (0..3).for_each(|step| drop(store.save(step, &versioned(step)).unwrap()));
     let open = store.open_step(2).unwrap();
-    store.save(3, &everything()).unwrap();
+    store.save(3, &State::new()).unwrap();
     store.prune(&Retention::new().last(1)).unwrap();
     assert_fails(open.get::<Blob<f32>>("frozen"), ErrorKind::NotFound, &["gone"]);
 }

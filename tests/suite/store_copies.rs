@@ -79,7 +79,6 @@ fn a_step_whose_root_is_lost_is_mentioned_and_adopted_with_its_metrics() {
     (0..2).for_each(|_| delete_last(&folder, "root"));
     assert_mentions(&folder.run("store list .", 0).1, &["step 9", "store repair"]);
     let store = keeping(&folder, rules());
-    // Step 1 was dropped by the root that is lost, and stays only because step 9 leans on it.
     assert_mentions(&texts(&store.resume().unwrap().unwrap().warnings), &["step 9"]);
     (10..15).for_each(|step| drop(save(step, 0.5)));
     assert_mentions(&folder.run("verify .", 0).1, &["step 9"]);
@@ -140,9 +139,9 @@ fn a_step_that_a_repair_cannot_adopt_outlives_the_adopted_one_that_leans_on_it()
     ours.save(1, &state(1)).unwrap();
     copy(&run, &fork, "");
     ours.save(2, &state(2)).unwrap();
-    for step in [2, 3] {
-        theirs.save(step, &state(3)).unwrap();
-    }
+    theirs.save(2, &state(3)).unwrap();
+    let leaning = StoreOptions::new().delta(true).open(fork.path()).unwrap();
+    leaning.save(3, &state(3)).unwrap();
     copy(&fork, &run, "step");
 
     let report = Repair::new().run(run.path()).unwrap();
@@ -195,16 +194,18 @@ fn a_save_never_leans_on_a_chunk_that_a_resume_found_damaged() {
     let folder = Folder::new();
     let open = || StoreOptions::new().verify_reused(false).open(folder.path()).unwrap();
     let state = |seed| state_of([("w", patterned(parablob::DType::U8, &[9000], seed))]);
-    [(1, 1), (2, 2), (3, 2)]
+    [(1, 1), (2, 2), (3, 3), (4, 2), (5, 3)]
         .iter()
         .for_each(|&(step, seed)| drop(open().save(step, &state(seed)).unwrap()));
-    let shared = folder
-        .join(folder.names().iter().find(|name| name.starts_with("step-0000000002")).unwrap());
-    let mut bytes = fs::read(&shared).unwrap();
-    bytes[5000] ^= 1;
-    fs::write(shared, bytes).unwrap();
+    // Step 4 leans on the file of step 2, and the next save would too.
+    for prefix in ["step-0000000002", "step-0000000003"] {
+        let name = folder.names().into_iter().find(|name| name.starts_with(prefix)).unwrap();
+        let mut bytes = fs::read(folder.join(&name)).unwrap();
+        bytes[5000] ^= 1;
+        folder.write(&name, bytes);
+    }
     assert_eq!(open().resume().unwrap().unwrap().step.step, 1);
-    open().save(4, &state(2)).unwrap();
+    open().save(6, &state(2)).unwrap();
     assert_same(&state(2), &open().resume().unwrap().unwrap().state);
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use parablob::{ErrorKind, Retention, Store, StoreOptions};
+use parablob::{ErrorKind, NewStep, Retention, Store, StoreOptions};
 
 use crate::store::{numbers, versioned};
 use crate::support::*;
@@ -46,20 +46,54 @@ fn resume_skips_a_truncated_step_which_can_be_saved_again() {
 
 #[test]
 fn a_shared_chunk_damages_every_step_on_it_and_the_next_save_heals() {
-    let (folder, store) = store_of(&[1, 2]);
+    let (folder, store) = store_of(&[1, 2, 3]);
     flip_middle(last_file(&folder, "step-0000000001"));
     assert_mentions(
         &folder.run("verify .", 1).0,
-        &["step 1: ", "step 2: ", "\"frozen\"", "0 of 2 steps"],
+        &["step 1: ", "step 3: ", "\"frozen\"", "1 of 3 steps"],
     );
-    assert_fails(store.resume(), ErrorKind::Damaged, &["no step", "step 2"]);
+    assert_fails(store.verify(), ErrorKind::Damaged, &["\"frozen\""]);
+    assert_eq!(store.resume().unwrap().unwrap().step.step, 2);
     assert_fails(
         store.prune(&Retention::new().last(1)),
         ErrorKind::Damaged,
         &["nothing was pruned"],
     );
-    store.save(3, &versioned(3)).unwrap();
-    assert_same(&versioned(3), &store.resume().unwrap().unwrap().state);
+    flip_middle(last_file(&folder, "step-0000000002"));
+    assert_fails(store.resume(), ErrorKind::Damaged, &["no step", "step 3"]);
+    store.save(4, &versioned(4)).unwrap();
+    assert_same(&versioned(4), &store.resume().unwrap().unwrap().state);
+}
+
+#[test]
+fn a_chunk_that_has_rotted_unnoticed_is_written_again_and_not_reused() {
+    let (folder, store) = store_of(&[1, 2]);
+    flip_middle(last_file(&folder, "step-0000000001"));
+    let saved = store.save(3, &versioned(3)).unwrap().step;
+    assert!((MIB as u64..saved.bytes).contains(&saved.added_bytes), "{saved:?}");
+    let step = store.open_step(3).unwrap();
+    assert!(step.verify().unwrap().damage.is_empty());
+    assert_same(&versioned(3), &step);
+}
+
+#[test]
+fn a_steps_file_that_holds_another_step_is_damage() {
+    for is_exported in [false, true] {
+        let (folder, store) = store_of(&[1, 2]);
+        let elsewhere = Folder::new();
+        store.export(1, elsewhere.join("1.pblob")).unwrap();
+        let other = match is_exported {
+            true => elsewhere.join("1.pblob"),
+            false => last_file(&folder, "step-0000000001"),
+        };
+        fs::copy(other, last_file(&folder, "step")).unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let saved = store.save(NewStep::new(3).retention(Retention::new().last(2)), &versioned(3));
+        assert_mentions(&saved.unwrap().warnings[0], &["step 2", "replaced"]);
+        assert_eq!(numbers(&store), [1, 2, 3]);
+        assert_fails(store.open_step(2), ErrorKind::Damaged, &["replaced"]);
+        assert_fails(store.verify(), ErrorKind::Damaged, &["replaced"]);
+    }
 }
 
 #[test]
@@ -108,9 +142,10 @@ fn every_flipped_byte_and_every_cut_of_a_root_is_caught() {
 
 #[test]
 fn steps_without_a_root_are_never_taken_for_an_empty_store() {
-    let (folder, _) = store_of(&[1]);
+    let (folder, store) = store_of(&[1]);
     (0..2).for_each(|_| fs::remove_file(last_file(&folder, "root")).unwrap());
     assert_fails(Store::open(folder.path()), ErrorKind::Damaged, &["no root"]);
+    assert_eq!(store.audit().unwrap().roots.len(), 1);
     folder.run("verify .", 1);
 }
 
@@ -134,7 +169,7 @@ fn other_peoples_files_are_left_alone() {
 
 #[test]
 fn a_store_can_be_moved_and_a_lone_step_says_what_it_lacks() {
-    let (folder, _) = store_of(&[1, 2]);
+    let (folder, _) = store_of(&[0, 1, 2]);
     let elsewhere = Folder::new();
     fs::copy(last_file(&folder, "step"), elsewhere.join("lone.pblob")).unwrap();
     assert_fails(

@@ -91,7 +91,7 @@ impl World {
         let store = open(&self.disk, &options(self.keep_last), folder)?;
         // No save reads every old step. What a trainer has found, it must not count on.
         if self.has_flipped_bits {
-            drop(store.verify()?);
+            drop(store.audit()?);
         }
         Ok(store)
     }

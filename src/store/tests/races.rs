@@ -26,10 +26,34 @@ fn keeps_one() -> StoreOptions {
 #[test]
 fn a_save_whose_base_is_pruned_under_it_is_redone() {
     let (disk, ours, theirs) = two_handles(keeps_one());
-    disk.before("sync a file", move || drop(theirs.save(2, &state(2)).unwrap()));
-    ours.save(3, &state(3)).unwrap();
-    assert_eq!(contents(&ours).unwrap(), [(2, 2), (3, 3)]);
+    ours.save(2, &state(2)).unwrap();
+    disk.before("sync a file", move || drop(theirs.save(3, &state(3)).unwrap()));
+    ours.save(4, &state(4)).unwrap();
+    assert_eq!(contents(&ours).unwrap(), [(3, 3), (4, 4)]);
     assert_eq!(data_files(&disk), 2);
+}
+
+#[test]
+fn a_save_that_would_share_a_file_with_another_writers_new_step_is_redone() {
+    let (disk, ours, theirs) = two_handles(StoreOptions::new());
+    ours.save(2, &state(2)).unwrap();
+    disk.before("sync a file", move || drop(theirs.save(3, &state(3)).unwrap()));
+    ours.save(4, &state(4)).unwrap();
+    let leans = |step| ours.open_step(step).unwrap().needs().count() > 0;
+    assert!(leans(3) && !leans(4));
+}
+
+#[test]
+fn writers_that_make_a_store_at_once_make_one() {
+    for commits in [1, 5] {
+        let disk = SimulatedDisk::default();
+        let [ours, theirs] = [(); 2].map(|()| open(&disk, &StoreOptions::new()).unwrap());
+        disk.before("link", move || {
+            (0..commits).for_each(|step| drop(theirs.save(step, &state(2)).unwrap()))
+        });
+        assert!(ours.save(9, &state(3)).unwrap().warnings.is_empty());
+        assert_eq!(ours.verify().unwrap().steps.len() as u64, commits + 1);
+    }
 }
 
 #[test]
@@ -172,7 +196,7 @@ fn a_save_makes_room_by_collecting_what_a_dead_writer_left() {
 #[test]
 fn a_file_system_that_cannot_rename_is_told_to_use_its_bucket() {
     let disk = SimulatedDisk::with(Quirks { no_rename: true, ..Quirks::MOUNTED_BUCKET });
-    let error = open(&disk, &StoreOptions::new()).unwrap_err();
+    let error = open(&disk, &StoreOptions::new()).unwrap().create().unwrap_err();
     assert!(
         error.kind() == ErrorKind::Unsupported && error.to_string().contains("s3://"),
         "{error}"

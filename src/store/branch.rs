@@ -1,0 +1,169 @@
+//! Going back to an earlier step, which deletes nothing. docs/store.md has the rule.
+
+use super::engine::Engine;
+use super::entry::Entry;
+use super::root::Root;
+use super::{NewStep, Store};
+use crate::base::error::{Error, Result, err};
+use crate::base::sync::lock;
+use crate::base::warning::{Warning, warning};
+
+/// The step that a handle has loaded since it last saved.
+#[derive(Clone, Copy)]
+pub(super) struct Loaded {
+    step: u64,
+    /// The number of the newest root at the time.
+    root: u64,
+    /// Whether the run had a later step then. Only such a load can begin a branch.
+    is_earlier: bool,
+    /// Whether the user has said that the run goes on from it, so that other loads are only looks.
+    is_declared: bool,
+}
+
+impl Loaded {
+    fn new(step: u64, root: &Root, is_declared: bool) -> Self {
+        let is_earlier = root.latest().is_some_and(|latest| step < latest.number());
+        Self { step, root: root.number, is_earlier, is_declared }
+    }
+}
+
+/// # Going back
+///
+/// A *branch* begins when a handle loads an earlier step than the [latest](Self::latest), and its
+/// next save is at or below the latest. That save [sets aside](super::Step::set_aside) the later
+/// steps, with a warning. They still open by number, and no retention rule removes them. When the
+/// branch saves one of their numbers again, the old step is replaced, unless it is pinned.
+///
+/// ```
+/// use parablob::{State, Store};
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let store = Store::open(folder.path())?;
+/// # for step in [10, 20, 30] { store.save(step, &State::new())?; }
+///
+/// store.go_on_from(10)?;
+/// let state = store.open_step(10)?.load()?;
+/// store.save(15, &state)?;
+/// assert_eq!(store.latest()?.map(|latest| latest.step), Some(15));
+/// assert!(store.steps()?.iter().all(|step| step.set_aside == (step.step > 15)));
+/// # Ok::<(), parablob::Error>(())
+/// ```
+impl Store {
+    /// Says that the run goes on from this step, and checks that nothing will be in its way.
+    /// It holds for this handle and its clones until their next save, whatever other step they
+    /// open meanwhile. The store is not changed.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a later step is pinned, since the run
+    /// could come to its number and not be able to save. Otherwise those of
+    /// [reading](crate::ErrorKind#reading).
+    pub fn go_on_from(&self, step: u64) -> Result<()> {
+        self.wait()?;
+        let engine = &self.engine;
+        let root = engine.log.view()?.root;
+        let is_in_the_way = |entry: &&Entry| {
+            entry.number() > step && entry.info.pinned && !engine.is_damaged(entry)
+        };
+        if let Some(pinned) = root.steps.iter().find(is_in_the_way) {
+            return Err(engine
+                .pinned_in_the_way(pinned)
+                .context(format!("cannot go on from step {step}")));
+        }
+        *lock(&engine.loaded) = Some(Loaded::new(step, &root, true));
+        Ok(())
+    }
+
+    /// Notes that this step has been loaded, as [`open_step`](Self::open_step) does. Call it if the
+    /// values came some other way, such as through [`peek_step`](Self::peek_step).
+    pub fn note_load(&self, step: u64) {
+        self.background.wait();
+        // If the store cannot be read, no branch begins: a save then refuses a number that is taken.
+        if let Ok(view) = self.engine.log.view() {
+            self.engine.note_load(step, &view.root);
+        }
+    }
+}
+
+impl Engine {
+    pub fn note_load(&self, step: u64, root: &Root) {
+        let mut loaded = lock(&self.loaded);
+        if !loaded.is_some_and(|loaded| loaded.is_declared) {
+            *loaded = Some(Loaded::new(step, root, false));
+        }
+    }
+
+    pub fn forget_load(&self) {
+        *lock(&self.loaded) = None;
+    }
+
+    /// The load from which a save of `step` would begin a branch, if it would.
+    fn branching_load(&self, step: u64, root: &Root) -> Option<Loaded> {
+        let is_within_the_run = root.latest().is_some_and(|latest| step <= latest.number());
+        lock(&self.loaded).filter(|loaded| loaded.is_earlier && is_within_the_run)
+    }
+
+    /// Whether the run has left `existing` behind, or does so by saving its number again.
+    pub fn has_left(&self, existing: &Entry, root: &Root) -> bool {
+        let step = existing.number();
+        let is_ahead_of_the_branch = root.latest().is_none_or(|latest| latest.number() < step);
+        // A step that another writer has committed since the load is not this handle's to replace.
+        let leaves_it = |loaded: Loaded| loaded.step < step && existing.commit <= loaded.root;
+        is_ahead_of_the_branch || self.branching_load(step, root).is_some_and(leaves_it)
+    }
+
+    /// Whether a save may take the place of the step that has its number, however good that is.
+    pub fn may_replace(&self, step: &NewStep, existing: &Entry, root: &Root) -> bool {
+        match self.has_left(existing, root) {
+            true => !existing.info.pinned,
+            false => step.replace,
+        }
+    }
+
+    /// Marks the steps that a save of `step` sets aside in the root that is to list it.
+    /// Returns their numbers.
+    pub fn set_aside_for(&self, step: u64, next: &mut Root) -> Vec<u64> {
+        let Some(loaded) = self.branching_load(step, next) else { return Vec::new() };
+        let mut numbers = Vec::new();
+        for entry in &mut next.steps {
+            let is_later = entry.number() > loaded.step.min(step) && entry.number() != step;
+            if is_later && !entry.info.set_aside {
+                entry.info.set_aside = true;
+                numbers.push(entry.number());
+            }
+        }
+        numbers
+    }
+
+    pub fn pinned_in_the_way(&self, pinned: &Entry) -> Error {
+        let error = err!(
+            InvalidInput,
+            "step {} is pinned, so a run that has gone back cannot save that number again; unpin it, after an export if you want to keep it",
+            pinned.number()
+        );
+        error.in_file(&self.log.path)
+    }
+
+    /// The one warning of a save that has begun a branch.
+    pub fn went_back(&self, saved: u64, set_aside: &[u64]) -> Option<Warning> {
+        let steps = match set_aside {
+            [] => return None,
+            [only] => format!("step {only} is"),
+            [first, .., last] => {
+                format!("the {} steps from {first} to {last} are", set_aside.len())
+            }
+        };
+        let warning = warning!(
+            Branch,
+            "the run has gone back, and goes on from step {saved}; {steps} set aside, and each still loads by number until that number is saved again; `rewind` deletes such steps"
+        );
+        Some(warning.context(self.log.path.display()))
+    }
+
+    /// For a lower step that was saved after a higher one, with no load to make it a branch.
+    pub fn left_behind(&self, saved: u64, higher: u64) -> Warning {
+        let warning = warning!(
+            Branch,
+            "step {saved} was saved after step {higher}, and a resume takes the higher; if the run has gone back, rewind the store to step {saved}"
+        );
+        warning.context(self.log.path.display())
+    }
+}
