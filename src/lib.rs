@@ -54,6 +54,7 @@ mod locate;
 mod memory;
 mod philox;
 mod resource;
+mod saving;
 mod state;
 mod store;
 #[cfg(feature = "testing")]
@@ -71,7 +72,7 @@ pub use base::warning::{Warning, WarningKind};
 pub use blob::{AnyBlob, Blob, BlobProto};
 pub use checkpoint::{Checkpoint, Verification};
 pub use device::{Context, GpuInfo, Stream, gpus};
-pub use flow::{LazyBlob, Lender, Overflows, lend};
+pub use flow::{LazyBlob, Lender, Overflows, Staging, lend};
 pub use interop::Format;
 pub use locate::{
     ExportReport, FileSink, OpenOptions, PendingFile, SaveOptions, Writer, load, open, open_mapped,
@@ -88,7 +89,7 @@ pub use resource::{
 };
 #[cfg(feature = "serde")]
 pub use state::serde::as_blob;
-pub use state::{FromValue, Int, Key, LoadReport, Map, State, Target, Value};
+pub use state::{FromValue, Int, Key, LoadPlan, LoadReport, Map, Part, State, Target, Value};
 pub use store::{
     CopyReport, Follower, Goal, NewStep, PendingSave, PruneReport, Repair, RepairReport, Resumed,
     Retention, Saved, Step, StepName, Store, StoreOptions, StoreVerification,

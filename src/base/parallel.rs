@@ -3,6 +3,7 @@
 //! Threads live for one call. With no pool there is nothing to configure, to fight a trainer's
 //! own pool, or to be left dead in the child of a `fork`.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock};
 use std::thread;
@@ -19,9 +20,12 @@ const MOST_DEFAULT_THREADS: usize = 16;
 pub(crate) fn threads_for(requested: usize, bytes: usize) -> usize {
     static CORES: OnceLock<usize> = OnceLock::new();
     let most = match requested {
-        0 => *CORES.get_or_init(|| {
-            thread::available_parallelism().map_or(1, usize::from).min(MOST_DEFAULT_THREADS)
-        }),
+        0 => {
+            let cores = *CORES.get_or_init(|| {
+                thread::available_parallelism().map_or(1, usize::from).min(MOST_DEFAULT_THREADS)
+            });
+            if SHARES_THE_CORES.get() { cores.div_ceil(2) } else { cores }
+        }
         requested => requested,
     };
     (bytes / BYTES_PER_THREAD).clamp(1, most)
@@ -97,9 +101,18 @@ pub(crate) fn for_all<J>(
     debug_assert!(done.is_ok());
 }
 
-/// The threads for a trainer, and for the background save that it shares the cores with.
+thread_local! {
+    static SHARES_THE_CORES: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The threads for a trainer, while a background save runs on the others.
 pub(crate) fn half_the_cores() -> usize {
     threads_for(0, usize::MAX).div_ceil(2)
+}
+
+/// Halves the default threads of the work that this thread starts, which runs beside a trainer.
+pub(crate) fn leave_half_the_cores() {
+    SHARES_THE_CORES.set(true);
 }
 
 struct Window<I, B, R> {
@@ -223,10 +236,11 @@ mod tests {
     }
 
     #[test]
-    #[should_panic]
+    #[should_panic(expected = "panicked")]
     fn a_panic_in_a_job_is_passed_on() {
-        let prepare =
-            |job: usize, _: &mut (), _: &mut ()| if job == 50 { panic!() } else { Ok(()) };
+        let prepare = |job: usize, _: &mut (), _: &mut ()| {
+            if job == 50 { panic!("the job panicked") } else { Ok(()) }
+        };
         drop(ordered(4, 0..1000, prepare, |(), ()| Ok(())));
     }
 }

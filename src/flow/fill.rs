@@ -1,7 +1,8 @@
 //! Reading blobs into new memory, or into blobs that exist.
 
 use super::overlap::into_rounds;
-use super::{BlobReader, LazyBlob, Named, Scratch, batches};
+use super::staged::fill_staged;
+use super::{BlobReader, Footprint, LazyBlob, Named, Scratch, Staged, batches};
 use crate::base::error::{Result, err};
 use crate::base::parallel;
 use crate::blob::{Blob, RawBlob, expect_dtype};
@@ -161,22 +162,50 @@ enum View {
     Device(GpuViewMut<'static, u8>),
 }
 
-/// A blob, and the target of its type and shape that it is to fill.
-pub(crate) type Pair<'a> = (Named<'a>, &'a RawBlob);
+pub(crate) enum Sink<'a, 't> {
+    Blob(&'a RawBlob),
+    Staged(&'a mut Staged<'t>),
+}
 
-/// Fills each target, on the side where it lives. Targets may share memory if their values agree.
-pub(crate) fn fill_targets(pairs: Vec<Pair<'_>>) -> Result<()> {
-    let rounds = into_rounds(pairs)?;
+impl Sink<'_, '_> {
+    pub(super) fn footprint(&self) -> Footprint {
+        match self {
+            Self::Blob(blob) => Footprint::of(blob),
+            Self::Staged(staged) => staged.footprint,
+        }
+    }
+}
+
+/// A blob, and the target of its type and shape that it is to fill.
+pub(crate) type Pair<'a, 't> = (Named<'a>, Sink<'a, 't>);
+
+/// Fills each target, on the side where it lives. No two may be tied, but they may overlap where
+/// their values agree.
+pub(crate) fn fill_targets(pairs: Vec<Pair<'_, '_>>) -> Result<()> {
+    let mut rounds = Vec::new();
+    // These are written one at a time, so they need no rounds.
+    let mut staged = Vec::new();
+    for round in into_rounds(pairs)? {
+        let mut blobs = Vec::new();
+        for (source, sink) in round {
+            match sink {
+                Sink::Blob(blob) => blobs.push((source, blob)),
+                Sink::Staged(target) => staged.push((source, target)),
+            }
+        }
+        rounds.push(blobs);
+    }
     let readers = rounds.iter().map(|round| open_all(round.iter().map(|(source, _)| source)));
     let readers = readers.collect::<Result<Vec<_>>>()?;
     // Taking a write-only view gives up the old values, so none is taken until all can be.
     for ((name, _), RawBlob { memory, .. }) in rounds.iter().flatten() {
         memory.reserve(memory.lives_on_device()).map_err(|error| error.in_blob(name))?;
     }
-    rounds.iter().zip(&readers).try_for_each(|(round, readers)| fill_round(round, readers))
+    rounds.iter().zip(&readers).try_for_each(|(round, readers)| fill_round(round, readers))?;
+    fill_staged(staged)
 }
 
-fn fill_round(pairs: &[Pair<'_>], readers: &[BlobReader<'_>]) -> Result<()> {
+fn fill_round(pairs: &[(Named<'_>, &RawBlob)], readers: &[BlobReader<'_>]) -> Result<()> {
     let mut views = Vec::with_capacity(pairs.len());
     for (((name, _), RawBlob { form, memory, .. }), reader) in pairs.iter().zip(readers) {
         let intent = if reader.refreshes() { Intent::Modify } else { Intent::Overwrite };

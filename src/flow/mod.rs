@@ -16,6 +16,7 @@ mod scratch;
 mod slice;
 mod snapshot;
 mod source;
+mod staged;
 mod stream;
 mod strides;
 
@@ -26,14 +27,17 @@ pub use cast::Overflows;
 pub(crate) use cast::{Rounding, Scales, split_name};
 pub(crate) use chunk_cache::{ChunkCache, ChunkKey, Wait};
 pub use computed::{Lender, lend};
-pub(crate) use fill::{fill_targets, read_all};
+pub(crate) use fill::{Sink, fill_targets, read_all};
 pub(crate) use findings::Findings;
 pub(crate) use gather::Wanted;
 pub(crate) use gauge::{Gauge, Measure, NonFinite, is_inexact};
 pub use lazy::LazyBlob;
+pub(crate) use overlap::{Footprint, expect_same_values};
 pub(crate) use scratch::Scratch;
 pub(crate) use snapshot::{memory_sizes, snapshot_all};
 pub(crate) use source::{MayMap, Origin, ReadSettings, Reader, Source, chunk_bytes};
+pub(crate) use staged::Staged;
+pub use staged::Staging;
 pub(crate) use stream::{Span, batches, stream, stream_batches, visit_unordered};
 
 /// A blob and its flat name.

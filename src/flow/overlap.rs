@@ -1,35 +1,62 @@
 //! Targets of one load that share memory: tied blobs, and views of another library's buffer.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use super::Named;
 use super::fill::Pair;
 use super::stream::differ;
 use crate::base::error::{Error, Result, err};
+use crate::blob::RawBlob;
+
+/// What tells a target's memory from others'.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Footprint {
+    /// The same for tied targets.
+    pub identity: u128,
+    /// For another library's memory, the device in the high half and the start in the low.
+    address: Option<u128>,
+}
+
+impl Footprint {
+    pub fn of(blob: &RawBlob) -> Self {
+        let address = blob.memory.foreign_address().map(|start| start as u128);
+        Self { identity: blob.memory.identity() as u128, address }
+    }
+
+    pub fn of_staged(identity: u64, address: Option<(u32, usize)>) -> Self {
+        let address = address.map(|(device, start)| u128::from(device) << 64 | start as u128);
+        // The high bit keeps these apart from the identities of blobs.
+        Self { identity: 1 << 64 | u128::from(identity), address }
+    }
+}
 
 /// Sorts pairs into rounds, in each of which no two targets share a byte. It fails, before
 /// anything is written, if two targets would need different values in one place.
-pub(super) fn into_rounds(pairs: Vec<Pair<'_>>) -> Result<Vec<Vec<Pair<'_>>>> {
+pub(super) fn into_rounds<'a, 't>(pairs: Vec<Pair<'a, 't>>) -> Result<Vec<Vec<Pair<'a, 't>>>> {
     let mut rounds = vec![Vec::new()];
     let mut foreign = Vec::new();
-    for pair in without_ties(pairs)? {
-        match pair.1.memory.foreign_address().filter(|_| pair.1.form.bytes > 0) {
-            Some(start) => foreign.push((start..start + pair.1.form.bytes, pair)),
+    for pair in pairs {
+        let ((_, source), footprint) = (&pair.0, pair.1.footprint());
+        let is_own_source = source.is_in_memory()
+            && source.memory().is_ok_and(|own| own.identity() as u128 == footprint.identity);
+        match footprint.address.filter(|_| source.size() > 0) {
+            _ if is_own_source => {}
+            Some(start) => foreign.push((start..start + source.size() as u128, pair)),
             None => rounds[0].push(pair),
         }
     }
     let mut order: Vec<_> = (0..foreign.len()).collect();
     order.sort_by_key(|&at| foreign[at].0.start);
+
     let mut round_of = vec![0; foreign.len()];
     // Where each round's last target ends, and the target that reaches furthest of all.
     let mut ends = vec![0];
-    let mut furthest = None::<&(Range<usize>, Pair<'_>)>;
+    let mut furthest = None::<&(Range<u128>, Pair<'_, '_>)>;
     for at in order {
         let (range, (source, _)) = &foreign[at];
         if let Some((earlier, (first, _))) = furthest.filter(|(other, _)| other.end > range.start) {
             let shared = range.end.min(earlier.end) - range.start;
-            if differ(source, first, range.start - earlier.start, shared)? {
+            if differ(source, first, (range.start - earlier.start) as usize, shared as usize)? {
                 return Err(conflict(source, first, "overlaps"));
             }
         }
@@ -41,34 +68,18 @@ pub(super) fn into_rounds(pairs: Vec<Pair<'_>>) -> Result<Vec<Vec<Pair<'_>>>> {
         ends[round_of[at]] = range.end;
     }
     rounds.resize_with(ends.len(), Vec::new);
-    // In the order given, which is most likely that of the file.
+    // Each round keeps the order given, which is most likely that of the file.
     foreign.into_iter().zip(round_of).for_each(|((_, pair), round)| rounds[round].push(pair));
     Ok(rounds)
 }
 
-/// Leaves one pair for each target's memory, and none for a target that is its own source.
-fn without_ties(pairs: Vec<Pair<'_>>) -> Result<Vec<Pair<'_>>> {
-    let mut kept = Vec::<Pair<'_>>::with_capacity(pairs.len());
-    let mut first_of_memory = HashMap::with_capacity(pairs.len());
-    for (source, target) in pairs {
-        let memory = target.memory.identity();
-        if source.1.is_in_memory() && source.1.memory().is_ok_and(|own| own.identity() == memory) {
-            continue;
-        }
-        let at = *first_of_memory.entry(memory).or_insert(kept.len());
-        let Some((first, _)) = kept.get(at) else {
-            kept.push((source, target));
-            continue;
-        };
-        // Flat formats hold tied weights once for each name. Unequal ones cannot both be loaded.
-        let size = source.1.size();
-        if !source.1.is_tied_to(first.1)
-            && (size != first.1.size() || differ(&source, first, 0, size)?)
-        {
-            return Err(conflict(&source, first, "is tied to"));
-        }
+/// Checks that two blobs whose targets are tied can both be loaded.
+pub(crate) fn expect_same_values(source: &Named<'_>, first: &Named<'_>) -> Result<()> {
+    let size = source.1.size();
+    if size != first.1.size() || differ(source, first, 0, size)? {
+        return Err(conflict(source, first, "is tied to"));
     }
-    Ok(kept)
+    Ok(())
 }
 
 fn conflict((name, blob): &Named<'_>, (first, _): &Named<'_>, relation: &str) -> Error {

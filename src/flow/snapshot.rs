@@ -8,7 +8,7 @@ use super::lazy::{Backing, Derived};
 use super::{LazyBlob, Named};
 use crate::base::copy::copy_all;
 use crate::base::error::Result;
-use crate::memory::{BufferPool, Head, SyncedMemory};
+use crate::memory::{BufferPool, Head, SyncedMemory, new_buffers};
 
 /// The size of each memory that a snapshot of these blobs would hold.
 pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
@@ -23,55 +23,60 @@ pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
 }
 
 /// A snapshot of each blob. Ties stay, and memory that several blobs lead to is taken once.
-pub(crate) fn snapshot_all(blobs: &[Named<'_>], pool: &Arc<BufferPool>) -> Result<Vec<LazyBlob>> {
-    let mut snapshots = Snapshots { pool, by_owner: copy_foreign(blobs, pool)? };
-    snapshots.by_owner.extend(compute(blobs, pool)?);
+/// With a pool, the memory is that of an earlier snapshot where there is one.
+pub(crate) fn snapshot_all(
+    blobs: &[Named<'_>],
+    pool: Option<&Arc<BufferPool>>,
+) -> Result<Vec<LazyBlob>> {
+    let mut snapshots = Snapshots { pool, by_owner: copy_what_cannot_wait(blobs, pool)? };
     blobs
         .iter()
         .map(|(name, blob)| snapshots.of(blob).map_err(|error| error.in_blob(name)))
         .collect()
 }
 
-/// Copies of the host memory that is another library's, by its identity. They are made together,
-/// since most tensors are too small to be worth several threads, or a huge page, alone.
-fn copy_foreign(
+/// Copies of the values that we cannot keep from changing, by their owners' identities: those in
+/// another library's host memory, and those that are computed. They are made together, since most
+/// tensors are too small to be worth several threads, or a huge page, alone.
+fn copy_what_cannot_wait(
     blobs: &[Named<'_>],
-    pool: &Arc<BufferPool>,
+    pool: Option<&Arc<BufferPool>>,
 ) -> Result<HashMap<usize, SyncedMemory>> {
-    let mut views = HashMap::new();
-    for (name, blob) in blobs.iter().filter(|(_, blob)| blob.underlying().is_in_memory()) {
-        let memory = blob.underlying().memory().map_err(|error| error.in_blob(name))?;
-        if memory.host_is_foreign() && memory.head() != Head::AtGpu {
-            let view = memory.read_host(memory.size()).map_err(|error| error.in_blob(name))?;
-            views.insert(memory.identity(), view);
+    let mut seen = HashSet::new();
+    let mut foreign = Vec::new();
+    let mut computed = Vec::new();
+    for (name, blob) in blobs {
+        let blob = blob.underlying();
+        if blob.is_in_memory() {
+            let memory = blob.memory().map_err(|error| error.in_blob(name))?;
+            let is_foreign = memory.host_is_foreign() && memory.head() != Head::AtGpu;
+            if is_foreign && seen.insert(memory.identity()) {
+                let view = memory.read_host(memory.size()).map_err(|error| error.in_blob(name))?;
+                foreign.push((memory.identity(), view));
+            }
+        } else if matches!(blob.backing, Backing::Computed(_)) && seen.insert(blob.identity()[0]) {
+            computed.push((name.clone(), blob));
         }
     }
-    let mut buffers = pool.take_all(&views.values().map(|view| view.len()).collect::<Vec<_>>())?;
-    let pairs = buffers.iter_mut().zip(views.values());
-    copy_all(0, pairs.map(|(buffer, view)| (buffer.bytes_mut(), &view[..])).collect());
-    buffers.iter().for_each(|buffer| buffer.set_home(pool));
-    Ok(views.into_keys().zip(buffers.into_iter().map(SyncedMemory::from_host)).collect())
-}
+    let mut sizes = Vec::from_iter(foreign.iter().map(|(_, view)| view.len()));
+    sizes.extend(computed.iter().map(|(_, blob)| blob.size()));
+    let mut buffers = match pool {
+        Some(pool) => pool.take_all(&sizes)?,
+        None => new_buffers(&sizes)?,
+    };
 
-/// The values of the computed blobs, by their identities. They are asked for together too.
-fn compute(blobs: &[Named<'_>], pool: &Arc<BufferPool>) -> Result<Vec<(usize, SyncedMemory)>> {
-    let mut seen = HashSet::new();
-    let computed: Vec<_> = blobs
-        .iter()
-        .map(|(name, blob)| (name.clone(), blob.underlying()))
-        .filter(|(_, blob)| matches!(blob.backing, Backing::Computed(_)))
-        .filter(|(_, blob)| seen.insert(blob.identity()[0]))
-        .collect();
-    let sizes: Vec<_> = computed.iter().map(|(_, blob)| blob.size()).collect();
-    let mut buffers = pool.take_all(&sizes)?;
-    buffers.iter().for_each(|buffer| buffer.set_home(pool));
-    read_into(&computed, buffers.iter_mut().map(|buffer| buffer.bytes_mut()))?;
-    let owners = computed.iter().map(|(_, blob)| blob.identity()[0]);
+    let (for_foreign, for_computed) = buffers.split_at_mut(foreign.len());
+    let pairs = for_foreign.iter_mut().zip(&foreign);
+    copy_all(0, pairs.map(|(buffer, (_, view))| (buffer.bytes_mut(), &view[..])).collect());
+    read_into(&computed, for_computed.iter_mut().map(|buffer| buffer.bytes_mut()))?;
+
+    let owners = foreign.iter().map(|(owner, _)| *owner);
+    let owners = owners.chain(computed.iter().map(|(_, blob)| blob.identity()[0]));
     Ok(owners.zip(buffers.into_iter().map(SyncedMemory::from_host)).collect())
 }
 
 struct Snapshots<'a> {
-    pool: &'a Arc<BufferPool>,
+    pool: Option<&'a Arc<BufferPool>>,
     by_owner: HashMap<usize, SyncedMemory>,
 }
 
@@ -87,7 +92,7 @@ impl Snapshots<'_> {
             }
             Backing::Memory(_) | Backing::Followed(_) => {
                 let memory = blob.memory()?;
-                self.once(memory.identity(), |pool| memory.snapshot(Some(pool)))?
+                self.once(memory.identity(), |pool| memory.snapshot(pool))?
             }
             Backing::Computed(_) => self.by_owner[&blob.identity()[0]].alias(),
         };
@@ -97,7 +102,7 @@ impl Snapshots<'_> {
     fn once(
         &mut self,
         owner: usize,
-        take: impl FnOnce(&Arc<BufferPool>) -> Result<SyncedMemory>,
+        take: impl FnOnce(Option<&Arc<BufferPool>>) -> Result<SyncedMemory>,
     ) -> Result<SyncedMemory> {
         if let Some(known) = self.by_owner.get(&owner) {
             return Ok(known.alias());

@@ -1,54 +1,45 @@
 //! Saving one file while the caller goes on.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use super::SaveOptions;
 use crate::backend;
-use crate::base::error::{IoContext, Result, err, print_unheard};
+use crate::base::error::{IoContext, Result, print_unheard};
 use crate::base::outcome::Outcome;
-use crate::base::parallel::half_the_cores;
-use crate::base::sync::PerProcess;
 use crate::format::check_limits;
+use crate::saving::{DEFAULT_BUDGET, Lane};
 use crate::state::State;
-
-type Shared = Arc<Outcome<Result<()>>>;
-
-/// The last background save of each path, for the next save of that path to wait for.
-static LAST: PerProcess<HashMap<PathBuf, Shared>> = PerProcess::new();
 
 /// A background save of a file. It can be awaited on any runtime.
 ///
 /// Dropping it waits for the save, and prints a failure on standard error.
 #[must_use = "dropping this waits for the save"]
-pub struct PendingFile(Shared);
+pub struct PendingFile(Arc<Outcome<Result<()>>>);
 
-fn absolute(path: &Path) -> PathBuf {
-    let local = Some(path).filter(|path| !backend::is_remote(path));
-    local.and_then(|path| std::path::absolute(path).ok()).unwrap_or_else(|| path.to_owned())
+/// The path as it is now, since the process may change its folder before a save's turn comes.
+fn absolute(path: &Path) -> Result<std::path::PathBuf> {
+    if backend::is_address(path) {
+        return Ok(path.to_owned());
+    }
+    std::path::absolute(path).cannot("find the path").map_err(|error| error.in_file(path))
 }
 
 /// Waits for the background saves of a path, so that none of them lands on top of a later save.
 pub(super) fn wait_for_earlier(path: &Path) {
-    let earlier = LAST.lock().get(&absolute(path)).cloned();
-    if let Some(earlier) = earlier.filter(|_| !IS_IN_TURN.get()) {
-        earlier.wait_until_ready();
+    // A path that cannot be resolved has no saves, and fails when it is created.
+    if let Ok(path) = absolute(path) {
+        Lane::Path(path).wait();
     }
-}
-
-thread_local! {
-    /// Whether this thread is a background save whose turn has come.
-    static IS_IN_TURN: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
 impl SaveOptions {
     /// Takes a [snapshot](State::snapshot), and [saves](Self::save) it on another thread. Saves to
-    /// one path land in the order in which they were started.
+    /// one path land in the order in which they were started. This first waits for earlier saves if
+    /// the process's snapshots would hold more than 1 GiB.
     ///
     /// This call fails as a snapshot does, or with [`Limit`](crate::ErrorKind::Limit). The handle
     /// gives the errors of [writing](crate::ErrorKind#writing).
@@ -66,33 +57,10 @@ impl SaveOptions {
     /// ```
     pub fn save_async(&self, state: &State, path: impl AsRef<Path>) -> Result<PendingFile> {
         check_limits(state, &self.settings.limits)?;
-        let state = state.snapshot()?;
-        let path = absolute(path.as_ref());
-        let threads =
-            if self.settings.threads == 0 { half_the_cores() } else { self.settings.threads };
-        let options = self.clone().threads(threads);
-        let outcome = Arc::new(Outcome::new());
-        let mut last = LAST.lock();
-        last.retain(|_, outcome| !outcome.is_ready());
-        let earlier = last.get(&path).cloned();
-        let save = {
-            let outcome = outcome.clone();
-            let path = path.clone();
-            move || {
-                earlier.inspect(|earlier| earlier.wait_until_ready());
-                IS_IN_TURN.set(true);
-                let saved = catch_unwind(AssertUnwindSafe(move || options.save(&state, path)));
-                let waker = outcome
-                    .give(saved.unwrap_or_else(|_| Err(err!(Io, "the background save panicked"))));
-                waker.into_iter().flatten().for_each(Waker::wake);
-            }
-        };
-        std::thread::Builder::new()
-            .name("parablob-save".into())
-            .spawn(save)
-            .cannot("start a thread")?;
-        last.insert(path, outcome.clone());
-        Ok(PendingFile(outcome))
+        let (options, path) = (self.clone(), absolute(path.as_ref())?);
+        let lane = Lane::Path(path.clone());
+        let save = move |snapshot: &State| options.save(snapshot, path);
+        lane.snapshot(state, DEFAULT_BUDGET, None)?.save(save, |saved| saved).map(PendingFile)
     }
 }
 
@@ -119,7 +87,9 @@ impl Future for PendingFile {
 impl Drop for PendingFile {
     fn drop(&mut self) {
         self.0.wait_until_ready();
-        self.0.close().and_then(Result::err).into_iter().for_each(print_unheard);
+        if let Some(Err(failure)) = self.0.close() {
+            print_unheard(failure);
+        }
     }
 }
 

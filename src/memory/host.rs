@@ -198,6 +198,30 @@ impl HostBuffer {
     }
 }
 
+/// Memory that is lent out whole, and can be lent again once every piece of it has been dropped.
+pub(super) struct Slab(HostBuffer);
+
+impl Slab {
+    pub fn new(memory: HostBuffer) -> Self {
+        Self(memory)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// `None` while a piece is in use. A slab never touches its bytes, so the loan is their only way in.
+    pub fn lend(&mut self) -> Option<HostBuffer> {
+        Arc::get_mut(&mut self.0.owner)?;
+        Some(HostBuffer::new(
+            self.0.start.as_ptr(),
+            self.0.len,
+            self.0.origin,
+            self.0.owner.clone(),
+        ))
+    }
+}
+
 impl Drop for HostBuffer {
     fn drop(&mut self) {
         let home = lock(&self.home).upgrade();

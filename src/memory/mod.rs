@@ -17,7 +17,7 @@ pub use channels::ChannelLayout;
 pub(crate) use host::{HostBuffer, resize_buffer};
 pub use layout::Layout;
 pub(crate) use new_pages::{HugePageWatch, NewPages};
-pub(crate) use pool::BufferPool;
+pub(crate) use pool::{BufferPool, new_buffers};
 pub use sides::Head;
 pub(crate) use sides::Intent;
 pub use synced::SyncedMemory;

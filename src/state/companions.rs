@@ -10,7 +10,7 @@ use super::{Key, Map, State, Value};
 /// The tag on such an entry of the root.
 pub(crate) const COMPANION: &str = "parablob.companion";
 
-fn is_companion(value: &Value) -> bool {
+pub(super) fn is_companion(value: &Value) -> bool {
     matches!(value, Value::Tagged(tag, _) if tag == COMPANION)
 }
 

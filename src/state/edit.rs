@@ -1,7 +1,6 @@
 //! Changes to a state that keep its tree and its ties.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::{Key, State, Value, names};
 use crate::base::error::{Result, ensure};
@@ -73,7 +72,7 @@ impl State {
     /// Host memory is copied only when it is next written. Values that are on a GPU, computed, or in
     /// another library's memory are copied now. It fails as [a view](crate::ErrorKind#views) does.
     pub fn snapshot(&self) -> Result<State> {
-        Ok(self.with_blobs(flow::snapshot_all(&self.blobs(), &Arc::default())?))
+        Ok(self.with_blobs(flow::snapshot_all(&self.blobs(), None)?))
     }
 
     /// The position at each level of the value with this flat name.

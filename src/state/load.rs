@@ -1,30 +1,14 @@
 //! Loading a state into new memory, or by name into blobs that exist.
 
-use std::collections::HashSet;
+use super::{LoadPlan, LoadReport, State, Target};
+#[cfg(doc)]
+use crate::base::error::ErrorKind;
+use crate::base::error::{Result, err};
+use crate::base::listing::some_of;
+use crate::flow::{distinct, read_all, visit_unordered};
 
-use super::{FromValue, State, Target};
-use crate::base::error::{ErrorKind, Result, err};
-
-use crate::flow::{LazyBlob, distinct, fill_targets, read_all};
-
-/// The names that [`State::load_matching`] could not pair up.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LoadReport {
-    /// Targets that the state has no value for. They are unchanged.
-    pub missing: Vec<String>,
-    /// Blobs of the state that went into no target.
-    pub unused: Vec<String>,
-}
-
-fn listed(names: &[String]) -> String {
-    let shown: Vec<_> = names.iter().take(5).map(|name| format!("\"{name}\"")).collect();
-    let more = if names.len() > shown.len() {
-        format!(" and {} more", names.len() - shown.len())
-    } else {
-        String::new()
-    };
-    shown.join(", ") + &more
+fn quoted(names: &[String]) -> Vec<String> {
+    names.iter().map(|name| format!("\"{name}\"")).collect()
 }
 
 impl State {
@@ -43,6 +27,14 @@ impl State {
             .zip(ties)
             .map(|(blob, storage)| blob.in_memory(memories[storage].alias()));
         Ok(Self { unlisted: self.unlisted.clone(), ..self.with_blobs(loaded) })
+    }
+
+    /// Reads every blob, and so verifies it, in bounded memory. It fails as
+    /// [reading](ErrorKind#reading) does.
+    pub fn check(&self) -> Result<()> {
+        let (storages, _) = distinct(self.blobs());
+        let threads = storages.first().map_or(0, |(_, blob)| blob.settings().threads);
+        visit_unordered(&storages, threads, |_, values| values.map(drop))
     }
 
     /// Fills blobs or slices that you already have, by flat name, and sets their versions.
@@ -70,14 +62,16 @@ impl State {
         &self,
         targets: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Target<'t>>)>,
     ) -> Result<()> {
-        self.load_targets(
-            targets
-                .into_iter()
-                .map(|(name, target)| (name.as_ref().to_owned(), target.into()))
-                .collect(),
-            true,
-        )
-        .map(drop)
+        let mut plan = self.plan(targets)?;
+        let LoadReport { missing, unused } = plan.report()?;
+        let lists = [("missing from the state", missing), ("in the state but not loaded", unused)];
+        let complaints: Vec<_> = (lists.iter().filter(|(_, names)| !names.is_empty()))
+            .map(|(what, names)| format!("{what}: {}", some_of(&quoted(names))))
+            .collect();
+        if !complaints.is_empty() {
+            return Err(plan.locate(err!(Mismatch, "{}", complaints.join("; "))));
+        }
+        plan.run()
     }
 
     /// As [`load_into`](Self::load_into), but names that only one side has are reported and
@@ -86,56 +80,19 @@ impl State {
         &self,
         targets: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Target<'t>>)>,
     ) -> Result<LoadReport> {
-        self.load_targets(
-            targets
-                .into_iter()
-                .map(|(name, target)| (name.as_ref().to_owned(), target.into()))
-                .collect(),
-            false,
-        )
+        let mut plan = self.plan(targets)?;
+        let report = plan.report()?;
+        plan.run().map(|()| report)
     }
 
-    fn load_targets(&self, targets: Vec<(String, Target<'_>)>, strict: bool) -> Result<LoadReport> {
-        let mut report = LoadReport::default();
-        let mut pairs = Vec::with_capacity(targets.len());
+    fn plan<'t>(
+        &self,
+        targets: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Target<'t>>)>,
+    ) -> Result<LoadPlan<'t>> {
+        let mut plan = LoadPlan::new(self);
         for (name, target) in targets {
-            match self.value(&name).and_then(LazyBlob::from_value) {
-                Ok(blob) => {
-                    target.expect(&blob.form).map_err(|error| blob.locate(error).in_blob(&name))?;
-                    pairs.push((name, blob, target));
-                }
-                Err(error) if error.kind() == ErrorKind::Missing => report.missing.push(name),
-                Err(error) => return Err(error.in_blob(&name)),
-            }
+            plan.fill(name.as_ref(), target)?;
         }
-        // A second name for a storage that is loaded anyway is not left out.
-        let used: HashSet<_> = pairs.iter().map(|(_, blob, _)| blob.identity()).collect();
-        let all = self.own_blobs();
-        report.unused = all
-            .iter()
-            .filter(|(_, blob)| !used.contains(&blob.identity()))
-            .map(|(name, _)| name.clone())
-            .collect();
-        if strict && report != LoadReport::default() {
-            let parts = [
-                ("missing from the state", &report.missing),
-                ("in the state but not loaded", &report.unused),
-            ];
-            let parts: Vec<_> = parts
-                .iter()
-                .filter(|(_, names)| !names.is_empty())
-                .map(|(what, names)| format!("{what}: {}", listed(names)))
-                .collect();
-            let error = err!(Mismatch, "{}", parts.join("; "));
-            return Err(match all.first().and_then(|(_, blob)| blob.origin()) {
-                Some(origin) => origin.locate(error),
-                None => error,
-            });
-        }
-        let sources =
-            pairs.iter().map(|(name, blob, target)| ((name.clone(), blob), target.blob()));
-        fill_targets(sources.collect())?;
-        pairs.into_iter().for_each(|(_, blob, mut target)| target.set_version(blob.version()));
-        Ok(report)
+        Ok(plan)
     }
 }

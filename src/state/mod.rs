@@ -8,6 +8,9 @@ mod int;
 
 mod load;
 mod names;
+mod plan;
+mod replicas;
+mod saved_names;
 mod select;
 #[cfg(feature = "serde")]
 pub(crate) mod serde;
@@ -23,7 +26,8 @@ pub(crate) use companions::COMPANION;
 pub use extract::FromValue;
 pub use int::Int;
 
-pub use load::LoadReport;
+pub use plan::{LoadPlan, LoadReport};
+pub use replicas::Part;
 
 pub(crate) use shard::Share;
 pub use target::Target;

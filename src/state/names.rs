@@ -8,20 +8,13 @@ use crate::base::error::{Result, err};
 use crate::flow::Named;
 
 /// The flat name of a root that is not a container.
-const LONE_ROOT: &str = "blob";
+pub(super) const LONE_ROOT: &str = "blob";
 
 /// The `_metadata` of PyTorch's state dicts is an attribute, and as a key it would break their
 /// loading. So it travels with its map, as a tag does, and has no flat names.
 pub(super) fn is_bookkeeping(key: &Key, value: &Value) -> bool {
-    fn holds_a_blob(value: &Value) -> bool {
-        match value.untagged() {
-            Value::List(items) | Value::PerRank(items) => items.iter().any(holds_a_blob),
-            Value::Map(map) => map.iter().any(|(_, item)| holds_a_blob(item)),
-            leaf => matches!(leaf, Value::Blob(_)),
-        }
-    }
     matches!((key, value), (Key::Str(key), Value::Tagged(tag, _)) if key == "_metadata" && tag == "attribute")
-        && !holds_a_blob(value)
+        && !value.holds_a_blob()
 }
 
 /// Visits, with their tags, the values that have no children. An empty root has none to visit.

@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
-use crate::base::error::Result;
+use crate::base::error::{Result, ensure};
 use crate::blob::{AnyBlob, Blob, RawBlob, expect_dtype};
+use crate::flow::{Footprint, Sink, Staged, Staging};
 use crate::types::dtype::DType;
 use crate::types::element::{Contents, Element};
 use crate::types::shape::Form;
@@ -17,6 +18,8 @@ pub struct Target<'a>(Place<'a>);
 enum Place<'a> {
     Blob(&'a mut RawBlob),
     Slice(Slice<'a>),
+    Owned(AnyBlob),
+    Staged(Staged<'a>),
 }
 
 /// A blob over a slice. No alias of it outlives the load.
@@ -34,22 +37,66 @@ impl Drop for Slice<'_> {
     }
 }
 
-impl Target<'_> {
-    pub(super) fn blob(&self) -> &RawBlob {
+impl<'a> Target<'a> {
+    /// A target that the library cannot write itself, such as a strided view or a tensor on
+    /// another library's device. It is filled a window at a time, on the thread that runs the load.
+    ///
+    /// Targets with the same `identity` are tied. If the values lie in order in one run of memory,
+    /// `address` is a number for the device, with 0 for the host, and their start there; a load
+    /// then refuses targets that overlap and would need different values.
+    pub fn staged(
+        dtype: DType,
+        shape: &[usize],
+        identity: u64,
+        address: Option<(u32, usize)>,
+        staging: impl Staging + 'a,
+    ) -> Result<Self> {
+        let form = Form::new(dtype, shape)?;
+        let footprint = Footprint::of_staged(identity, address);
+        Ok(Self(Place::Staged(Staged { form, footprint, staging: Box::new(staging) })))
+    }
+
+    pub(super) fn sink(&mut self) -> Sink<'_, 'a> {
+        match &mut self.0 {
+            Place::Blob(blob) => Sink::Blob(blob),
+            Place::Slice(Slice(blob, _)) | Place::Owned(blob) => Sink::Blob(&blob.raw),
+            Place::Staged(staged) => Sink::Staged(staged),
+        }
+    }
+
+    pub(super) fn footprint(&self) -> Footprint {
         match &self.0 {
-            Place::Blob(blob) => blob,
-            Place::Slice(slice) => &slice.0.raw,
+            Place::Blob(blob) => Footprint::of(blob),
+            Place::Slice(Slice(blob, _)) | Place::Owned(blob) => Footprint::of(&blob.raw),
+            Place::Staged(staged) => staged.footprint,
+        }
+    }
+
+    pub(super) fn form(&self) -> &Form {
+        match &self.0 {
+            Place::Blob(blob) => &blob.form,
+            Place::Slice(Slice(blob, _)) | Place::Owned(blob) => &blob.raw.form,
+            Place::Staged(staged) => &staged.form,
         }
     }
 
     pub(super) fn expect(&self, saved: &Form) -> Result<()> {
-        let own = &self.blob().form;
-        match self.0 {
-            Place::Blob(_) => own.expect_same(saved),
-            Place::Slice(_) => {
-                expect_dtype(own.dtype, saved.dtype).and(saved.expect_count(own.count()))
-            }
+        let own = self.form();
+        if let Place::Slice(_) = self.0 {
+            return expect_dtype(own.dtype, saved.dtype).and(saved.expect_count(own.count()));
         }
+        let is_shaped_alike = own.dims == saved.dims;
+        ensure!(
+            is_shaped_alike,
+            Mismatch,
+            "its target has the shape of {own}, and it was saved as {saved}"
+        );
+        ensure!(
+            own.dtype == saved.dtype,
+            Mismatch,
+            "its target is {own}, and it was saved as {saved}; only a cast converts it"
+        );
+        Ok(())
     }
 
     pub(super) fn set_version(&mut self, version: Option<i64>) {
@@ -62,6 +109,13 @@ impl Target<'_> {
 impl<'a, T: Contents> From<&'a mut Blob<T>> for Target<'a> {
     fn from(blob: &'a mut Blob<T>) -> Self {
         Self(Place::Blob(&mut blob.raw))
+    }
+}
+
+impl From<AnyBlob> for Target<'_> {
+    /// The values are seen through the blob's aliases, or in the memory that it wraps.
+    fn from(blob: AnyBlob) -> Self {
+        Self(Place::Owned(blob))
     }
 }
 

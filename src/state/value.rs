@@ -73,6 +73,23 @@ impl Value {
         }
     }
 
+    pub(crate) fn holds_a_blob(&self) -> bool {
+        let mut found = false;
+        self.each_blob(&mut |_| found = true);
+        found
+    }
+
+    pub(crate) fn each_blob<'a>(&'a self, visit: &mut impl FnMut(&'a LazyBlob)) {
+        match self.untagged() {
+            Self::Blob(blob) => visit(blob),
+            Self::List(items) | Self::PerRank(items) => {
+                items.iter().for_each(|item| item.each_blob(visit))
+            }
+            Self::Map(map) => map.entries.values().for_each(|item| item.each_blob(visit)),
+            _ => {}
+        }
+    }
+
     pub(crate) fn each_blob_mut(&mut self, visit: &mut impl FnMut(&mut LazyBlob)) {
         match self {
             Self::Blob(blob) => visit(blob),

@@ -1,176 +1,172 @@
-//! Saves that run while the caller goes on: one thread, in order, within a memory budget.
+//! A store's background saves, and who hears how each of them ended.
+//!
+//! | A save's failure and warnings go to | if |
+//! |---|---|
+//! | its handle | the handle is waited on |
+//! | the store's next call, and its warnings at once to the listener | the handle is dropped unread |
+//! | [`Store::settle`] | the handle is still held, and has not been asked |
 
-use std::collections::VecDeque;
 use std::fmt;
-
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
 
 use super::engine::Engine;
-use super::{NewStep, Saved};
-use crate::base::error::{Error, IoContext, Result, err, print_unheard};
+use super::{NewStep, Saved, Store};
+use crate::base::error::{Error, Result, print_unheard};
 use crate::base::outcome::Outcome;
-use crate::base::parallel;
-use crate::base::sync::{OnDrop, lock, wait_while};
-use crate::base::warning::Warning;
-use crate::flow;
+use crate::base::sync::{OnDrop, lock};
+use crate::base::warning::{Warning, print_warnings};
 use crate::format::check_limits;
 use crate::memory::BufferPool;
+use crate::saving::{Lane, Snapshot};
 use crate::state::State;
-
-/// However small the states, a disk that cannot keep up must slow the caller down.
-const MOST_IN_FLIGHT: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Background {
-    queue: Mutex<Queue>,
-    changed: Condvar,
+    ledger: Mutex<Ledger>,
     pool: Arc<BufferPool>,
 }
 
+type Listener = Arc<dyn Fn(Warning) + Send + Sync>;
+
 #[derive(Default)]
-struct Queue {
-    waiting: VecDeque<Job>,
-    /// Saves that are being snapshotted, are waiting or are running, and the bytes that they hold.
-    in_flight: usize,
-    bytes: usize,
-    queued: u64,
-    finished: u64,
-    has_worker: bool,
-    /// Failures whose handles were dropped.
-    unclaimed: Vec<Error>,
+struct Ledger {
+    /// The saves whose ends nobody has heard of, oldest first.
+    saves: Vec<Record>,
+    next_id: u64,
+    listener: Option<Listener>,
     /// The warnings that were printed last, so that each save does not repeat them.
-    printed: Vec<String>,
+    printed: Vec<Warning>,
 }
 
-impl Queue {
-    /// Takes the outcome of a save whose handle was dropped.
-    fn inherit(&mut self, outcome: Result<Saved>) {
-        match outcome {
-            Ok(saved) => self.print(&saved.warnings),
-            Err(error) => self.unclaimed.push(error),
-        }
-    }
-
-    fn print(&mut self, warnings: &[Warning]) {
-        let texts: Vec<_> = warnings.iter().map(Warning::to_string).collect();
-        for text in texts.iter().filter(|text| !self.printed.contains(text)) {
-            print_unheard(format_args!("warning: {text}"));
-        }
-        self.printed = texts;
-    }
-}
-
-struct Job {
-    step: NewStep,
-    state: State,
-    bytes: usize,
-    slot: Arc<Outcome<Result<Saved>>>,
+struct Record {
+    id: u64,
+    is_held: bool,
+    /// Its warnings or its failure, once it has ended.
+    end: Option<Result<Vec<Warning>>>,
 }
 
 /// A background save. If it is dropped unread, the store's next call returns its failure.
 ///
 /// It can be awaited on any runtime, and is then the same as [`wait`](Self::wait).
-pub struct PendingSave {
+pub struct PendingSave<T = Saved> {
     background: Arc<Background>,
-    slot: Arc<Outcome<Result<Saved>>>,
+    id: u64,
+    outcome: Arc<Outcome<Result<T>>>,
 }
 
 impl Background {
+    fn lane(&self) -> Lane {
+        Lane::Store(std::ptr::from_ref(self).addr())
+    }
+
     pub fn save(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
         step: NewStep,
         state: &State,
     ) -> Result<PendingSave> {
+        let (number, saver) = (step.step, engine.clone());
+        let save = move |state: &State| saver.save(&step, state, saver.options.writing.threads);
+        self.start(number, self.snapshot(engine, state)?, save, |saved| saved.warnings.clone())
+    }
+
+    fn snapshot(&self, engine: &Engine, state: &State) -> Result<Snapshot> {
         check_limits(state, &engine.options.writing.limits)?;
-        let blobs = state.blobs();
-        let sizes = flow::memory_sizes(&blobs);
-        let bytes = sizes.iter().copied().fold(0, usize::saturating_add);
-        let mut queue = wait_while(&self.changed, lock(&self.queue), |queue| {
-            let fits = queue.bytes.saturating_add(bytes) <= engine.options.memory_budget;
-            queue.in_flight > 0 && (!fits || queue.in_flight >= MOST_IN_FLIGHT)
-        });
-
-        queue.in_flight += 1;
-        queue.bytes += bytes;
-        drop(queue);
-        let give_back = OnDrop(|| self.release(&mut lock(&self.queue), bytes));
-
-        self.pool.plan_for(sizes.into_iter());
-        let state = state.with_blobs(flow::snapshot_all(&blobs, &self.pool)?);
-
-        let slot = Arc::new(Outcome::new());
-        let mut queue = lock(&self.queue);
-        if !queue.has_worker {
-            let background = self.clone();
-            let engine = engine.clone();
-            let thread = std::thread::Builder::new().name("parablob-save".into());
-            thread.spawn(move || background.work(&engine)).cannot("start a thread")?;
-            queue.has_worker = true;
-        }
-        let earlier = joined(&mut queue.unclaimed)
-            .map_err(|error| error.context(format!("step {} is being saved, but", step.step)));
-        queue.waiting.push_back(Job { step, state, bytes, slot: slot.clone() });
-        queue.queued += 1;
-        std::mem::forget(give_back);
-        drop(queue);
-        let pending = PendingSave { background: self.clone(), slot };
-        earlier.map(|()| pending)
+        self.lane().snapshot(state, engine.options.memory_budget, Some(&self.pool))
     }
 
-    fn release(&self, queue: &mut Queue, bytes: usize) {
-        queue.in_flight -= 1;
-        queue.bytes -= bytes;
-        self.changed.notify_all();
-    }
-
-    fn work(&self, engine: &Engine) {
-        let threads = match engine.options.writing.threads {
-            0 => parallel::half_the_cores(),
-            chosen => chosen,
+    fn start<T: Send + 'static>(
+        self: &Arc<Self>,
+        step: u64,
+        snapshot: Snapshot,
+        save: impl FnOnce(&State) -> Result<T> + Send + 'static,
+        warnings_of: fn(&T) -> Vec<Warning>,
+    ) -> Result<PendingSave<T>> {
+        let id = {
+            let mut ledger = lock(&self.ledger);
+            ledger.next_id += 1;
+            let id = ledger.next_id;
+            ledger.saves.push(Record { id, is_held: true, end: None });
+            id
         };
-        let mut queue = lock(&self.queue);
-        while let Some(Job { step, state, bytes, slot }) = queue.waiting.pop_front() {
-            drop(queue);
-            let outcome = catch_unwind(AssertUnwindSafe(|| engine.save(&step, &state, threads)))
-                .unwrap_or_else(|_| Err(err!(Io, "it panicked")))
-                .map_err(|error| {
-                    error.context(format!("the background save of step {} failed", step.step))
-                });
-            drop(state);
-            queue = lock(&self.queue);
-            let waker = slot.give(outcome).unwrap_or_else(|unwanted| {
-                queue.inherit(unwanted);
-                None
+        let background = self.clone();
+        let note = move |saved: Result<T>| {
+            let saved = saved.map_err(|error| {
+                error.context(format!("the background save of step {step} failed"))
             });
-            queue.finished += 1;
-            self.release(&mut queue, bytes);
-            // A waker may run the task at once, and the task may use the store.
-            drop(queue);
-            waker.into_iter().for_each(Waker::wake);
-            queue = lock(&self.queue);
+            let end = saved.as_ref().map(warnings_of).map_err(Error::clone);
+            background.update(id, |record| record.end = Some(end));
+            saved
+        };
+        let never_started = OnDrop(|| self.forget(id));
+        let outcome = snapshot.save(save, note)?;
+        std::mem::forget(never_started);
+
+        let pending = PendingSave { background: self.clone(), id, outcome };
+        match self.take_failure() {
+            Ok(()) => Ok(pending),
+            Err(earlier) => Err(earlier.context(format!("step {step} is being saved, but"))),
         }
-        queue.has_worker = false;
+    }
+
+    fn forget(&self, id: u64) {
+        lock(&self.ledger).saves.retain(|record| record.id != id);
+    }
+
+    /// Changes a save's record, and gives its warnings if no handle will.
+    fn update(&self, id: u64, change: impl FnOnce(&mut Record)) {
+        if let Some(record) = lock(&self.ledger).saves.iter_mut().find(|record| record.id == id) {
+            change(record);
+        }
+        let succeeded = |record: &Record| !record.is_held && matches!(record.end, Some(Ok(_)));
+        self.hear(succeeded).expect("none of those has failed");
+    }
+
+    /// Takes the chosen saves that have ended. It gives their warnings, and returns their failures
+    /// as one error of the first one's kind.
+    fn hear(&self, is_chosen: impl Fn(&Record) -> bool) -> Result<()> {
+        let is_taken = |record: &mut Record| record.end.is_some() && is_chosen(record);
+        let taken = Vec::from_iter(lock(&self.ledger).saves.extract_if(.., is_taken));
+        let mut failures = Vec::new();
+        for end in taken.into_iter().filter_map(|record| record.end) {
+            match end {
+                Ok(warnings) => self.warn(warnings),
+                Err(failure) => failures.push(failure),
+            }
+        }
+        let Some(last) = failures.pop() else { return Ok(()) };
+        let Some(kind) = failures.first().map(Error::kind) else { return Err(last) };
+        let earlier = Vec::from_iter(failures.iter().map(Error::to_string));
+        Err(last.context(format!("{}; and then", earlier.join("; and then: "))).with_kind(kind))
+    }
+
+    fn warn(&self, warnings: Vec<Warning>) {
+        let mut ledger = lock(&self.ledger);
+        if let Some(listener) = ledger.listener.clone() {
+            drop(ledger);
+            return warnings.into_iter().for_each(&*listener);
+        }
+        print_warnings(warnings.iter().filter(|new| !ledger.printed.contains(new)).cloned());
+        ledger.printed = warnings;
     }
 
     /// Waits for the saves that have been started so far.
     pub fn wait(&self) {
-        let queue = lock(&self.queue);
-        let queued = queue.queued;
-        drop(wait_while(&self.changed, queue, |queue| queue.finished < queued));
+        self.lane().wait();
     }
 
+    /// Returns the failures of the saves whose handles were dropped.
     pub fn take_failure(&self) -> Result<()> {
-        joined(&mut lock(&self.queue).unclaimed)
+        // A background save that calls the store must not fail for an earlier one.
+        if self.lane().is_own() { Ok(()) } else { self.hear(|record| !record.is_held) }
     }
 
     /// What a blocking save returns once it has succeeded.
     pub fn after(&self, saved: Saved) -> Result<Saved> {
         let Err(earlier) = self.take_failure() else { return Ok(saved) };
-        lock(&self.queue).print(&saved.warnings);
+        self.warn(saved.warnings);
         Err(earlier.context(format!("step {} is saved, but", saved.step.step)))
     }
 
@@ -180,52 +176,92 @@ impl Background {
     }
 }
 
-/// Takes the failures, as one error of the first one's kind.
-fn joined(failures: &mut Vec<Error>) -> Result<()> {
-    let mut failures = failures.drain(..);
-    let Some(first) = failures.next() else { return Ok(()) };
-    let later: Vec<_> = failures.map(|error| error.to_string()).collect();
-    Err(if later.is_empty() {
-        first
-    } else {
-        first.context(format!("{}; and before that", later.join("; ")))
-    })
-}
-
 impl Drop for Background {
     fn drop(&mut self) {
-        self.print_failures();
+        self.hear(|_| true).unwrap_or_else(print_unheard);
     }
 }
 
-impl PendingSave {
+/// # More on background saves
+impl Store {
+    /// As [`save_async`](Self::save_async), with your own way to save the snapshot. A writer among
+    /// many calls [`save_part`](Self::save_part) in `save`, and carries its receipt.
+    ///
+    /// `save` runs in its turn among this handle's saves, and is given a handle that does not wait
+    /// for it. If the snapshot cannot be taken, `save` is given that failure, so that this writer can
+    /// still tell the others.
+    pub fn save_async_with<T: Send + 'static>(
+        &self,
+        step: u64,
+        state: &State,
+        save: impl FnOnce(&Store, Result<&State>) -> Result<T> + Send + 'static,
+    ) -> Result<PendingSave<T>> {
+        // This clone is not counted, so that dropping the user's last one still waits.
+        let mut store = self.clone();
+        store.clones = None;
+        let (snapshot, taken) = match self.background.snapshot(&self.engine, state) {
+            Ok(snapshot) => (snapshot, Ok(())),
+            Err(failure) => (self.background.snapshot(&self.engine, &State::new())?, Err(failure)),
+        };
+        let save = move |state: &State| save(&store, taken.map(|()| state));
+        self.background.start(step, snapshot, save, |_| Vec::new())
+    }
+
+    /// Waits for this handle's background saves, and leaves their failures for a later call.
+    pub fn wait_until_idle(&self) {
+        self.background.wait();
+    }
+
+    /// As [`wait`](Self::wait), and also takes the failures and warnings of the saves whose handles
+    /// are still held and have not been asked.
+    pub fn settle(&self) -> Result<()> {
+        self.background.wait();
+        self.background.hear(|_| true)
+    }
+
+    /// Has the warnings that no [`PendingSave`] takes given to `listener`, on any thread, in place
+    /// of standard error.
+    pub fn on_warning(&self, listener: impl Fn(Warning) + Send + Sync + 'static) {
+        lock(&self.background.ledger).listener = Some(Arc::new(listener));
+    }
+}
+
+impl<T> PendingSave<T> {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.slot.is_ready()
+        self.outcome.is_ready()
+    }
+
+    /// Waits until the save has ended, and leaves its outcome to be asked for.
+    pub fn wait_until_finished(&self) {
+        self.outcome.wait_until_ready();
     }
 
     /// Waits until the step is committed and durable, or the save has failed.
-    pub fn wait(self) -> Result<Saved> {
-        self.slot.wait()
+    pub fn wait(self) -> Result<T> {
+        let outcome = self.outcome.wait();
+        self.background.forget(self.id);
+        outcome
     }
 }
 
-impl Future for PendingSave {
-    type Output = Result<Saved>;
+impl<T> Future for PendingSave<T> {
+    type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.slot.poll(context.waker())
+        let outcome = ready!(self.outcome.poll(context.waker()));
+        self.background.forget(self.id);
+        Poll::Ready(outcome)
     }
 }
 
-impl Drop for PendingSave {
+impl<T> Drop for PendingSave<T> {
     fn drop(&mut self) {
-        let mut queue = lock(&self.background.queue);
-        self.slot.close().into_iter().for_each(|outcome| queue.inherit(outcome));
+        self.background.update(self.id, |record| record.is_held = false);
     }
 }
 
-impl fmt::Debug for PendingSave {
+impl<T> fmt::Debug for PendingSave<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PendingSave").field("is_finished", &self.is_finished()).finish()
     }

@@ -20,6 +20,7 @@ mod foreign;
 mod limits;
 mod mirrors;
 mod modules;
+mod plans;
 mod proto;
 mod resources;
 #[cfg(feature = "s3")]

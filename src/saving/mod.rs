@@ -1,0 +1,193 @@
+//! The one queue of background saves: of files, of steps, and of one writer's part of a step.
+//!
+//! Saves to one destination form a *lane*, and run in the order in which they were started. Lanes
+//! run side by side, so a slow bucket does not hold up a local file. The snapshots of all the lanes
+//! count against one memory budget.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex};
+
+use crate::base::error::{IoContext, Result, err};
+use crate::base::outcome::Outcome;
+use crate::base::parallel;
+use crate::base::sync::{PerProcess, lock, wait_while};
+use crate::flow;
+use crate::memory::BufferPool;
+use crate::state::State;
+
+/// The bytes that snapshots may hold, unless a store is given another budget.
+pub(crate) const DEFAULT_BUDGET: usize = 1 << 30;
+
+/// However small the states, a disk that cannot keep up must slow the caller down.
+const MOST_IN_A_LANE: usize = 4;
+
+static QUEUE: PerProcess<Arc<Queue>> = PerProcess::new();
+
+thread_local! {
+    /// The lane whose save this thread is running.
+    static OWN_LANE: RefCell<Option<Lane>> = const { RefCell::new(None) };
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Lane {
+    /// An absolute path, or an address.
+    Path(PathBuf),
+    /// A store's handle and its clones, by the address of what they share.
+    Store(usize),
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: Mutex<Jobs>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Jobs {
+    /// Saves that are being snapshotted, are waiting or are running.
+    unfinished: Vec<Job>,
+    next_id: u64,
+}
+
+struct Job {
+    id: u64,
+    lane: Lane,
+    bytes: usize,
+    /// Its turn in its lane, once it has its snapshot. Nobody waits for it before then, since a
+    /// signal's handler may save on the very thread that is taking the snapshot.
+    turn: Option<u64>,
+}
+
+impl Jobs {
+    fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+
+    fn has_room(&self, lane: &Lane, bytes: usize, budget: usize) -> bool {
+        let held = self.unfinished.iter().fold(bytes, |sum, job| sum.saturating_add(job.bytes));
+        let in_lane = self.unfinished.iter().filter(|job| job.lane == *lane).count();
+        // One save is always let in, however large.
+        self.unfinished.is_empty() || held <= budget && in_lane < MOST_IN_A_LANE
+    }
+
+    fn has_turn_before(&self, lane: &Lane, turn: u64) -> bool {
+        let mut in_lane = self.unfinished.iter().filter(|job| job.lane == *lane);
+        in_lane.any(|job| job.turn.is_some_and(|other| other < turn))
+    }
+}
+
+/// A job's place in the queue, which it gives up when this is dropped.
+struct Admission {
+    queue: Arc<Queue>,
+    id: u64,
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        lock(&self.queue.jobs).unfinished.retain(|job| job.id != self.id);
+        self.queue.changed.notify_all();
+    }
+}
+
+/// A snapshot that has its place in the queue.
+pub(crate) struct Snapshot {
+    state: State,
+    lane: Lane,
+    admission: Admission,
+}
+
+impl Snapshot {
+    /// Gives the state to `save` on another thread, when its turn comes. `note` sees the outcome
+    /// before any waiter goes on.
+    pub fn save<T: Send + 'static>(
+        self,
+        save: impl FnOnce(&State) -> Result<T> + Send + 'static,
+        note: impl FnOnce(Result<T>) -> Result<T> + Send + 'static,
+    ) -> Result<Arc<Outcome<Result<T>>>> {
+        let Self { state, lane, admission } = self;
+        let turn = admission.take_turn();
+        let outcome = Arc::new(Outcome::new());
+        let given = outcome.clone();
+        let run = move || {
+            lane.wait_for_turn(&admission.queue, turn);
+            OWN_LANE.set(Some(lane));
+            parallel::leave_half_the_cores();
+            // The state goes with the closure, so its memory is free when the job leaves.
+            let saved = catch_unwind(AssertUnwindSafe(move || save(&state)));
+            let saved = saved.unwrap_or_else(|_| Err(err!(Io, "the background save panicked")));
+            let waker = given.give(note(saved));
+            // A waker may run its task at once, and the task may wait for this lane.
+            drop(admission);
+            OWN_LANE.set(None);
+            if let Ok(Some(waker)) = waker {
+                waker.wake();
+            }
+        };
+        let thread = std::thread::Builder::new().name("parablob-save".into());
+        thread.spawn(run).cannot("start a thread")?;
+        Ok(outcome)
+    }
+}
+
+impl Lane {
+    /// Takes a snapshot of `state`, once the budget has room for it.
+    pub fn snapshot(
+        self,
+        state: &State,
+        budget: usize,
+        pool: Option<&Arc<BufferPool>>,
+    ) -> Result<Snapshot> {
+        let blobs = state.blobs();
+        let sizes = flow::memory_sizes(&blobs);
+        let admission = self.admit(sizes.iter().copied().fold(0, usize::saturating_add), budget);
+        if let Some(pool) = pool {
+            pool.plan_for(sizes.into_iter());
+        }
+        let state = state.with_blobs(flow::snapshot_all(&blobs, pool)?);
+        Ok(Snapshot { state, lane: self, admission })
+    }
+
+    /// Waits for the saves that have been started in this lane. One of those does not wait.
+    pub fn wait(&self) {
+        if !self.is_own() {
+            let queue = QUEUE.lock().clone();
+            let turn = lock(&queue.jobs).new_id();
+            self.wait_for_turn(&queue, turn);
+        }
+    }
+
+    /// Whether this thread is running a save of this lane.
+    pub fn is_own(&self) -> bool {
+        OWN_LANE.with_borrow(|own| own.as_ref() == Some(self))
+    }
+
+    fn admit(&self, bytes: usize, budget: usize) -> Admission {
+        let queue = QUEUE.lock().clone();
+        let mut jobs = wait_while(&queue.changed, lock(&queue.jobs), |jobs| {
+            !jobs.has_room(self, bytes, budget)
+        });
+        let id = jobs.new_id();
+        jobs.unfinished.push(Job { id, lane: self.clone(), bytes, turn: None });
+        drop(jobs);
+        Admission { queue, id }
+    }
+
+    fn wait_for_turn(&self, queue: &Queue, turn: u64) {
+        drop(wait_while(&queue.changed, lock(&queue.jobs), |jobs| {
+            jobs.has_turn_before(self, turn)
+        }));
+    }
+}
+
+impl Admission {
+    fn take_turn(&self) -> u64 {
+        let mut jobs = lock(&self.queue.jobs);
+        let turn = jobs.new_id();
+        let own = jobs.unfinished.iter_mut().find(|job| job.id == self.id);
+        own.expect("it stays until this is dropped").turn = Some(turn);
+        turn
+    }
+}
