@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 from pathlib import Path
 
 import gguf
@@ -90,7 +91,7 @@ def test_each_type_dequantizes_to_the_packages_bits():
 
 def test_other_types_are_listed_and_refused_on_a_cast():
     others = [kind.name for kind, (count, _) in gguf.GGML_QUANT_SIZES.items() if count > 1]
-    write({kind: noise(kind) for kind in others if kind not in CAST})
+    write({kind: noise(kind) for kind in others if kind not in (*CAST, "Q8_1")})
     blobs = json.loads(cli("inspect", "model.gguf", "--json"))["blobs"]
     assert len(blobs) > 10
     for blob in blobs:
@@ -123,3 +124,14 @@ def test_version_2_is_read_and_a_cut_file_never_is():
         Path("cut.gguf").write_bytes(whole[:length])
         with pytest.raises(parablob.TruncatedError, match=r"cut\.gguf"):
             parablob.open("cut.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "count", "size"), [("Q8_1", 9, 32, 36), ("Q2_0", 42, 64, 18)]
+)
+def test_types_that_the_package_lacks_or_gets_wrong_have_ggmls_blocks(name, number, count, size):
+    tensor = struct.pack("<Q1sIQQIQ", 1, b"w", 2, 2 * count, 3, number, 0)
+    header = (b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + tensor).ljust(96, b"\0")
+    Path("model.gguf").write_bytes(header + bytes(6 * size))
+    [blob] = json.loads(cli("inspect", "model.gguf", "--json"))["blobs"]
+    assert (blob["quantized"], blob["shape"]) == (name, [3, 2 * size])

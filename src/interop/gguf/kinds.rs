@@ -27,13 +27,14 @@ pub(super) fn plain(number: u32) -> Option<DType> {
 /// The number, the name, and the elements and bytes of a block.
 type Known = (u32, &'static str, usize, usize, Option<Decode>);
 
-const KNOWN: [Known; 26] = [
+const KNOWN: [Known; 27] = [
     (2, "Q4_0", 32, 18, Some(blocks::q4_0)),
     (3, "Q4_1", 32, 20, Some(blocks::q4_1)),
     (6, "Q5_0", 32, 22, Some(blocks::q5_0)),
     (7, "Q5_1", 32, 24, Some(blocks::q5_1)),
     (8, "Q8_0", 32, 34, Some(blocks::q8_0)),
-    (9, "Q8_1", 32, 40, None),
+    // ggml's two scales are halves. The `gguf` package still counts them as floats.
+    (9, "Q8_1", 32, 36, None),
     (10, "Q2_K", 256, 84, Some(blocks::q2_k)),
     (11, "Q3_K", 256, 110, Some(blocks::q3_k)),
     (12, "Q4_K", 256, 144, Some(blocks::q4_k)),
@@ -54,6 +55,7 @@ const KNOWN: [Known; 26] = [
     (39, "MXFP4", 32, 17, None),
     (40, "NVFP4", 64, 36, None),
     (41, "Q1_0", 128, 18, None),
+    (42, "Q2_0", 64, 18, None),
 ];
 
 const TAG: &str = "gguf.";
