@@ -49,7 +49,9 @@ fn zip_error(error: ZipError) -> Error {
 
 fn open(input: &Input) -> Result<ZipArchive<Cursor<'_>>> {
     surroundings::expect_one_archive(input)?;
-    ZipArchive::new(Cursor::new(input)).map_err(zip_error)
+    let archive = ZipArchive::new(Cursor::new(input)).map_err(zip_error)?;
+    surroundings::expect_no_member(input, archive.offset() as usize)?;
+    Ok(archive)
 }
 
 pub(super) fn names(input: &Input) -> Result<Vec<String>> {
@@ -112,7 +114,7 @@ pub(super) fn entries(
             entries.insert(name, entry);
         }
     }
-    surroundings::warn_of_the_rest(importer, first, directory)?;
+    surroundings::check_the_rest(importer, first, directory, archive.len())?;
     // Entries that overlap make an archive larger than its file.
     importer.expand(total.saturating_sub(input.len()))?;
     Ok(entries)

@@ -1,11 +1,15 @@
 //! What lies around a zip archive. One may be anywhere in a file, so having read it does not show
 //! that the file is read.
 
+use std::collections::HashSet;
+
 use super::cursor::Cursor;
 use super::import::Importer;
 use crate::backend::Input;
 use crate::base::error::{Result, ensure};
+use crate::base::hash::hash;
 
+const ENTRY: &[u8] = b"PK\x03\x04";
 const END: &[u8] = b"PK\x05\x06";
 const END_RECORD_BYTES: usize = 22;
 const LOCATOR_BYTES: usize = 20;
@@ -21,6 +25,17 @@ pub(super) fn expect_one_archive(input: &Input) -> Result<()> {
         magic.is_none_or(|magic| magic != END),
         Unsupported,
         "this is several zip archives in a row, which parablob does not read; if it is a .distcp part, open its folder"
+    );
+    Ok(())
+}
+
+/// An archive that is cut short has lost its directory, and the zip library then finds that of a
+/// member that is an archive too. `start` is where the archive that it found starts.
+pub(super) fn expect_no_member(input: &Input, start: usize) -> Result<()> {
+    ensure!(
+        start == 0 || input.read_vec(0, ENTRY.len())? != ENTRY,
+        Truncated,
+        "the zip archive is cut short: the only directory in it is that of a member, which starts at byte {start}"
     );
     Ok(())
 }
@@ -44,13 +59,22 @@ fn number(little_endian: &[u8]) -> usize {
     little_endian.iter().rev().fold(0, |high, &byte| high << 8 | usize::from(byte))
 }
 
-/// `first` and `directory` are the offsets of the first entry and of the central directory.
-pub(super) fn warn_of_the_rest(
+/// `first` and `directory` are the offsets of the first entry and of the central directory, and
+/// `entries` is how many the zip library found.
+pub(super) fn check_the_rest(
     importer: &mut Importer<'_>,
     first: usize,
     directory: usize,
+    entries: usize,
 ) -> Result<()> {
-    let after = importer.input.len() - archive_end(importer.input, directory)?;
+    let (end, listed) = walk_directory(importer.input, directory)?;
+    // No checksum covers the count at the archive's end, and a lower one would hide entries.
+    ensure!(
+        listed <= entries,
+        Damaged,
+        "the zip archive lists {listed} entries, and says that it has {entries}"
+    );
+    let after = importer.input.len() - end;
     for (bytes, side) in [(first, "precede"), (after, "follow")] {
         if bytes > 0 {
             importer.warn(format!("{bytes} bytes {side} the zip archive, and are not read"));
@@ -59,9 +83,11 @@ pub(super) fn warn_of_the_rest(
     Ok(())
 }
 
-/// Where the records end that start with the central directory. If they do not parse, the zip
-/// library has made more sense of them than we can, and the file's end stands in.
-fn archive_end(input: &Input, directory: usize) -> Result<usize> {
+/// Where the records end that start with the central directory, and how many names they list. If
+/// they do not parse, the zip library has made more sense of them than we can, and the file's end
+/// stands in.
+fn walk_directory(input: &Input, directory: usize) -> Result<(usize, usize)> {
+    let mut names = HashSet::new();
     let mut cursor = Cursor::new(input);
     cursor.position = directory;
     while cursor.left() >= END_RECORD_BYTES {
@@ -74,10 +100,14 @@ fn archive_end(input: &Input, directory: usize) -> Result<usize> {
             [b'P', b'K', 5, 6, ..] => (END_RECORD_BYTES + length(20), true),
             _ => break,
         };
+        if record.starts_with(b"PK\x01\x02") {
+            let name = 46..46 + length(28);
+            names.extend(cursor.peek(name.end)?.get(name).map(hash));
+        }
         cursor.position += len;
         if is_last {
-            return Ok(cursor.position.min(input.len()));
+            return Ok((cursor.position.min(input.len()), names.len()));
         }
     }
-    Ok(input.len())
+    Ok((input.len(), names.len()))
 }

@@ -34,9 +34,11 @@ pub(super) fn read(importer: &mut Importer<'_>) -> Result<Contents> {
 
 /// The values of a file that holds one storage.
 pub(super) fn lone_storage(input: &Input, importer: &mut Importer<'_>) -> Result<(DType, Data)> {
-    let (_, storages) = parts(input, importer)?;
+    let (pickle, storages) = parts(input, importer)?;
     ensure!(storages.len() == 1, Damaged, "a pickled storage is not one storage");
-    Ok(storages.into_values().next().expect("there is one"))
+    let (dtype, data) = storages.into_values().next().expect("there is one");
+    let StorageId { offset, count, .. } = StorageId::parse(&pickle, pickle.root)?;
+    Ok((dtype, data.part(dtype.bytes_for(offset)?, dtype.bytes_for(count)?)?))
 }
 
 type Storages = HashMap<String, (DType, Data)>;

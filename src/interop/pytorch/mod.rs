@@ -1,6 +1,7 @@
 //! The formats of PyTorch, and the pickles that they are made of.
 
 pub(super) mod bundle;
+mod census;
 pub(super) mod distributed;
 pub(super) mod exported;
 mod keys;
@@ -11,6 +12,7 @@ mod opcodes;
 mod pickle;
 pub(super) mod plain;
 pub(super) mod script;
+mod shares;
 mod tensors;
 mod values;
 mod views;
@@ -69,13 +71,16 @@ impl Contents {
     }
 
     fn state(self, root: Id, importer: &mut Importer<'_>, modules: Modules) -> Result<State> {
+        census::check_values(&self.pickle, root, &importer.limits)?;
         let tensors = Tensors::new(&self.pickle, self.views);
         let mut converter = Converter::new(&self.pickle, importer, tensors);
         let state = match modules {
             Modules::AsStateDicts => converter.state(root)?,
             Modules::AsPickled => State::from_root(converter.value(root)?),
         };
-        check_limits(&state, &importer.limits).map(|()| state)
+        check_limits(&state, &importer.limits)?;
+        shares::warn_of(&state, importer);
+        Ok(state)
     }
 
     fn import(self, mut importer: Importer<'_>, modules: Modules) -> Result<Imported> {

@@ -53,8 +53,9 @@ pub(super) fn dtype_named(global: &str) -> Option<DType> {
 pub(super) struct StorageId<'p> {
     pub key: &'p str,
     pub dtype: DType,
+    /// The elements that it refers to. Before torch 0.4.1 they could be a slice of the storage.
+    pub offset: usize,
     pub count: usize,
-    view_offset: usize,
 }
 
 impl<'p> StorageId<'p> {
@@ -75,13 +76,13 @@ impl<'p> StorageId<'p> {
                 TYPES.iter().find(|(_, known, _)| *known == stem).map(|(.., dtype)| *dtype)
             }
         };
-        let view_offset = match view.first().map(|&view| pickle.sequence(view)) {
-            Some(Ok(&[_, offset, _])) => pickle.size(offset)?,
-            _ => 0,
+        let (offset, count) = match view.first().map(|&view| pickle.sequence(view)) {
+            Some(Ok(&[_, offset, count])) => (pickle.size(offset)?, pickle.size(count)?),
+            _ => (0, pickle.size(count)?),
         };
         let dtype =
             dtype.ok_or_else(|| err!(Unsupported, "the storage class {class} is unknown"))?;
-        Ok(Self { key: pickle.text(key)?, dtype, count: pickle.size(count)?, view_offset })
+        Ok(Self { key: pickle.text(key)?, dtype, offset, count })
     }
 }
 
@@ -99,17 +100,17 @@ impl<'p> Tensors<'p> {
 
     /// A storage that is a value in its own right.
     pub fn storage(&mut self, importer: &mut Importer<'_>, name: &str, id: Id) -> Result<LazyBlob> {
-        let StorageId { key, dtype, count, .. } = StorageId::parse(self.pickle, id)?;
+        let StorageId { key, dtype, offset, count } = StorageId::parse(self.pickle, id)?;
         let view =
-            View { key: key.into(), dtype, offset: 0, axes: vec![(count, 1)], signs: [false; 2] };
+            View { key: key.into(), dtype, offset, axes: vec![(count, 1)], signs: [false; 2] };
         self.views.blob(importer, name, view)
     }
 
     /// A storage's key, type and offset. A plain pickle holds each as a whole legacy file.
     fn locate(&mut self, importer: &mut Importer<'_>, id: Id) -> Result<(String, DType, usize)> {
         let Some(("torch.storage._load_from_bytes", &[bytes], _)) = self.pickle.call(id) else {
-            let StorageId { key, dtype, view_offset, .. } = StorageId::parse(self.pickle, id)?;
-            return Ok((key.into(), dtype, view_offset));
+            let StorageId { key, dtype, offset, .. } = StorageId::parse(self.pickle, id)?;
+            return Ok((key.into(), dtype, offset));
         };
         let key = format!("inline {bytes}");
         if !self.inline.contains_key(&bytes) {

@@ -52,11 +52,19 @@ pub(super) fn is_file(head: &[u8]) -> bool {
 
 fn read(opening: &Opening<'_>) -> Result<Imported> {
     let probe = Probe::new(opening.input)?;
-    if is_file(&probe.head) {
-        return read_file(opening);
+    if !is_file(&probe.head) {
+        ensure!(shards::is_index(&probe)?, Foreign, "this is not a safetensors file");
+        return shards::read(opening);
     }
-    ensure!(shards::is_index(&probe)?, Foreign, "this is not a safetensors file");
-    shards::read(opening)
+    let mut imported = read_file(opening)?;
+    let name = opening.input.path().file_name().unwrap_or_default().to_string_lossy();
+    if super::pytorch::distributed::shard_number(&name).is_some() {
+        imported.warnings.push(crate::base::warning::warning!(
+            NotRead,
+            "this file is one rank's share of a distributed checkpoint; open its folder for the whole tensors"
+        ));
+    }
+    Ok(imported)
 }
 
 pub(super) fn read_file(opening: &Opening<'_>) -> Result<Imported> {

@@ -21,6 +21,7 @@ use crate::state::{Key, Map, Value};
 use crate::types::shape::{Form, Region};
 use chunk::Part;
 use metadata::{Item, Kind, Place};
+pub(in crate::interop) use sharded::shard_number;
 
 pub(in crate::interop) const HANDLER: Handler =
     Handler { in_folder: first_file, ..Handler::of_trees(KnownBy::Contents(is_metadata), read) };
@@ -35,7 +36,7 @@ fn first_file(names: &[String]) -> Option<&String> {
     find(|name| name == ".metadata")
         .or_else(|| find(|name| rank_of_table(name).is_some()))
         .or_else(|| find(|name| name.ends_with(".distcp")))
-        .or_else(|| find(|name| sharded::shard_number(name).is_some()))
+        .or_else(|| find(|name| shard_number(name).is_some()))
 }
 
 fn is_metadata(Probe { head, .. }: &Probe<'_>) -> Result<bool> {

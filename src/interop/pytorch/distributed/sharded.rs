@@ -20,7 +20,7 @@ struct Sharding {
 }
 
 /// From `shard-00002-model-00001-of-00003.safetensors`: the rank's number, from 1.
-pub(super) fn shard_number(name: &str) -> Option<usize> {
+pub(in crate::interop) fn shard_number(name: &str) -> Option<usize> {
     let (shard, rest) = name.strip_prefix("shard-")?.split_once("-model-")?;
     shard.parse().ok().filter(|_| rest.ends_with(".safetensors"))
 }
