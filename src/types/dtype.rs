@@ -10,6 +10,7 @@ macro_rules! dtypes {
         /// The type of a blob's elements.
         ///
         /// It prints and parses as the variant's name in lower case: `f32`, `bf16`, `f8_e4m3`.
+        /// It also parses from the names that torch and NumPy use, such as `bfloat16`, and from `fp16`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -140,15 +141,30 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(
-            || {
-                let names: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
-                err!(
-                    InvalidInput,
-                    "unknown element type \"{name}\"; the types are {}",
-                    names.join(", ")
-                )
-            },
-        )
+        let lower = name.to_ascii_lowercase();
+        let own = match lower.strip_prefix("torch.").unwrap_or(&lower) {
+            "half" => "f16".into(),
+            "float" => "f32".into(),
+            "double" => "f64".into(),
+            usual => {
+                let shortened = LONG_PREFIXES.iter().find_map(|(long, short)| {
+                    Some(format!("{short}{}", usual.strip_prefix(long)?))
+                });
+                let own = shortened.unwrap_or_else(|| usual.into());
+                own.trim_end_matches("fnu").trim_end_matches("fn").to_owned()
+            }
+        };
+        Self::ALL.iter().copied().find(|dtype| dtype.name() == own).ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
+            err!(
+                InvalidInput,
+                "unknown element type \"{name}\"; the types are {}",
+                names.join(", ")
+            )
+        })
     }
 }
+
+/// How torch, NumPy and others start the names of types, and how we do.
+const LONG_PREFIXES: [(&str, &str); 6] =
+    [("float", "f"), ("fp", "f"), ("bfloat", "bf"), ("int", "i"), ("uint", "u"), ("complex", "c")];

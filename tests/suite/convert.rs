@@ -194,21 +194,54 @@ fn a_cast_names_what_it_wipes_out_or_rounds_and_keeps_the_step() {
 }
 
 #[test]
-fn a_cast_says_what_became_of_the_scales_of_quantized_weights() {
+fn a_cast_leaves_quantized_weights_and_their_scales_alone() {
+    use DType::*;
     let folder = Folder::new();
-    let eighths = || AnyBlob::from_bytes(DType::F8E4M3, [2], &[0x38, 0x40]).unwrap();
+    let codes = || Value::from(AnyBlob::from_bytes(F8E4M3, [1, 2], &[0x38, 0x40]).unwrap());
     let factor = || Value::from(Blob::from(vec![0.3f32]));
     let state = state_of([
-        ("a.weight", Value::from(eighths())),
+        ("a.weight", codes()),
         ("a.weight_scale_inv", factor()),
-        ("b.weight", eighths().into()),
+        ("a.bias", factor()),
+        ("b.weight", codes()),
         ("c.logit_scale", factor()),
+        ("d.weight", Blob::from_vec([1, 2], vec![1i8, 2]).unwrap().into()),
+        ("d.SCB", factor()),
+        ("mixer.A_log", factor()),
     ]);
     folder.save("a.pblob", &state);
     let said = folder.run("convert a.pblob b.pblob --dtype bf16", 0).1;
-    assert_mentions(&said, &["not applied: a.weight\n", "blobs: a.weight_scale_inv\n"]);
-    let said = folder.run("convert a.pblob b.pblob --dtype f32 --include *.weight", 0).1;
-    assert!(said.contains("not applied: a.weight\n") && !said.contains("narrowed"), "{said}");
+    assert_mentions(
+        &said,
+        &[
+            "types: a.weight (scaled by a.weight_scale_inv)\n",
+            "types: a.weight_scale_inv, d.SCB\n",
+            "not narrowed: mixer.A_log\n",
+            "others do: b.weight\n",
+        ],
+    );
+    let types = || {
+        let file = parablob::open(folder.join("b.pblob")).unwrap();
+        Vec::from_iter(file.blobs().iter().map(|(_, blob)| blob.dtype()))
+    };
+    assert_eq!(types(), [F8E4M3, F32, BF16, BF16, BF16, I8, F32, F32]);
+    // A scale counts even if it is not among what is written.
+    folder.run("convert a.pblob b.pblob --dtype f32 --include *.weight", 0);
+    assert_eq!(types(), [F8E4M3, F32, I8]);
+}
+
+#[test]
+fn a_type_goes_by_its_usual_names_too() {
+    use DType::*;
+    let names = "bfloat16 fp16 Float16 half torch.float32 fp32 double float8_e4m3fn fp8_e5m2 \
+        float8_e4m3fnuz float8_e8m0fnu uint8 int64 complex128";
+    let parsed =
+        Vec::from_iter(names.split_whitespace().map(|name| name.parse::<DType>().unwrap()));
+    let expected =
+        [BF16, F16, F16, F16, F32, F32, F64, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E8M0, U8, I64, C128];
+    assert_eq!(parsed, expected);
+    assert!(DType::ALL.iter().all(|&dtype| dtype.name().parse::<DType>().unwrap() == dtype));
+    assert_fails("float8".parse::<DType>(), ErrorKind::InvalidInput, &["f8_e4m3"]);
 }
 
 #[test]

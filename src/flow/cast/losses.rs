@@ -10,7 +10,11 @@ use crate::base::warning::{Warning, warning};
 /// The values that were too large for a [`State::cast`](crate::State::cast), and its other
 /// losses, counted as its blobs are read.
 #[derive(Clone, Debug, Default)]
-pub struct Overflows(Arc<Mutex<BTreeMap<String, Losses>>>);
+pub struct Overflows {
+    blobs: Arc<Mutex<BTreeMap<String, Losses>>>,
+    /// What was known before any value was read.
+    pub(crate) foreseen: Vec<Warning>,
+}
 
 #[derive(Debug, Default)]
 struct Losses {
@@ -30,8 +34,6 @@ pub(super) struct Counts {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Caveat {
     RoundedWholeNumber,
-    ScaleNotApplied,
-    ScaleNarrowed,
 }
 
 impl std::iter::Sum for Counts {
@@ -53,17 +55,17 @@ impl Losses {
 impl Overflows {
     /// For each blob that has had any, by its flat name, how many.
     pub fn counts(&self) -> BTreeMap<String, u64> {
-        let blobs = lock(&self.0);
+        let blobs = lock(&self.blobs);
         let counts = blobs.iter().map(|(name, losses)| (name.clone(), losses.total().overflows));
         counts.filter(|(_, count)| *count > 0).collect()
     }
 
     /// A sentence for each kind of loss so far, which names its blobs: overflows, 1% or more of
-    /// the non-zero values turned to zero, a whole-number scalar that was rounded, and scales of
-    /// quantized weights that were not applied or were narrowed.
+    /// the non-zero values turned to zero, a whole-number scalar that was rounded, and floats
+    /// whose type the cast left alone.
     pub fn warnings(&self) -> Vec<Warning> {
         let overflowed = self.counts().into_iter().map(|(name, count)| format!("{name} ({count})"));
-        let blobs = lock(&self.0);
+        let blobs = lock(&self.blobs);
         let vanished = blobs.iter().filter_map(|(name, losses)| {
             let Counts { nonzero, vanished, .. } = losses.total();
             (vanished > 0 && vanished >= nonzero.div_ceil(100))
@@ -80,18 +82,14 @@ impl Overflows {
             ),
             ("values are too small for the cast, and became zero", vanished.collect()),
             ("the cast rounded these whole numbers", with(Caveat::RoundedWholeNumber)),
-            (
-                "these quantized blobs are cast as stored, and the scales beside them are not applied",
-                with(Caveat::ScaleNotApplied),
-            ),
-            ("the cast narrowed these scales of quantized blobs", with(Caveat::ScaleNarrowed)),
         ];
         let found = kinds.iter().filter(|(_, names)| !names.is_empty());
-        found.map(|(heading, names)| warning!(Cast, "{heading}: {}", some_of(names))).collect()
+        let found = found.map(|(heading, names)| warning!(Cast, "{heading}: {}", some_of(names)));
+        found.chain(self.foreseen.iter().cloned()).collect()
     }
 
     pub(super) fn note(&self, name: &str, offset: usize, counts: Counts, caveat: Option<Caveat>) {
-        let mut blobs = lock(&self.0);
+        let mut blobs = lock(&self.blobs);
         let losses = blobs.entry(name.to_owned()).or_default();
         losses.counts.insert(offset, counts);
         losses.caveat = caveat;
