@@ -155,3 +155,17 @@ def test_a_damaged_root_is_not_passed_over_in_silence():
     assert "root-" in cli("average", "run", "--output", "mean.pblob")
     with pytest.warns(UserWarning, match="root-"):
         parablob.average("run")
+
+
+def test_numbered_names_are_taken_from_the_oldest_whatever_the_shell_says():
+    names = [f"checkpoint-{step}" for step in (1000, 1500, 500)]
+    for name in names:
+        step = int(name.split("-")[1])
+        parablob.save({"w": np.array([float(step)]), "step": step}, name)
+    assert cli("average", *names, "--last", 2, "-o", "mean.pblob") == "averaged 2 checkpoints\n"
+    assert_same({"w": np.array([1250.0]), "step": 1500}, parablob.load("mean.pblob"))
+    assert parablob.average(names, ema=0.5)["w"] == 1125
+    with pytest.warns(UserWarning, match="checkpoint-500 by 2, checkpoint-1000 by 1"):
+        assert parablob.average(names, weights=[1, 1, 2])["w"] == 875
+    with pytest.warns(UserWarning, match="checkpoint-1000 as the newest"):
+        assert parablob.average(names[::-1], last=1)["step"] == 1000

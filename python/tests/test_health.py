@@ -1,5 +1,9 @@
 import json
+import os
+import pickle
 import re
+import shutil
+import subprocess
 import warnings
 from html.parser import HTMLParser
 from pathlib import Path
@@ -8,8 +12,9 @@ import numpy as np
 import parablob
 import pytest
 import torch
-from support import bytes_read, cli
+from support import PROJECT, bytes_read, cli
 
+CLI = os.environ.get("PARABLOB_CLI", PROJECT / "target/debug/parablob")
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
@@ -174,3 +179,46 @@ def test_a_report_of_a_thousand_steps_and_tensors_stays_small():
         store.save(step, {f"layers.{at // 5}.w{at % 5}": row for at, row in enumerate(values)})
     assert len(parablob.report(store, "run.html").steps) == 1000
     assert Path("run.html").stat().st_size < 1 << 20
+
+
+def verdict(scales, losses=None, name="model.w"):
+    """The explosion's step and the last good one, for a run whose one blob has these scales."""
+    shutil.rmtree("run", ignore_errors=True)
+    store, frozen = parablob.Store("run"), np.full(9, 1e6)
+    for step, scale in enumerate(scales, 1):
+        metrics = {"train_loss": losses[step - 1]} if losses else {}
+        blobs = {
+            name: np.full(4, float(scale)),
+            "frozen": frozen,
+            "other": np.full(4, 9 + step / 9),
+        }
+        store.save(step, blobs, metrics=metrics)
+    done = subprocess.run([CLI, "store", "health", "run", "--json"], capture_output=True)
+    found = json.loads(done.stdout)
+    assert done.returncode == (found["explosion"] is not None)
+    return (found["explosion"] or {}).get("step"), found["last_good"]
+
+
+def test_weights_that_explode_without_a_nan_make_a_run_bad():
+    assert verdict([1, 1, 500, 600]) == (3, 2)
+    assert "exploded, model.w most" in cli("store", "health", "run", status=1)
+    cli("report", "run", "--output", "run.html")
+    assert "exploded" in Page("run.html").text
+    assert verdict([1, 1, 8, 8], [0.5, 0.4, 9, 9]) == (3, 2)
+    assert verdict([9, 27, 81, 243], [1, 3, 9, 27]) == (3, 2)
+    assert verdict([1, 500, np.nan]) == (2, 1)
+
+
+def test_ordinary_jumps_are_no_explosion():
+    assert verdict([1, 500, 1, 1]) == (None, 4)
+    assert verdict([0.01, 1, 2], [2, 1, 3]) == (None, 3)
+    assert verdict([1, 500, 600], [2, 1, 0.5]) == (None, 3)
+    assert verdict([1, 1, 1], [0.001, 0.1, 0.1]) == (None, 3)
+    assert verdict([1, 500, 600], name="optimizer.state.0.exp_avg") == (None, 3)
+
+
+def test_a_report_does_not_replace_its_source():
+    Path("model.pkl").write_bytes(contents := pickle.dumps({"w": np.ones(2)}))
+    with pytest.raises(parablob.InvalidError, match="the source reads"):
+        parablob.report("model.pkl", "./model.pkl")
+    assert Path("model.pkl").read_bytes() == contents

@@ -177,6 +177,14 @@ pub(crate) fn is_remote(path: &Path) -> bool {
     url(path).is_some()
 }
 
+/// A name under a folder. An address has slashes on every system.
+pub(crate) fn join(folder: &Path, name: &str) -> PathBuf {
+    match is_remote(folder) {
+        true => format!("{}/{name}", folder.to_string_lossy().trim_end_matches('/')).into(),
+        false => folder.join(name),
+    }
+}
+
 /// Whether an `@` in the path is the address's own.
 pub(crate) fn is_on_the_web(path: &Path) -> bool {
     matches!(url(path), Some(("hf" | "http" | "https", _)))

@@ -26,6 +26,8 @@ pub struct Checkpoint {
     /// For a step of many writers, their files.
     parts: Vec<String>,
     step: Option<u64>,
+    /// Every file that was opened for it, but for a store's.
+    files: Vec<PathBuf>,
 }
 
 impl Checkpoint {
@@ -54,7 +56,16 @@ impl Checkpoint {
             pblob: None,
             parts: Vec::new(),
             step: None,
+            files: Vec::new(),
         }
+    }
+
+    pub(crate) fn read_from(self, files: Vec<PathBuf>) -> Self {
+        Self { files, ..self }
+    }
+
+    pub(crate) fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     pub(crate) fn into_imported(self) -> Imported {

@@ -4,7 +4,7 @@ use crate::{Averaging, Format, Progress, Result, SaveOptions};
 use serde_json::json;
 
 use super::bar::with_bar;
-use super::convert::{named_format, note_left_out};
+use super::convert::named_format;
 use super::source::{Sources, total_bytes};
 use super::{Outcome, text};
 
@@ -43,17 +43,16 @@ impl Average {
         let format = named_format(&self.output)?;
         let averaging = self.ema.map(Averaging::Ema).or(self.weights.map(Averaging::Weighted));
         let series = self.sources.open(&Progress::new())?;
-        let (state, warnings) =
-            series.average_with_warnings(&averaging.unwrap_or(Averaging::Mean))?;
-        warnings.iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
+        let averaged = series.averaged(&averaging.unwrap_or(Averaging::Mean))?;
         let progress = Progress::new();
         let options = SaveOptions::new()
             .limits(super::limits::chosen())
             .compress(self.compress)
             .progress(&progress);
-        let bytes = total_bytes(&state, format == Format::Pblob);
-        let report = with_bar(&progress, bytes, || options.export(&state, &self.output, format))?;
-        note_left_out(format, &report.left_out);
+        let bytes = total_bytes(&averaged.state, format == Format::Pblob);
+        let report =
+            with_bar(&progress, bytes, || averaged.export(&self.output, format, &options))?;
+        text::warn(&report.warnings);
         let sources: Vec<_> =
             series.names().iter().map(|name| name.display().to_string()).collect();
         let text = match self.json {

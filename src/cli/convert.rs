@@ -2,13 +2,12 @@ use std::io::{self, BufWriter, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use crate::backend::shown;
-use crate::locate::is_sharded_form_of;
+use crate::tools::ModelFolder;
 use crate::{
-    DType, Error, ErrorKind, Format, Overflows, Progress, Result, SaveOptions, State, escape,
+    DType, Error, ErrorKind, ExportReport, Format, Overflows, Progress, Result, SaveOptions, State,
 };
 
 use super::bar::with_bar;
-use super::model_folder::ModelFolder;
 use super::patterns::Patterns;
 use super::source::{Reading, total_bytes};
 use super::{Outcome, text};
@@ -31,7 +30,7 @@ pub struct Convert {
     /// Take only this part, such as model
     #[arg(long, value_name = "NAME")]
     key: Option<String>,
-    /// Cast every float blob to this type, rounding to the nearest
+    /// Cast the float blobs to this type, such as bf16 or bfloat16, rounding to the nearest
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
     #[command(flatten)]
@@ -105,20 +104,11 @@ impl Convert {
                 "--to transformers takes no --compress, --salvage, --template or --key".into(),
             ));
         }
-        let step = self.reading.open(&self.src, &Progress::new())?.into_state();
-        let mut plan =
-            ModelFolder::plan(&step, &self.dst).map_err(|error| self.in_source(&error))?;
-        if let Some(dtype) = self.dtype {
-            plan.declare(dtype);
-        }
+        let step = self.reading.open(&self.src, &Progress::new())?;
         let options = SaveOptions::new().limits(super::limits::chosen());
-        let mut overflows = Vec::new();
-        plan.write(&self.dst, self.shard_size, &options, |state| {
-            let (state, each) = self.changed(state)?;
-            overflows.push(each);
-            Ok(state)
-        })?;
-        overflows.iter().for_each(note_overflows);
+        let shard_bytes = self.shard_size.map(|size| size as usize);
+        let plan = ModelFolder::plan(&step, &self.dst, &options)?;
+        text::warn(&plan.write(self.dtype, shard_bytes, |state| self.patterns.apply(state))?);
         Ok(Outcome::default())
     }
 
@@ -134,8 +124,15 @@ impl Convert {
             return Err(usage("only safetensors files are written in shards".into()));
         }
         let source = self.patterns.open(&self.reading, &self.src)?;
-        let keeps_shards =
-            self.shard_size.is_none() && is_sharded_form_of(&self.dst, source.path());
+        let progress = Progress::new();
+        let mut options = SaveOptions::new()
+            .limits(super::limits::chosen())
+            .compress(self.compress)
+            .progress(&progress)
+            .sparing(&source);
+        if let Some(template) = &self.template {
+            options = options.template(template);
+        }
         let (state, lost) =
             if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
         let state = match &self.key {
@@ -143,29 +140,10 @@ impl Convert {
             None => state,
         };
         lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
-        if !lost.is_empty() {
-            if state.blobs().is_empty() {
-                return Err(usage(format!("{}: no blob is whole", shown(&self.src).display())));
-            }
-            if self
-                .dst
-                .canonicalize()
-                .is_ok_and(|dst| self.src.canonicalize().is_ok_and(|src| src == dst))
-            {
-                return Err(usage(format!(
-                    "{}: salvage into another file, and keep this one",
-                    self.dst.display()
-                )));
-            }
+        if !lost.is_empty() && state.blobs().is_empty() {
+            return Err(usage(format!("{}: no blob is whole", shown(&self.src).display())));
         }
         let (state, overflows) = self.changed(state)?;
-        let progress = Progress::new();
-        let options = SaveOptions::new()
-            .limits(super::limits::chosen())
-            .compress(self.compress)
-            .progress(&progress);
-        let mut options = self.template.into_iter().fold(options, SaveOptions::template);
-        options.keeps_shards = keeps_shards;
         let report =
             with_bar(&progress, total_bytes(&state, format == Format::Pblob), || {
                 match self.shard_size {
@@ -176,36 +154,12 @@ impl Convert {
                     None => options.export(&state, &self.dst, format),
                 }
             })?;
-        if keeps_shards {
-            text::note(format_args!(
-                "warning: the source's shards are kept, and readers of the folder prefer {}",
-                text::path(&self.dst)
-            ));
-        }
-        note_overflows(&overflows);
-        note_left_out(format, &report.left_out);
-        note_list("these keep the template's values", &report.kept_from_template);
+        text::warn(&overflows.warnings());
+        text::warn(&report.warnings);
         Ok(Outcome::default())
     }
 }
 
-fn note_overflows(overflows: &Overflows) {
-    overflows.warnings().iter().for_each(|warning| text::note(format_args!("warning: {warning}")));
-}
-
 pub fn note_left_out(format: Format, names: &[String]) {
-    note_list(&format!("{format} cannot hold these, so they are left out"), names);
-}
-
-fn note_list(heading: &str, names: &[String]) {
-    const SHOWN: usize = 20;
-    if !names.is_empty() {
-        let shown: Vec<_> = names.iter().take(SHOWN).map(|name| escape(name).to_string()).collect();
-        let more = if names.len() > SHOWN {
-            format!(" and {} more", names.len() - SHOWN)
-        } else {
-            String::new()
-        };
-        text::note(format_args!("warning: {heading}: {}{more}", shown.join(", ")));
-    }
+    text::warn(ExportReport::warning_of_left_out(format, names).as_slice());
 }

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{Change, Difference, Progress, Result, Value, escape};
+use crate::{Change, Checkpoint, Difference, ErrorKind, Progress, Result, State, Value, escape};
 use serde_json::json;
 
 use super::bar::with_bar;
@@ -16,6 +16,9 @@ pub struct Diff {
     a: PathBuf,
     /// The second checkpoint
     b: PathBuf,
+    /// Compare only this part, such as model. A checkpoint that has no such part is taken whole
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -24,15 +27,35 @@ pub struct Diff {
 }
 
 impl Diff {
+    /// A step's `model` is most often compared with a file that holds nothing else.
+    fn parts(&self, sides: [&Checkpoint; 2]) -> Result<[State; 2]> {
+        let Some(key) = &self.key else { return Ok(sides.map(|side| State::clone(side))) };
+        let parts = sides.map(|side| side.subtree(key).map_err(|error| error.in_file(side.path())));
+        let whole = |side: &Checkpoint| {
+            let path = text::path(side.path());
+            text::note(format_args!("warning: {path} has no such key, so all of it is compared"));
+            State::clone(side)
+        };
+        match parts {
+            [Ok(a), Err(error)] if error.kind() == ErrorKind::Missing => Ok([a, whole(sides[1])]),
+            [Err(error), Ok(b)] if error.kind() == ErrorKind::Missing => Ok([whole(sides[0]), b]),
+            [a, b] => Ok([a?, b?]),
+        }
+    }
+
     pub fn run(self) -> Result<Outcome> {
         let progress = Progress::new();
         let a = self.reading.open(&self.a, &progress)?;
         let b = self.reading.open(&self.b, &Progress::new())?;
+        // A sealed safetensors file may hold plain values, though its format has none.
+        let is_flat = |side: &&Checkpoint| {
+            !side.format().holds_plain_values() && side.plain_values().is_empty()
+        };
+        let flat = [&a, &b].into_iter().find(is_flat).map(Checkpoint::format);
+        let flat = flat.filter(|_| a.format() != b.format());
+        let [a, b] = self.parts([&a, &b])?;
         let mut differences = with_bar(&progress, total_bytes(&a, false), || crate::diff(&a, &b))?;
-        if let Some(flat) = [a.format(), b.format()]
-            .into_iter()
-            .find(|format| a.format() != b.format() && !format.holds_plain_values())
-        {
+        if let Some(flat) = flat {
             let all = differences.len();
             let is_blob = |side: &Option<Value>| matches!(side, Some(Value::Blob(_)));
             differences.retain(|found| {

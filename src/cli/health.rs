@@ -7,7 +7,7 @@ use super::bar::with_bar;
 use super::source::Sources;
 use super::{Outcome, text};
 
-/// Find the first step with new NaNs or infinities; exit with 1 if there is one, or damage
+/// Find the first step whose weights exploded or gained NaN or infinity; exit with 1 if there is one, or damage
 ///
 /// It also lists jumps in norm, and blobs that never change.
 #[derive(clap::Args)]
@@ -52,7 +52,7 @@ impl Health {
         })?;
         Ok(Outcome {
             text: if self.json { as_json(&health) } else { as_text(&health, can_rewind) },
-            is_negative: health.first_bad().is_some() || !health.damage.is_empty(),
+            is_negative: health.has_diverged() || !health.damage.is_empty(),
         })
     }
 }
@@ -77,6 +77,7 @@ fn as_json(health: &crate::Health) -> String {
     text::json(&json!({
         "steps": health.steps,
         "first_bad": health.first_bad().map(|gain| json!({"step": gain.step, "name": gain.name})),
+        "explosion": health.explosion.as_ref().map(jump),
         "last_good": health.last_good,
         "gains": gains(&health.gains),
         "from_the_start": gains(&health.from_the_start),
@@ -108,16 +109,22 @@ fn as_text(health: &crate::Health, can_rewind: bool) -> String {
         format!("step {}: {}, from {before} to {after}", jump.step, escape(&jump.name))
     };
     let steps = text::counted(health.steps.len(), "step");
-    let verdict = match (health.first_bad(), health.last_good) {
-        (Some(Gain { step, name, .. }), Some(good)) => {
+    let cause = match (&health.explosion, health.first_bad()) {
+        (Some(Jump { step, name, .. }), _) => {
+            Some(format!("step {step}, where the weights exploded, {} most of all", escape(name)))
+        }
+        (_, Some(Gain { step, name, .. })) => {
+            Some(format!("step {step}, where {} gained NaN or infinity", escape(name)))
+        }
+        _ => None,
+    };
+    let verdict = match (cause, health.last_good) {
+        (Some(cause), Some(good)) => {
             let remedy = match can_rewind {
                 true => format!("; `parablob store rewind STORE --step {good}` goes back to it"),
                 false => String::new(),
             };
-            format!(
-                "bad from step {step}, where {} gained NaN or infinity\nthe last good step is {good}{remedy}\n",
-                escape(name)
-            )
+            format!("bad from {cause}; the last good step is {good}{remedy}\n")
         }
         _ if health.from_the_start.iter().any(|found| found.nans > 0) => {
             format!(

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use crate::{Checkpoint, LazyBlob, Progress, Result, Stats, Value, escape};
+use crate::{Format, LazyBlob, Progress, Result, State, Stats, Value, escape};
 use serde_json::json;
 
 use super::bar::with_bar;
@@ -13,6 +13,9 @@ use super::{Outcome, text};
 pub struct Inspect {
     /// The checkpoint to read
     src: PathBuf,
+    /// List only this part, such as model
+    #[arg(long, value_name = "NAME")]
+    key: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -36,7 +39,12 @@ struct Row<'a> {
 impl Inspect {
     pub fn run(self) -> Result<Outcome> {
         let progress = Progress::new();
-        let source = self.reading.open(&self.src, &progress)?;
+        let file = self.reading.open(&self.src, &progress)?;
+        let format = file.format();
+        let source = match &self.key {
+            Some(key) => file.subtree(key).map_err(|error| error.in_file(file.path()))?,
+            None => file.into_state(),
+        };
         let mut first_names = HashMap::new();
         let row = |(name, blob): (String, _)| {
             let blob: &LazyBlob = blob;
@@ -58,8 +66,11 @@ impl Inspect {
         let rows = with_bar(&progress, total_bytes(&source, false).saturating_mul(passes), || {
             source.blobs().into_iter().map(row).collect::<Result<Vec<_>>>()
         })?;
-        Ok(if self.json { as_json(&source, &rows) } else { as_table(&source, &rows, self.stats) }
-            .into())
+        let text = match self.json {
+            true => as_json(&source, format, &rows),
+            false => as_table(&source, format, &rows, self.stats),
+        };
+        Ok(text.into())
     }
 }
 
@@ -69,7 +80,7 @@ fn total_elements(rows: &[Row<'_>]) -> u64 {
         .fold(0, |total, row| total.saturating_add(row.blob.count() as u64))
 }
 
-fn as_json(source: &Checkpoint, rows: &[Row<'_>]) -> String {
+fn as_json(source: &State, format: Format, rows: &[Row<'_>]) -> String {
     let blob = |Row { name, blob, tied_to, quantized, stats }: &Row<'_>| {
         let mut entry = json!({"name": name, "dtype": blob.dtype().name(), "shape": blob.shape(), "bytes": blob.size(), "version": blob.version(), "tied_to": tied_to});
         if let Some(kind) = quantized {
@@ -88,7 +99,7 @@ fn as_json(source: &Checkpoint, rows: &[Row<'_>]) -> String {
         .into_iter()
         .map(|(name, value)| json!({"name": name, "value": text::json_value(value)}));
     text::json(&json!({
-        "format": source.format().name(),
+        "format": format.name(),
         "blobs": rows.iter().map(blob).collect::<Vec<_>>(),
         "values": values.collect::<Vec<_>>(),
         "metadata": source.metadata(),
@@ -114,7 +125,7 @@ fn sparkline(histogram: &[u64]) -> String {
         .collect()
 }
 
-fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
+fn as_table(source: &State, format: Format, rows: &[Row<'_>], with_stats: bool) -> String {
     const MOST_VALUES: usize = 40;
     let cells = |Row { name, blob, tied_to, quantized, stats }: &Row<'_>| {
         let mut cells = vec![
@@ -186,7 +197,7 @@ fn as_table(source: &Checkpoint, rows: &[Row<'_>], with_stats: bool) -> String {
     let elements = text::counted(total_elements(rows) as usize, "element");
     sections.push(format!(
         "{}: {blobs}, {elements}, {}\n",
-        source.format(),
+        format,
         text::size(total_bytes(source, true))
     ));
     sections.join("\n")

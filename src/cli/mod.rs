@@ -11,7 +11,6 @@ mod health;
 mod inspect;
 mod limits;
 mod mirror;
-mod model_folder;
 mod patterns;
 mod repair;
 mod source;

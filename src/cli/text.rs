@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::path::Path;
 
-use crate::{LazyBlob, Value, escape};
+use crate::{LazyBlob, Value, Warning, escape};
 use serde_json::json;
 use unicode_width::UnicodeWidthStr;
 
@@ -13,6 +13,10 @@ pub use crate::base::figures::{number, size};
 /// Prints a line on standard error. If that is closed, there is nobody to tell.
 pub fn note(line: impl Display) {
     drop(writeln!(std::io::stderr(), "{line}"));
+}
+
+pub fn warn(warnings: &[Warning]) {
+    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
 }
 
 pub fn path(path: &Path) -> String {

@@ -2,28 +2,45 @@
 
 use crate::base::listing::some_of;
 use crate::base::warning::{Warning, warning};
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use super::readers::Data;
 use crate::backend::{self, Directory, Input};
 use crate::base::error::{Result, ensure, err};
 use crate::base::limits::Limits;
+use crate::base::sync::lock;
 use crate::flow::{LazyBlob, Origin, ReadSettings};
 use crate::state::{State, Value};
 use crate::types::dtype::DType;
 use crate::types::shape::Form;
 
+/// The files that have been opened for one checkpoint. Clones share the list.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct FilesRead(Arc<Mutex<Vec<PathBuf>>>);
+
+impl FilesRead {
+    pub fn add(&self, input: &Input) {
+        lock(&self.0).push(input.path().into());
+    }
+
+    pub fn take(&self) -> Vec<PathBuf> {
+        std::mem::take(&mut lock(&self.0))
+    }
+}
+
 pub(crate) struct Opening<'a> {
     pub input: &'a Input,
     pub settings: &'a ReadSettings,
-    /// The folder that the file is in, if it is in one.
-    pub directory: Option<&'a Arc<dyn Directory>>,
+    /// The folder that the file is in, if it is in one, and the list of what is opened there.
+    pub directory: Option<(&'a Arc<dyn Directory>, &'a FilesRead)>,
 }
 
 impl Opening<'_> {
     /// The names in this file's folder.
     pub(super) fn siblings(&self) -> Result<Vec<String>> {
-        self.directory.ok_or_else(|| err!(NotFound, "it needs the folder that it lies in"))?.list()
+        let missing = || err!(NotFound, "it needs the folder that it lies in");
+        self.directory.ok_or_else(missing)?.0.list()
     }
 
     /// Another file, to be read with the same settings.
@@ -34,10 +51,11 @@ impl Opening<'_> {
     /// Opens a file that this one names, if the name stays inside this one's folder.
     pub(super) fn open_sibling(&self, name: &str) -> Result<Input> {
         let path = backend::confined(name)?;
-        self.directory
-            .ok_or_else(|| err!(NotFound, "it needs the file \"{name}\" beside it"))?
-            .open_one_of_many(path)?
-            .mapped_if(self.settings.map)
+        let missing = || err!(NotFound, "it needs the file \"{name}\" beside it");
+        let (directory, files_read) = self.directory.ok_or_else(missing)?;
+        let input = directory.open_one_of_many(path)?;
+        files_read.add(&input);
+        input.mapped_if(self.settings.map)
     }
 }
 

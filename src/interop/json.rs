@@ -1,6 +1,8 @@
 //! JSON as Python writes it, which may hold `NaN` and `Infinity`.
 
+use indexmap::IndexMap;
 use serde_json::Value as Json;
+use serde_json::value::RawValue;
 
 use crate::base::error::{Result, err};
 use crate::state::Value;
@@ -13,7 +15,8 @@ pub(super) fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 
-pub(crate) fn parse(json: &[u8]) -> Result<Value> {
+/// The same JSON, with each word that is not finite as a marked string.
+fn strict(json: &[u8]) -> Vec<u8> {
     let mut rest = without_bom(json);
     let mut strict = Vec::with_capacity(rest.len());
     let mut in_text = false;
@@ -23,15 +26,71 @@ pub(crate) fn parse(json: &[u8]) -> Result<Value> {
         let len =
             word.map_or(1 + usize::from(byte == b'\\'), |(word, _)| word.len()).min(rest.len());
         match word {
-            Some((word, _)) => strict.extend(format!("\"\\u0000{word}\"").bytes()),
+            Some((word, _)) => strict.extend(marked(word).bytes()),
             None => strict.extend(&rest[..len]),
         }
         in_text ^= byte == b'"';
         rest = &rest[len..];
     }
-    serde_json::from_slice(&strict)
-        .map(value)
-        .map_err(|cause| err!(Damaged, "it is not valid JSON: {cause}"))
+    strict
+}
+
+fn invalid(cause: serde_json::Error) -> crate::Error {
+    err!(Damaged, "it is not valid JSON: {cause}")
+}
+
+pub(crate) fn parse(json: &[u8]) -> Result<Value> {
+    serde_json::from_slice(&strict(json)).map(value).map_err(invalid)
+}
+
+/// A document whose keys keep their order, and whose numbers keep their digits.
+#[derive(serde::Serialize)]
+#[serde(untagged)]
+enum Edited<'a> {
+    Object(IndexMap<String, Edited<'a>>),
+    Replaced(&'a str),
+    Kept(&'a RawValue),
+}
+
+type Replace<'a> = dyn Fn(&[String], &str) -> Option<&'a str> + 'a;
+
+fn edited<'a>(raw: &'a RawValue, keys: &mut Vec<String>, replace: &Replace<'a>) -> Edited<'a> {
+    /// Each level reads its text again, so the depth is bounded. No config comes near it.
+    const DEEPEST: usize = 32;
+    if let Ok(text) = serde_json::from_str::<String>(raw.get()) {
+        return replace(keys, &text).map_or(Edited::Kept(raw), Edited::Replaced);
+    }
+    let entries = serde_json::from_str::<IndexMap<String, &RawValue>>(raw.get());
+    let Some(entries) = entries.ok().filter(|_| keys.len() < DEEPEST) else {
+        return Edited::Kept(raw);
+    };
+    let mut object = IndexMap::with_capacity(entries.len());
+    for (key, item) in entries {
+        keys.push(key);
+        let item = edited(item, keys, replace);
+        object.insert(keys.pop().expect("it was pushed above"), item);
+    }
+    Edited::Object(object)
+}
+
+/// The same document, with some of the strings in its objects replaced. `replace` is given the keys
+/// that lead to each, and its text.
+pub(crate) fn replace_texts(
+    json: &[u8],
+    replace: &dyn Fn(&[String], &str) -> Option<&'static str>,
+) -> Result<Vec<u8>> {
+    let strict = strict(json);
+    let root = serde_json::from_slice(&strict).map_err(invalid)?;
+    let root = edited(root, &mut Vec::new(), &|keys, text| replace(keys, text));
+    let mut text = serde_json::to_string_pretty(&root).expect("its keys are strings") + "\n";
+    for (word, _) in NOT_FINITE {
+        text = text.replace(&marked(word), word);
+    }
+    Ok(text.into_bytes())
+}
+
+fn marked(word: &str) -> String {
+    format!("\"\\u0000{word}\"")
 }
 
 fn value(json: Json) -> Value {

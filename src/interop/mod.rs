@@ -22,6 +22,6 @@ pub(crate) mod tags;
 pub(crate) use detect::detect;
 pub(crate) use flat::Flat;
 pub(crate) use handler::{read, write};
-pub(crate) use import::{Imported, Opening};
+pub(crate) use import::{FilesRead, Imported, Opening};
 pub(crate) use lossless::without_loss;
 pub use table::Format;

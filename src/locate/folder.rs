@@ -85,6 +85,7 @@ impl<'a> Folder<'a> {
 
     fn small_file(&self, name: &str) -> Result<Vec<u8>> {
         let input = self.directory.open(name.as_ref())?;
+        self.options.files_read.add(&input);
         self.options
             .settings
             .limits

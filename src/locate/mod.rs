@@ -4,6 +4,7 @@ mod background;
 mod export;
 mod extension;
 mod folder;
+mod guard;
 mod open;
 mod save;
 mod shards;
@@ -11,8 +12,7 @@ mod weights;
 mod writer;
 
 pub use background::PendingFile;
+pub(crate) use guard::{Guard, Spared};
 pub use open::{OpenOptions, load, open, open_mapped};
 pub use save::{ExportReport, SaveOptions, save};
-#[cfg(feature = "cli")]
-pub(crate) use shards::is_sharded_form_of;
 pub use writer::{FileSink, Writer};

@@ -13,7 +13,7 @@ use crate::checkpoint::Checkpoint;
 use crate::flow::MayMap;
 use crate::flow::ReadSettings;
 use crate::format::PblobFile;
-use crate::interop::{self, Format, Opening};
+use crate::interop::{self, FilesRead, Format, Opening};
 use crate::state::State;
 use crate::store::{StepName, StoreOptions};
 
@@ -59,6 +59,8 @@ pub unsafe fn open_mapped(path: impl AsRef<Path>) -> Result<Checkpoint> {
 pub struct OpenOptions {
     pub(crate) settings: ReadSettings,
     pub(super) format: Option<Format>,
+    /// Each call of `open` has a list of its own.
+    pub(super) files_read: FilesRead,
 }
 
 impl OpenOptions {
@@ -103,19 +105,25 @@ impl OpenOptions {
         if let Some(step) = self.open_step(path)? {
             return Ok(step);
         }
-        let options = self.clone().threads(backend::reading_threads(path, self.settings.threads));
+        let mut options =
+            self.clone().threads(backend::reading_threads(path, self.settings.threads));
+        options.files_read = FilesRead::default();
+        Ok(options.open_file_or_folder(path)?.read_from(options.files_read.take()))
+    }
+
+    fn open_file_or_folder(&self, path: &Path) -> Result<Checkpoint> {
         if backend::is_folder(path) {
             let directory = backend::directory(path)?;
-            return Folder::new(&options, directory.list()?, directory).open();
+            return Folder::new(self, directory.list()?, directory).open();
         }
         let (directory, name) = backend::resolve(path)?;
         let missing = match directory.open(&name) {
             Err(error) if error.kind() == ErrorKind::NotFound && backend::is_remote(path) => error,
-            input => return options.open_file(input?, &directory),
+            input => return self.open_file(input?, &directory),
         };
         let folder = backend::directory(path)?;
         match folder.list() {
-            Ok(names) if !names.is_empty() => Folder::new(&options, names, folder).open(),
+            Ok(names) if !names.is_empty() => Folder::new(self, names, folder).open(),
             _ => Err(missing),
         }
     }
@@ -125,6 +133,7 @@ impl OpenOptions {
         input: Input,
         directory: &Arc<dyn Directory>,
     ) -> Result<Checkpoint> {
+        self.files_read.add(&input);
         self.open_input(input.mapped_if(self.settings.map)?, Some(directory.clone()))
     }
 
@@ -168,8 +177,8 @@ impl OpenOptions {
         input: Input,
         directory: Option<Arc<dyn Directory>>,
     ) -> Result<Checkpoint> {
-        let opening =
-            Opening { input: &input, settings: &self.settings, directory: directory.as_ref() };
+        let folder = directory.as_ref().map(|directory| (directory, &self.files_read));
+        let opening = Opening { input: &input, settings: &self.settings, directory: folder };
         let format = self
             .format
             .map_or_else(|| interop::detect(&opening), Ok)

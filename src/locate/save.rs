@@ -4,14 +4,16 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use super::extension::{misnamed, other_format};
-use super::shards;
+use super::{Guard, Spared, shards};
 use crate::backend;
 use crate::base::error::{ErrorKind, IoContext, Result, ensure};
 use crate::base::limits::Limits;
+use crate::base::listing::some_of;
 use crate::base::progress::Progress;
-use crate::base::warning::{Warning, print_warnings};
+use crate::base::warning::{Warning, print_warnings, warning};
+use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
-use crate::format::{Encoder, WriteBlock, WriteSettings, size_hint};
+use crate::format::{Encoder, WriteBlock, WriteSettings, check_limits, size_hint};
 use crate::interop::{self, Flat, Format, Opening};
 use crate::state::State;
 
@@ -47,8 +49,7 @@ pub fn save(state: &State, path: impl AsRef<Path>) -> Result<()> {
 pub struct SaveOptions {
     pub(crate) settings: WriteSettings,
     template: Option<PathBuf>,
-    /// Whether a safetensors file leaves the shards of its name in place.
-    pub(crate) keeps_shards: bool,
+    pub(crate) inputs: Vec<Spared>,
 }
 
 /// What became of a state in another format.
@@ -60,6 +61,33 @@ pub struct ExportReport {
     pub left_out: Vec<String>,
     /// The blobs of the [template](SaveOptions::template) for which the state had no new values.
     pub kept_from_template: Vec<String>,
+    /// All that the user should be told, those two lists included.
+    pub warnings: Vec<Warning>,
+}
+
+impl ExportReport {
+    pub(super) fn new(
+        format: Format,
+        left_out: Vec<String>,
+        kept_from_template: Vec<String>,
+    ) -> Self {
+        let mut warnings = Vec::from_iter(Self::warning_of_left_out(format, &left_out));
+        if !kept_from_template.is_empty() {
+            let names = some_of(&kept_from_template);
+            warnings.push(warning!(LeftOut, "these keep the template's values: {names}"));
+        }
+        Self { left_out, kept_from_template, warnings }
+    }
+
+    pub(crate) fn warning_of_left_out(format: Format, names: &[String]) -> Option<Warning> {
+        (!names.is_empty()).then(|| {
+            warning!(
+                LeftOut,
+                "{format} cannot hold these, so they are left out: {}",
+                some_of(names)
+            )
+        })
+    }
 }
 
 impl SaveOptions {
@@ -107,6 +135,17 @@ impl SaveOptions {
         self
     }
 
+    /// Names a checkpoint that the state was made from. No file that it reads is then replaced or
+    /// removed, unless the output holds all its blobs and values as they are. Such an output is
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), and nothing is written.
+    ///
+    /// Without this, only the files of the state's own blobs are known, and they are guarded only
+    /// against what the format would leave out.
+    pub fn sparing(mut self, source: &Checkpoint) -> Self {
+        self.inputs.push(Spared::checkpoint(source));
+        self
+    }
+
     /// As [`save`], with these options.
     pub fn save(&self, state: &State, path: impl AsRef<Path>) -> Result<()> {
         self.save_with_warnings(state, path).map(print_warnings)
@@ -124,7 +163,7 @@ impl SaveOptions {
     ) -> Result<Vec<Warning>> {
         let path = path.as_ref();
         let Some(format) = other_format(path) else {
-            return self.export(state, path, Format::Pblob).map(|_| Vec::new());
+            return self.export(state, path, Format::Pblob).map(|report| report.warnings);
         };
         // A writer refuses types, names and sizes before its first byte.
         let written = interop::without_loss(state, format, &self.settings)
@@ -134,7 +173,7 @@ impl SaveOptions {
                 self.export(state, path, Format::Pblob)?;
                 Ok(vec![misnamed(path, format, cause)])
             }
-            other => other.map(|_| Vec::new()),
+            other => other.map(|report| report.warnings),
         }
     }
 
@@ -152,16 +191,20 @@ impl SaveOptions {
         format: Format,
     ) -> Result<ExportReport> {
         let path = path.as_ref();
-        super::background::wait_for_earlier(path);
-        let mut upload = backend::create(path, self.settings.durable)?;
-        upload.expect(&|| size_hint(state, &self.settings.limits));
-        let mut write = || -> Result<_> {
-            let report =
+        let write = || -> Result<_> {
+            check_limits(state, &self.settings.limits)?;
+            let is_partial = format != Format::Pblob
+                && !Flat::new(state, &self.settings)?.left_out(format).is_empty();
+            let guard = Guard::of_state(&self.inputs, state, is_partial);
+            let mut upload = guard.create(path, self.settings.durable)?;
+            upload.expect(&|| size_hint(state, &self.settings.limits));
+            let mut report =
                 self.write(state, &mut upload, |upload, block| upload.write_block(block), format)?;
             upload.commit()?;
-            if format == Format::Safetensors && !self.keeps_shards {
-                shards::remove_those_of(path)
+            if format == Format::Safetensors {
+                let kept = shards::remove_those_of(path, &guard)
                     .map_err(|error| error.context("it is saved, but its old shards remain"))?;
+                report.warnings.extend(kept);
             }
             Ok(report)
         };
@@ -213,6 +256,6 @@ impl SaveOptions {
         let kept_from_template =
             interop::write(format, &flat, template.as_ref(), &mut sink, &self.settings)?;
         sink.flush().cannot("write")?;
-        Ok(ExportReport { left_out: flat.left_out(format), kept_from_template })
+        Ok(ExportReport::new(format, flat.left_out(format), kept_from_template))
     }
 }

@@ -5,9 +5,9 @@ use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::SaveOptions;
 use super::extension::{misnamed, other_format};
-use crate::backend::{self, Upload};
+use super::{Guard, SaveOptions};
+use crate::backend::Upload;
 use crate::base::error::{Error, Result, err};
 use crate::base::warning::print_warnings;
 use crate::format::Encoder;
@@ -67,10 +67,8 @@ impl Writer {
     /// the old one, at [`finish`](Writer::finish).
     pub fn create(path: impl AsRef<Path>, options: &SaveOptions) -> Result<Self> {
         let path = path.as_ref();
-        super::background::wait_for_earlier(path);
-        let writer =
-            Writer::new(FileSink(backend::create(path, options.settings.durable)?), options)
-                .map_err(|error| error.in_file(path))?;
+        let upload = Guard::new(&options.inputs).create(path, options.settings.durable)?;
+        let writer = Writer::new(FileSink(upload), options).map_err(|error| error.in_file(path))?;
         let warning =
             other_format(path).map(|format| misnamed(path, format, "a Writer writes no other"));
         print_warnings(warning);

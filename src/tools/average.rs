@@ -1,6 +1,7 @@
 //! Averaging checkpoints as they are read.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -9,8 +10,11 @@ use super::Series;
 use super::cast::is_count;
 use super::series::Member;
 use crate::base::error::{Result, ensure, err};
-use crate::base::warning::{Warning, print_warnings};
+use crate::base::listing::some_of;
+use crate::base::warning::{Warning, print_warnings, warning};
 use crate::flow::{LazyBlob, Named, Origin, Reader, Rounding, Scales, Scratch, Source, is_inexact};
+use crate::interop::Format;
+use crate::locate::{ExportReport, SaveOptions, Spared};
 use crate::state::{State, Value};
 use crate::types::dtype::DType;
 use crate::types::numbers::{BLOCK_BYTES, widen};
@@ -97,12 +101,58 @@ impl Series {
     /// # Errors
     /// Those of [`average`](Self::average).
     pub fn average_with_warnings(&self, averaging: &Averaging) -> Result<(State, Vec<Warning>)> {
-        let recipe = Arc::new(averaging.recipe(self.members.len())?);
+        self.averaged(averaging).map(|Averaged { state, warnings, .. }| (state, warnings))
+    }
+
+    /// Writes the [average](Self::average) in bounded memory, in the format that the name asks for.
+    /// The report's warnings start with those of the checkpoints.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if one of the checkpoints reads `path`.
+    /// Otherwise those of [`average`](Self::average) and of [`SaveOptions::export`].
+    pub fn export_average(
+        &self,
+        averaging: &Averaging,
+        path: impl AsRef<Path>,
+        options: &SaveOptions,
+    ) -> Result<ExportReport> {
+        let format = Format::from_extension(&path).unwrap_or(Format::Pblob);
+        self.averaged(averaging)?.export(path.as_ref(), format, options)
+    }
+
+    /// A weight stays with the checkpoint that it was given beside, even if the order has changed.
+    fn in_order(&self, averaging: &Averaging, warnings: &mut IndexSet<Warning>) -> Averaging {
+        let (Averaging::Weighted(weights), Some(positions)) = (averaging, &self.given_positions)
+        else {
+            return averaging.clone();
+        };
+        if weights.len() != positions.len() || positions.is_sorted() {
+            return averaging.clone();
+        }
+        let mut as_given = positions.clone();
+        as_given.sort_unstable();
+        let weight_of = |position: &usize| weights[as_given.partition_point(|at| at < position)];
+        let weights = Vec::from_iter(positions.iter().map(weight_of));
+        let pairs = self.members.iter().zip(&weights);
+        let pairs =
+            pairs.map(|(member, weight)| format!("{} by {weight}", member.name().display()));
+        warnings.insert(warning!(
+            Unlisted,
+            "the checkpoints were not given from the oldest, and the weights are paired with them as given: {}",
+            some_of(&Vec::from_iter(pairs))
+        ));
+        Averaging::Weighted(weights)
+    }
+
+    pub(crate) fn averaged(&self, averaging: &Averaging) -> Result<Averaged> {
+        let mut warnings = IndexSet::from_iter(self.warnings.iter().cloned());
+        let recipe = Arc::new(self.in_order(averaging, &mut warnings).recipe(self.members.len())?);
         let mut states = Vec::new();
-        let mut warnings = IndexSet::new();
+        let mut files = Vec::new();
         for member in &self.members {
             let opened = self.open_member(member)?;
             warnings.extend(opened.warnings);
+            files.extend(opened.files);
             states.push(opened.state);
         }
         let newest = &states[states.len() - 1];
@@ -145,7 +195,30 @@ impl Series {
             averaged.strides.clone_from(&blob.strides);
             averaged
         };
-        Ok((newest.with_blobs(blobs.iter().zip(columns).map(average)), Vec::from_iter(warnings)))
+        let state = newest.with_blobs(blobs.iter().zip(columns).map(average));
+        Ok(Averaged { state, warnings: Vec::from_iter(warnings), input: Spared::files(files) })
+    }
+}
+
+/// An average that is yet to be read.
+pub(crate) struct Averaged {
+    pub state: State,
+    warnings: Vec<Warning>,
+    input: Spared,
+}
+
+impl Averaged {
+    pub fn export(
+        self,
+        path: &Path,
+        format: Format,
+        options: &SaveOptions,
+    ) -> Result<ExportReport> {
+        let mut options = options.clone();
+        options.inputs.push(self.input);
+        let mut report = options.export(&self.state, path, format)?;
+        report.warnings.splice(..0, self.warnings);
+        Ok(report)
     }
 }
 

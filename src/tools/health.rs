@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 
 use super::Series;
 use super::cast::is_count;
+use super::explosion::{ExplosionWatch, Norm, Snapshot, is_weight};
 use super::series::{Member, Opened};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::warning::Warning;
@@ -11,7 +12,7 @@ use crate::flow::{Gauge, LazyBlob, Measure, Named, NonFinite, distinct};
 use crate::state::State;
 
 /// Weights drift, and Adam's moments wander by a factor of two or three.
-const JUMP: f64 = 5.0;
+pub(super) const JUMP: f64 = 5.0;
 
 /// What [`Series::health`] found. A file that is no step of a store counts as the step of its
 /// position, from 0.
@@ -22,7 +23,11 @@ pub struct Health {
     pub steps: Vec<u64>,
     /// For each blob that gained NaN or infinity, the first time, in the order of the steps.
     pub gains: Vec<Gain>,
-    /// The step before the first gain, or else the last one. It is the one to rewind to.
+    /// The step at which the weights blew up and stayed so, if that came before any gain, with the
+    /// weight that grew most.
+    pub explosion: Option<Jump>,
+    /// The step before the explosion or the first gain, or else the last one. It is the one to
+    /// rewind to.
     pub last_good: Option<u64>,
     /// The blobs that had NaN or infinity when they first appeared, such as masks.
     pub from_the_start: Vec<Gain>,
@@ -69,6 +74,11 @@ impl Health {
     pub fn first_bad(&self) -> Option<&Gain> {
         self.gains.first()
     }
+
+    /// Whether the run has gone wrong: its weights exploded, or a blob gained NaN or infinity.
+    pub fn has_diverged(&self) -> bool {
+        self.explosion.is_some() || !self.gains.is_empty()
+    }
 }
 
 /// One step that has been read.
@@ -100,6 +110,28 @@ fn numbered(blobs: &[Named<'_>]) -> Vec<(String, usize)> {
         keys.push((name.clone(), *seen.entry(name).and_modify(|count| *count += 1).or_default()));
     }
     keys
+}
+
+impl Visit<'_> {
+    /// The metric `loss`, or else the first that has that word in its name.
+    fn loss(&self) -> Option<f64> {
+        let Member::Step(_, step) = self.member else { return None };
+        let named = step.metrics.iter().find(|(name, _)| name.to_lowercase().contains("loss"));
+        step.metrics.get("loss").or(named.map(|(_, loss)| loss)).copied()
+    }
+
+    /// `tracks` has a track for each of this step's blobs.
+    fn snapshot(&self, tracks: &Tracks) -> Snapshot {
+        let mut norms = vec![None; tracks.len()];
+        let blobs = numbered(self.blobs).into_iter().zip(self.blobs).zip(self.measures);
+        for ((key, (name, blob)), &Measure { squares, digest, .. }) in blobs {
+            if is_weight(name) && !is_count(name, blob) {
+                let position = tracks.get_index_of(&key).expect("it has been noted");
+                norms[position] = Some(Norm { squares, count: blob.count(), digest });
+            }
+        }
+        Snapshot { step: self.number, norms, loss: self.loss() }
+    }
 }
 
 impl Health {
@@ -163,38 +195,45 @@ impl Series {
         with_moves: bool,
         mut visit: impl FnMut(&Visit<'_>) -> Result<()>,
     ) -> Result<Health> {
-        let mut health = Health::default();
+        let mut health = Health { warnings: self.warnings.clone(), ..Health::default() };
+        let mut watch = ExplosionWatch::default();
         let mut tracks = Tracks::new();
         let mut gauge = Gauge::default();
         let mut earlier = IndexMap::<(String, usize), LazyBlob>::new();
         let mut last_failure = None;
         for (position, member) in self.members.iter().enumerate() {
-            let read = self.open_member(member).and_then(|Opened { state, step, warnings }| {
-                let blobs = distinct(state.blobs()).0;
-                let keys = numbered(&blobs);
-                let was =
-                    |at: usize| earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form);
-                let measures = match gauge.measure(&blobs, was) {
-                    // The fault may be the earlier step's, if that has been pruned.
-                    Err(error) if error.is_loss() && !earlier.is_empty() => {
-                        gauge.measure(&blobs, |_| None)
+            let read =
+                self.open_member(member).and_then(|Opened { state, step, warnings, .. }| {
+                    let blobs = distinct(state.blobs()).0;
+                    let keys = numbered(&blobs);
+                    let was = |at: usize| {
+                        earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form)
+                    };
+                    let measures = match gauge.measure(&blobs, was) {
+                        // The fault may be the earlier step's, if that has been pruned.
+                        Err(error) if error.is_loss() && !earlier.is_empty() => {
+                            gauge.measure(&blobs, |_| None)
+                        }
+                        other => other,
+                    }?;
+                    let number = step.unwrap_or(position as u64);
+                    let read =
+                        Visit { number, member, state: &state, blobs: &blobs, measures: &measures };
+                    visit(&read)?;
+                    health.note(&mut tracks, &read);
+                    // The norms leave out what is not finite, so after a gain they say little.
+                    if health.gains.is_empty() {
+                        watch.note(read.snapshot(&tracks));
                     }
-                    other => other,
-                }?;
-                let number = step.unwrap_or(position as u64);
-                let read =
-                    Visit { number, member, state: &state, blobs: &blobs, measures: &measures };
-                visit(&read)?;
-                health.note(&mut tracks, &read);
-                health.warnings.extend(warnings);
-                if with_moves {
-                    earlier = keys
-                        .into_iter()
-                        .zip(blobs.iter().map(|(_, blob)| (*blob).clone()))
-                        .collect();
-                }
-                Ok(())
-            });
+                    health.warnings.extend(warnings);
+                    if with_moves {
+                        earlier = keys
+                            .into_iter()
+                            .zip(blobs.iter().map(|(_, blob)| (*blob).clone()))
+                            .collect();
+                    }
+                    Ok(())
+                });
             let Err(error) = read else { continue };
             let is_lost =
                 error.is_damage() || error.is_loss() && matches!(member, Member::Step(..));
@@ -207,6 +246,11 @@ impl Series {
         }
         if let Some(error) = last_failure.filter(|_| health.steps.is_empty()) {
             return Err(error);
+        }
+        let name_of = |position| tracks.get_index(position).expect("it was noted").0.0.clone();
+        if let Some((explosion, step_before)) = watch.verdict(name_of) {
+            health.explosion = Some(explosion);
+            health.last_good = Some(step_before);
         }
         let steps = health.steps.len();
         let unchanged =

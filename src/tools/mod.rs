@@ -3,7 +3,10 @@
 mod average;
 mod cast;
 mod diff;
+mod explosion;
 mod health;
+mod model_folder;
+mod order;
 mod report;
 mod series;
 mod stats;
@@ -11,5 +14,7 @@ mod stats;
 pub use average::Averaging;
 pub use diff::{Change, Difference, diff};
 pub use health::{Gain, Health, Jump};
+#[cfg(feature = "cli")]
+pub(crate) use model_folder::ModelFolder;
 pub use series::Series;
 pub use stats::Stats;

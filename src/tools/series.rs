@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use super::order::{self, Order};
 use crate::backend;
 use crate::base::error::{Result, ensure};
-use crate::base::warning::Warning;
+use crate::base::warning::{Warning, warning};
 use crate::locate::OpenOptions;
 use crate::state::State;
 use crate::store::{Step, Store, StoreOptions};
@@ -29,6 +30,10 @@ use crate::store::{Step, Store, StoreOptions};
 #[must_use]
 pub struct Series {
     pub(super) members: Vec<Member>,
+    /// Where each member was among those given, if that order has been changed.
+    pub(super) given_positions: Option<Vec<usize>>,
+    /// What is doubtful about the list itself.
+    pub(super) warnings: Vec<Warning>,
     options: OpenOptions,
     key: Option<String>,
 }
@@ -44,6 +49,7 @@ pub(super) struct Opened {
     pub state: State,
     pub step: Option<u64>,
     pub warnings: Vec<Warning>,
+    pub files: Vec<PathBuf>,
 }
 
 impl Member {
@@ -65,9 +71,9 @@ impl Member {
 impl OpenOptions {
     /// As [`Series::open`], with these options.
     pub fn open_series(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Series> {
+        let paths = Vec::from_iter(paths.into_iter().map(|path| path.as_ref().to_owned()));
         let mut members = Vec::new();
-        for path in paths {
-            let path = path.as_ref();
+        for path in &paths {
             if backend::is_on_the_web(path) || !Store::exists(path) {
                 members.push(Member::File(path.into()));
                 continue;
@@ -78,12 +84,30 @@ impl OpenOptions {
             );
         }
         ensure!(!members.is_empty(), InvalidInput, "there are no checkpoints to read");
-        Ok(Series { members, options: self.clone(), key: None })
+        let mut given_positions = None;
+        let mut warnings = Vec::new();
+        let are_files = members.iter().all(|member| matches!(member, Member::File(_)));
+        match if are_files { order::of(&paths) } else { Order::AsGiven } {
+            Order::AsGiven => {}
+            Order::OfAShell(positions) => {
+                members = positions.iter().map(|&at| members[at].clone()).collect();
+                given_positions = Some(positions);
+            }
+            Order::Unsorted => warnings.push(warning!(
+                Unlisted,
+                "the checkpoints are not in the order of their numbers; they are taken as given, with {} as the newest",
+                members[members.len() - 1].name().display()
+            )),
+        }
+        Ok(Series { members, given_positions, warnings, options: self.clone(), key: None })
     }
 }
 
 impl Series {
     /// Each path is whatever [`open`](crate::open) takes, or a store, which stands for all its steps.
+    ///
+    /// Names that differ only in their numbers, and are sorted as text as a shell gives them, are put
+    /// in the order of those numbers. So `checkpoint-500` comes before `checkpoint-1000`.
     ///
     /// # Errors
     /// [`Missing`](crate::ErrorKind::Missing) for a store with no steps, and those of
@@ -97,6 +121,9 @@ impl Series {
         let all = self.members.len();
         ensure!((1..=all).contains(&count), InvalidInput, "cannot take the last {count} of {all}");
         self.members.drain(..all - count);
+        if let Some(positions) = &mut self.given_positions {
+            positions.drain(..all - count);
+        }
         Ok(self)
     }
 
@@ -134,10 +161,24 @@ impl Series {
         drop(checkpoint.hold_needs());
         let step = checkpoint.step();
         let warnings = checkpoint.warnings().to_vec();
+        let files = checkpoint.files().to_vec();
         let state = match &self.key {
             Some(key) => checkpoint.subtree(key).map_err(|error| error.in_file(member.name()))?,
             None => checkpoint.into_state(),
         };
-        Ok(Opened { state, step, warnings })
+        Ok(Opened { state, step, warnings, files })
+    }
+
+    /// The files that the members read, but for a store's, which no output may replace anyway.
+    pub(super) fn files(&self) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        for member in &self.members {
+            if let Member::File(path) = member {
+                // One that does not open is reported by the tool, and is still not to be replaced.
+                files.push(path.clone());
+                files.extend(self.options.open(path).iter().flat_map(|open| open.files().to_vec()));
+            }
+        }
+        files
     }
 }

@@ -115,6 +115,25 @@ fn diff_and_verify_exit_with_one_for_no_and_two_for_failure() {
 }
 
 #[test]
+fn inspect_and_diff_take_one_part() {
+    let folder = Folder::new();
+    let step =
+        |epoch| state_of([("model", Value::from(model(1.0))), ("epoch", Value::from(epoch))]);
+    folder.save("a.pblob", &step(1));
+    folder.save("b.pblob", &step(2));
+    folder.save("weights.pblob", &model(1.0));
+    assert_eq!(
+        folder.run("inspect a.pblob --key model", 0),
+        folder.run("inspect weights.pblob", 0)
+    );
+    assert_mentions(&folder.run("inspect a.pblob --key modle", 2).1, &["a.pblob", "modle"]);
+    folder.run("diff a.pblob b.pblob", 1);
+    folder.run("diff a.pblob b.pblob --key model", 0);
+    assert_mentions(&folder.run("diff a.pblob weights.pblob --key model", 0).1, &["no such key"]);
+    folder.run("diff a.pblob b.pblob --key modle", 2);
+}
+
+#[test]
 fn names_cannot_drive_the_terminal() {
     let folder = Folder::new();
     let name = "a\u{1b}[2J\u{9b}\u{202e}\r";

@@ -6,8 +6,15 @@ use crate::tools::{Gain, Health, Jump};
 
 pub(super) fn describe(health: &Health) -> String {
     let has_nans = health.from_the_start.iter().any(|found| found.nans > 0);
-    let (is_bad, verdict) = match (health.first_bad(), health.last_good) {
-        (Some(Gain { step, name, .. }), Some(good)) => (
+    let (is_bad, verdict) = match (&health.explosion, health.first_bad(), health.last_good) {
+        (Some(Jump { step, name, .. }), _, Some(good)) => (
+            true,
+            format!(
+                "At <b>step {step}</b> the weights exploded, {} most of all. The last good step is <b>{good}</b>.",
+                code(name)
+            ),
+        ),
+        (_, Some(Gain { step, name, .. }), Some(good)) => (
             true,
             format!(
                 "At <b>step {step}</b>, {} gained NaN or infinity. The last good step is <b>{good}</b>.",

@@ -12,9 +12,9 @@ use std::io::Write;
 use std::path::Path;
 
 use super::{Health, Series};
-use crate::backend;
 use crate::base::error::{IoContext, Result, err};
 use crate::interop::Format;
+use crate::locate::{Guard, Spared};
 use html::Text;
 use run::Run;
 
@@ -25,7 +25,8 @@ impl Series {
     ///
     /// # Errors
     /// Those of [`health`](Self::health) and of [writing](crate::ErrorKind#writing).
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `path` is named as a checkpoint is.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `path` is named as a checkpoint is, or
+    /// is a file that one of the checkpoints reads.
     pub fn report(&self, path: impl AsRef<Path>) -> Result<Health> {
         let path = path.as_ref();
         if Format::from_extension(path).is_some() {
@@ -34,7 +35,7 @@ impl Series {
             );
         }
         // A path that cannot be written should not cost a pass over the run.
-        let mut upload = backend::create(path, true)?;
+        let mut upload = Guard::new(&[Spared::files(self.files())]).create(path, true)?;
         let mut run = Run::default();
         let mut tree = None;
         let health = self.survey(true, |visit| {
