@@ -222,3 +222,16 @@ def test_a_report_does_not_replace_its_source():
     with pytest.raises(parablob.InvalidError, match="the source reads"):
         parablob.report("model.pkl", "./model.pkl")
     assert Path("model.pkl").read_bytes() == contents
+
+
+@pytest.mark.parametrize("tool", [parablob.health, parablob.average])
+def test_a_tool_reads_the_list_of_steps_once(tool):
+    store, costs = parablob.Store("run"), []
+    for steps in (range(20), range(20, 160)):
+        for step in steps:
+            store.save(step, {"w": np.full(4, step + 100.0)})
+        tool("run")
+        before = bytes_read()
+        tool("run")
+        costs.append(bytes_read() - before)
+    assert costs[1] < 12 * costs[0]

@@ -31,7 +31,7 @@ impl Store {
     /// Those of [`export`](Self::export).
     pub fn export_with_warnings(&self, step: u64, path: impl AsRef<Path>) -> Result<Vec<Warning>> {
         let path = path.as_ref();
-        let checkpoint = self.open_step(step)?;
+        let checkpoint = self.peek_step(step)?;
         let mut warnings = checkpoint.warnings().to_vec();
         let mut options = SaveOptions::new();
         options.settings = self.writing().clone();

@@ -30,13 +30,8 @@ impl Store {
         };
         Ok(view.root.on_branch().map(listed).collect())
     }
-
-    pub(crate) fn steps_of_one_run(&self) -> Result<Vec<Step>> {
-        Ok(self.open_steps()?.into_iter().map(|listed| listed.entry.info).collect())
-    }
 }
 
-#[allow(dead_code)]
 impl ListedStep {
     pub fn store(&self) -> &Store {
         &self.store

@@ -40,7 +40,6 @@ pub use background::PendingSave;
 pub use copy::CopyReport;
 pub use edit::PruneReport;
 pub use follow::Follower;
-#[allow(unused_imports)]
 pub(crate) use listed::ListedStep;
 pub use options::StoreOptions;
 pub use read::StoreVerification;

@@ -115,7 +115,8 @@ fn numbered(blobs: &[Named<'_>]) -> Vec<(String, usize)> {
 impl Visit<'_> {
     /// The metric `loss`, or else the first that has that word in its name.
     fn loss(&self) -> Option<f64> {
-        let Member::Step(_, step) = self.member else { return None };
+        let Member::Step(listed) = self.member else { return None };
+        let step = listed.step();
         let named = step.metrics.iter().find(|(name, _)| name.to_lowercase().contains("loss"));
         step.metrics.get("loss").or(named.map(|(_, loss)| loss)).copied()
     }

@@ -8,7 +8,7 @@ use crate::base::error::{Result, ensure};
 use crate::base::warning::{Warning, warning};
 use crate::locate::OpenOptions;
 use crate::state::State;
-use crate::store::{Step, Store, StoreOptions};
+use crate::store::{ListedStep, Store, StoreOptions};
 
 /// Checkpoints from the oldest to the newest, to [average](Self::average), to
 /// [examine](Self::health) or to [report on](Self::report). Each is opened when it is needed.
@@ -40,7 +40,7 @@ pub struct Series {
 
 #[derive(Clone, Debug)]
 pub(super) enum Member {
-    Step(Store, Step),
+    Step(ListedStep),
     File(PathBuf),
 }
 
@@ -56,15 +56,19 @@ impl Member {
     /// What to call it in messages.
     pub fn name(&self) -> PathBuf {
         match self {
-            Self::Step(store, step) => format!("{}@{}", store.path().display(), step.step).into(),
+            Self::Step(listed) => {
+                format!("{}@{}", listed.store().path().display(), listed.step().step).into()
+            }
             Self::File(path) => backend::shown(path),
         }
     }
 
     /// Whether it has been pruned, and so its failure to read is no damage.
     pub fn has_gone(&self) -> Result<bool> {
-        let Self::Step(store, step) = self else { return Ok(false) };
-        Ok(!store.steps()?.iter().any(|now| now.step == step.step && now.time == step.time))
+        match self {
+            Self::Step(listed) => listed.has_gone(),
+            Self::File(_) => Ok(false),
+        }
     }
 }
 
@@ -79,9 +83,7 @@ impl OpenOptions {
                 continue;
             }
             let store = StoreOptions::reading(&self.settings).open(path)?;
-            members.extend(
-                store.steps_of_one_run()?.into_iter().map(|step| Member::Step(store.clone(), step)),
-            );
+            members.extend(store.open_steps()?.into_iter().map(Member::Step));
         }
         ensure!(!members.is_empty(), InvalidInput, "there are no checkpoints to read");
         let mut given_positions = None;
@@ -141,8 +143,9 @@ impl Series {
     /// The size of all their blobs, uncompressed, as far as stores tell it.
     #[cfg(feature = "cli")]
     pub(crate) fn listed_bytes(&self) -> u64 {
-        let bytes =
-            |member: &Member| if let Member::Step(_, step) = member { step.bytes } else { 0 };
+        let bytes = |member: &Member| {
+            if let Member::Step(listed) = member { listed.step().bytes } else { 0 }
+        };
         self.members.iter().map(bytes).fold(0, u64::saturating_add)
     }
 
@@ -154,7 +157,7 @@ impl Series {
 
     pub(super) fn open_member(&self, member: &Member) -> Result<Opened> {
         let checkpoint = match member {
-            Member::Step(store, step) => store.open_step(step.step),
+            Member::Step(listed) => listed.open(),
             Member::File(path) => self.options.open(path),
         }?;
         // A file that is gone is an error only if its chunks are wanted.

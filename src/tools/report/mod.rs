@@ -48,7 +48,7 @@ impl Series {
         let first = self.members[0].name();
         let title = match (&self.members[..], &self.members[0]) {
             ([_], _) => first.display().to_string(),
-            (_, super::series::Member::Step(store, _)) => store.path().display().to_string(),
+            (_, super::series::Member::Step(listed)) => listed.store().path().display().to_string(),
             (all, _) => format!("{} and {} more", first.display(), all.len() - 1),
         };
         let body = match tree {

@@ -75,7 +75,8 @@ impl Run {
     pub fn add(&mut self, visit: &Visit<'_>) {
         let position = self.steps.len();
         self.steps.push(visit.number);
-        if let Member::Step(_, step) = visit.member {
+        if let Member::Step(listed) = visit.member {
+            let step = listed.step();
             self.sizes.push((step.step, step.added_bytes, step.bytes));
             for (name, &value) in &step.metrics {
                 self.metrics.entry(name.clone()).or_default().push((step.step, value));
