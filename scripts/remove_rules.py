@@ -59,8 +59,22 @@ RULES = [
         "true",
     ),
     ("a commit finds its files", "store/commit.rs", "!self.has_its_files(&draft, &view)?", "false"),
-    ("the branch of a rollback is kept", "store/retention.rs", "in [false, true]", "in [false]"),
-    ("damaged steps do not count", "store/retention.rs", "!entry.is_damaged && (", "("),
+    ("an overtaken run is kept", "store/retention.rs", "in [false, true]", "in [false]"),
+    (
+        "damaged steps do not count",
+        "store/retention.rs",
+        "good.retain(|entry| !entry.is_damaged);",
+        "",
+    ),
+    ("a step that is set aside stays", "store/retention.rs", "|| entry.info.set_aside", ""),
+    ("a branch sets steps aside", "store/branch.rs", "entry.info.set_aside = true;", ""),
+    (
+        "the two newest steps share no file",
+        "store/leaning.rs",
+        "if self.options.makes_deltas() {",
+        "if true {",
+    ),
+    ("a mirror drops only on proof", "store/mirror.rs", "is_proven && !entry.is_held", "true"),
 ]
 
 

@@ -16,7 +16,7 @@ class Site(http.server.ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.files, self.redirects, self.headers = {}, {}, {}
         self.requests, self.bytes_sent = [], 0
-        self.has_ranges = self.tells_length = True
+        self.has_ranges = self.has_tags = self.tells_length = True
         self.token = self.drops_after = None
         self.busy = 0
 
@@ -57,7 +57,7 @@ class Answer(http.server.BaseHTTPRequestHandler):
         if path not in site.files:
             return self.send(404)
         contents = site.files[path]
-        headers = {"ETag": f'"{hash(contents)}"'}
+        headers = {"ETag": f'"{hash(contents)}"'} if site.has_tags else {}
         if not (site.has_ranges and "Range" in self.headers):
             return self.send(200, headers, contents)
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
@@ -79,8 +79,8 @@ class Answer(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         sent = body[: site.drops_after]
         self.close_connection = len(sent) < len(body) or not site.tells_length
-        # Without ranges a client starts again, and so must get further each time.
-        if len(sent) < len(body) and not site.has_ranges:
+        # Without ranges or tags a client starts again, and so must get further each time.
+        if len(sent) < len(body) and not (site.has_ranges and site.has_tags):
             site.drops_after *= 2
         if self.command == "GET":
             site.bytes_sent += len(sent)

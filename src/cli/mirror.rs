@@ -16,7 +16,8 @@ use super::text;
 
 /// Mirror a store, which may be in use, in another folder or a bucket
 ///
-/// Only missing files are copied, and new steps are verified. Steps that the source has dropped go from the mirror too.
+/// Only missing files are copied, and new steps are verified. Steps that the source has dropped go from the
+/// mirror too. Those that it may have lost are held, until you remove them there.
 #[derive(clap::Args)]
 pub struct Copy {
     /// The store
@@ -39,10 +40,18 @@ impl Copy {
         let bytes = new.fold(0u64, |total, step| total.saturating_add(step.added_bytes));
         let report = with_bar(&progress, bytes, || store.copy_to(&self.to))?;
         warn(&store.warnings()?);
+        if !report.held.is_empty() {
+            let steps: Vec<_> = report.held.iter().map(u64::to_string).collect();
+            text::note(format_args!(
+                "warning: only the mirror has {} ({}), and there is no proof that the source dropped such a step; `parablob store remove` on the mirror lets one go",
+                text::counted(steps.len(), "step"),
+                steps.join(", ")
+            ));
+        }
         Ok(match self.json {
             true => text::json(&json!({
                 "steps": report.steps, "added": report.added, "dropped": report.dropped,
-                "files": report.files, "bytes": report.bytes,
+                "held": report.held, "files": report.files, "bytes": report.bytes,
             })),
             false => format!(
                 "copied {} in {}: {} added, {} dropped, {} in the mirror\n",

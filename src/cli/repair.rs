@@ -27,7 +27,10 @@ pub struct Repair {
 impl Repair {
     pub fn run(self) -> Result<String> {
         let repair = crate::Repair::new().limits(limits::chosen()).dry_run(self.dry_run);
-        let report = self.root.into_iter().fold(repair, crate::Repair::root).run(&self.store)?;
+        let report = match self.root {
+            Some(number) => repair.root(number).run(&self.store),
+            None => repair.run(&self.store),
+        }?;
         Ok(if self.json { as_json(&report) } else { describe(&report, self.dry_run) })
     }
 }

@@ -1,24 +1,25 @@
-//! Mirroring a store. The mirror gets the source's own roots, so it can tell that it follows them.
+//! Bringing a store's steps to its mirror. `mirror.rs` decides what the mirror then lists and deletes.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::collect::ROOTS_KEPT;
+use super::Store;
 use super::engine::Engine;
 use super::entry::Entry;
-use super::log::{MOST_TRIES, Published, View};
+use super::log::{MOST_TRIES, View};
+use super::mirror::Mirror;
 use super::root::Root;
-use super::survey::StepFile;
-use super::{Store, names};
-use crate::backend::{self, Directory, WriterLock};
+use crate::backend::{self, Directory, Input};
 use crate::base::error::{Error, ErrorKind, IoContext, Result, err};
 use crate::base::{parallel, progress};
 use crate::flow::ReadSettings;
 use crate::memory::resize_buffer;
 
 const BLOCK_BYTES: usize = 4 << 20;
+/// How often the latest step may be pruned while it is being sent, before the copy gives up.
+const MOST_LOST_RACES: usize = 10;
 
 /// What [`Store::copy_to`] did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,8 +29,11 @@ pub struct CopyReport {
     pub steps: Vec<u64>,
     /// Those of them that are new to it.
     pub added: Vec<u64>,
-    /// The steps that it no longer has, since the source has dropped them.
+    /// The steps that it no longer has, since the source has dropped or replaced them.
     pub dropped: Vec<u64>,
+    /// The steps that only the mirror has. The source may have lost them, so they stay until you
+    /// [remove](Store::remove) them from the mirror.
+    pub held: Vec<u64>,
     /// The number of files copied.
     pub files: usize,
     /// Their size.
@@ -39,14 +43,19 @@ pub struct CopyReport {
 impl Store {
     /// Makes `path` a mirror of this store, which may be in use. Either may be in a bucket.
     ///
-    /// Only missing files are copied. Each new step is verified in the mirror before a root lists
-    /// it, and only then do the steps go that this store has dropped. So the mirror is a valid store
-    /// whenever the copy stops. Nothing else should write to it meanwhile.
+    /// Only missing files are copied, the latest step first. A step that is pruned before its turn
+    /// is left out. Each new step is verified in the mirror before a root lists it, so the mirror is
+    /// a valid store whenever the copy stops. Nothing else should write to it meanwhile.
+    ///
+    /// The mirror drops a step only on proof that this store's rules or its user dropped it.
+    /// It [holds](CopyReport::held) any other.
     ///
     /// # Errors
-    /// [`Mismatch`](ErrorKind::Mismatch) if `path` holds another run, is ahead, or has been changed
-    /// since the last copy. [`Damaged`](ErrorKind::Damaged) if a step that it lacks does not verify
-    /// here. Otherwise those of [reading](ErrorKind#reading) and [writing](ErrorKind#writing).
+    /// [`Foreign`](ErrorKind::Foreign) if nothing was ever saved here.
+    /// [`Mismatch`](ErrorKind::Mismatch) if `path` holds another run or another history of this one.
+    /// [`Damaged`](ErrorKind::Damaged) if a step that it lacks does not verify here; unless that is
+    /// the latest, the other steps have been copied. Otherwise those of
+    /// [reading](ErrorKind#reading) and [writing](ErrorKind#writing).
     pub fn copy_to(&self, path: impl AsRef<Path>) -> Result<CopyReport> {
         let path = path.as_ref();
         self.copy_on(backend::directory(path)?, path)
@@ -54,130 +63,198 @@ impl Store {
 
     pub(super) fn copy_on(&self, directory: Arc<dyn Directory>, path: &Path) -> Result<CopyReport> {
         self.wait()?;
-        let source = self.engine.log.view()?;
-        if source.next_number() == 1 && source.root.steps.is_empty() {
-            let error = err!(Foreign, "there is nothing to copy: no step was ever saved here");
-            return Err(error.in_file(self.path()));
-        }
         let to = self.engine.options.engine(directory, path)?;
-        let mut copy = Mirroring {
+        let mut copy = Copying {
             from: &self.engine,
+            to: &to,
             reading: Engine::remembering(to.log.checking()),
-            to,
             verified: HashSet::new(),
             brought: HashSet::new(),
-            report: CopyReport::default(),
+            transfers: 0,
+            bytes: 0,
         };
+        let mut lost_races = 0;
         for _ in 0..MOST_TRIES {
             let source = self.engine.log.view()?;
+            let transfers = copy.transfers;
             match copy.bring(&source) {
-                Ok(true) => return Ok(copy.report),
-                Ok(false) => {}
-                // A step was pruned under us.
+                Ok(Some(report)) => return Ok(report),
+                Ok(None) => {}
+                // A step was pruned while the source was being checked.
                 Err(error)
                     if error.kind() == ErrorKind::NotFound
                         && self.engine.log.has_moved_on(&source)? => {}
                 Err(error) => return Err(error),
+            }
+            lost_races += usize::from(copy.transfers > transfers);
+            if lost_races == MOST_LOST_RACES {
+                let error = err!(
+                    Busy,
+                    "the latest step was pruned before it could be copied, {MOST_LOST_RACES} times in a row; keep more steps, or pin one"
+                );
+                return Err(error.in_file(self.path()));
             }
         }
         Err(self.engine.log.contended())
     }
 }
 
-struct Mirroring<'a> {
+struct Copying<'a> {
     from: &'a Engine,
-    to: Engine,
+    to: &'a Engine,
     reading: ReadSettings,
-    /// The files of the steps that earlier tries have verified in the mirror.
+    /// The files of the steps that have been verified in the mirror.
     verified: HashSet<String>,
     brought: HashSet<String>,
-    report: CopyReport,
+    /// The number of files that have been started.
+    transfers: usize,
+    bytes: u64,
 }
 
-impl Mirroring<'_> {
-    /// Whether the mirror now has the source's root.
-    fn bring(&mut self, source: &View) -> Result<bool> {
+/// What became of one of the source's steps.
+enum Arrival {
+    Whole,
+    /// The source has pruned or replaced it meanwhile.
+    Gone,
+    Damaged(Error),
+}
+
+impl Copying<'_> {
+    /// `None` if the source or the mirror has changed so that the copy must start again.
+    fn bring(&mut self, source: &View) -> Result<Option<CopyReport>> {
+        if source.next_number() == 1 && source.root.steps.is_empty() {
+            let error = err!(Foreign, "there is nothing to copy: no step was ever saved here");
+            return Err(error.in_file(&self.from.log.path));
+        }
         self.from.doubt(source)?.map_or(Ok(()), Err)?;
-        let mut mirror = self.mirror_of(&source.root)?;
-        let lacks = |root: &Root, entry: &Entry| {
-            root.step(entry.number()).is_none_or(|own| own.file != entry.file)
-        };
-        let only_in = |a: &Root, b: &Root| -> Vec<u64> {
-            a.steps.iter().filter(|entry| lacks(b, entry)).map(Entry::number).collect()
-        };
-        self.report.steps = source.root.steps.iter().map(Entry::number).collect();
-        self.report.added = only_in(&source.root, &mirror.root);
-        self.report.dropped = only_in(&mirror.root, &source.root);
+        let mut mirror = Mirror::open(self.to, source)?;
+        mirror.remove_old_leftovers(&self.brought)?;
 
+        // The latest step matters most, and is the one that the source keeps longest.
+        let latest = source.root.latest().map(Entry::number);
         let mut steps: Vec<_> = source.root.steps.iter().collect();
-        steps.sort_by_key(|entry| entry.commit);
-        for entry in steps {
-            let mut is_new = lacks(&mirror.root, entry) && !self.verified.contains(&entry.file);
-            for name in last_its_own(&source.root, entry) {
-                if mirror.names.insert(name.clone()) {
-                    self.copy_file(name)?;
-                    is_new = true;
-                }
-            }
-            if is_new || self.to.glance_at(&source.root, entry).is_err() {
-                self.make_whole(&source.root, entry)?;
+        steps.sort_by_key(|entry| (Some(entry.number()) == latest, entry.commit));
+        let mut whole = HashSet::new();
+        let mut damaged = Vec::new();
+        for entry in steps.into_iter().rev() {
+            let step = entry.number();
+            match self.bring_step(source, entry, &mut mirror)? {
+                Arrival::Whole => drop(whole.insert(step)),
+                Arrival::Gone if Some(step) == latest => return Ok(None),
+                Arrival::Gone => {}
+                Arrival::Damaged(fault) => damaged.push((entry, fault)),
             }
         }
-        self.commit(source, &mirror)
+        // The source has dropped steps in favour of its latest, which the mirror must not do too.
+        if let Some((entry, fault)) =
+            damaged.iter().find(|(entry, _)| Some(entry.number()) == latest)
+        {
+            return Err(fault.clone().context(format!(
+                "the mirror's steps are unchanged, since step {} does not verify; remove it",
+                entry.number()
+            )));
+        }
+
+        let spoilt: Vec<_> = damaged.iter().map(|(entry, _)| *entry).collect();
+        let root = mirror.next_root(&whole, &spoilt, &self.brought)?;
+        if !mirror.commit(&root)? {
+            return Ok(None);
+        }
+        match damaged.into_iter().next() {
+            None => Ok(Some(self.report(&mirror.view.root, &root))),
+            Some((entry, fault)) => Err(fault.context(format!(
+                "the other steps were copied, but step {} does not verify; remove it",
+                entry.number()
+            ))),
+        }
     }
 
-    /// The mirror as it is, once it is known to be behind `source` and on its line.
-    fn mirror_of(&self, source: &Root) -> Result<View> {
-        let log = &self.to.log;
-        let is_blank = |view: &View| {
-            view.root.store_id != source.store_id
-                && view
-                    .names
-                    .iter()
-                    .filter(|name| names::kind(name).is_some())
-                    .eq([&names::root(0)])
+    fn report(&self, before: &Root, after: &Root) -> CopyReport {
+        let only_in = |root: &Root, other: &Root| -> Vec<u64> {
+            root.steps.iter().filter(|entry| !other.lists(entry)).map(Entry::number).collect()
         };
-        let found = match log.view_if_any() {
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            other => other?,
-        };
-        if found.as_ref().is_none_or(is_blank) {
-            log.directory.prepare()?;
-            log.directory.remove(&names::root(0))?;
-            let store_id = source.store_id;
-            log.publish(&Root { store_id, lineage: vec![0], is_copy: true, ..Root::default() })?;
+        CopyReport {
+            steps: after.steps.iter().map(Entry::number).collect(),
+            added: only_in(after, before),
+            dropped: only_in(before, after),
+            held: after.steps.iter().filter(|entry| entry.is_held).map(Entry::number).collect(),
+            files: self.brought.len(),
+            bytes: self.bytes,
         }
-        let view = log.view()?;
-        if let Some(doubt) = view.passed_over().into_iter().next().or(self.to.other_run(&view)?) {
-            return Err(doubt.context("nothing was copied"));
-        }
-        let root = &view.root;
-        let is_behind = match source.ancestor(root.number) {
-            Some(id) if id != 0 && root.lineage[0] != 0 => id == root.lineage[0],
-            // Past the source's memory. A folder that another tool copied has no branch of its own,
-            // so there is no proof, and no pinned step is given up.
-            _ => {
-                let is_kept = |entry: &Entry| {
-                    source.step(entry.number()).is_some_and(|own| own.file == entry.file)
-                };
-                root.is_copy
-                    && root.store_id == source.store_id
-                    && root.number <= source.number
-                    && (root.steps.is_empty() || root.branch == source.branch)
-                    && root.steps.iter().all(|entry| !entry.info.pinned || is_kept(entry))
-            }
-        };
-        let cause = match root.store_id == source.store_id {
-            _ if is_behind => return Ok(view),
-            true => "it has changes that the source lacks",
-            false => "it holds another run",
-        };
-        Err(err!(Mismatch, "nothing was copied, since {cause}; copy to a new place")
-            .in_file(&log.path))
     }
 
-    fn copy_file(&mut self, name: &str) -> Result<()> {
-        let input = self.from.log.directory.open(name.as_ref())?;
+    fn bring_step(
+        &mut self,
+        source: &View,
+        entry: &Entry,
+        mirror: &mut Mirror<'_>,
+    ) -> Result<Arrival> {
+        let root = &source.root;
+        let failure = match self.copy_and_check(root, entry, mirror) {
+            Ok(None) => return Ok(Arrival::Whole),
+            Ok(Some(fault)) => fault,
+            Err(error) if error.is_loss() || error.is_bad_sector() => error,
+            Err(error) => return Err(error),
+        };
+        let in_source = self.fault(self.from, &self.from.log.checking(), root, entry)?;
+        if self.from.has_gone(source, entry)? {
+            return Ok(Arrival::Gone);
+        }
+        if let Some(fault) = in_source {
+            return Ok(Arrival::Damaged(fault));
+        }
+        // The fault is the mirror's: another tool may have left a file cut short.
+        self.copy_files(last_its_own(root, entry), mirror)
+            .map_err(|error| error.context(format!("while mending the mirror ({failure})")))?;
+        self.reading = Engine::remembering(self.to.log.checking());
+        self.fault(self.to, &self.reading, root, entry)?.map_or(Ok(()), Err)?;
+        self.verified.insert(entry.file.clone());
+        Ok(Arrival::Whole)
+    }
+
+    /// Copies the step's missing files, and returns what is then wrong with it in the mirror.
+    /// A step that the mirror had already gets only a glance.
+    fn copy_and_check(
+        &mut self,
+        root: &Root,
+        entry: &Entry,
+        mirror: &mut Mirror<'_>,
+    ) -> Result<Option<Error>> {
+        let View { root: listing, names, .. } = &mirror.view;
+        let missing: Vec<_> =
+            last_its_own(root, entry).filter(|name| !names.contains(*name)).collect();
+        let was_good = listing
+            .step(entry.number())
+            .is_some_and(|own| own.file == entry.file && !self.to.is_damaged(own));
+        let was_checked = was_good || self.verified.contains(&entry.file);
+        if missing.is_empty() && was_checked && self.to.glance_at(root, entry).is_ok() {
+            return Ok(None);
+        }
+        self.copy_files(missing.into_iter(), mirror)?;
+        let fault = self.fault(self.to, &self.reading, root, entry)?;
+        if fault.is_none() {
+            self.verified.insert(entry.file.clone());
+        }
+        Ok(fault)
+    }
+
+    /// Opens all the files first. On a local disk they can then be read even once they are pruned.
+    fn copy_files<'n>(
+        &mut self,
+        names: impl Iterator<Item = &'n String>,
+        mirror: &mut Mirror<'_>,
+    ) -> Result<()> {
+        let directory = &self.from.log.directory;
+        let open = |name: &'n String| Ok((name, directory.open_one_of_many(name.as_ref())?));
+        for (name, input) in names.map(open).collect::<Result<Vec<_>>>()? {
+            self.copy_file(name, &input)?;
+            mirror.view.names.insert(name.clone());
+        }
+        Ok(())
+    }
+
+    fn copy_file(&mut self, name: &str, input: &Input) -> Result<()> {
+        self.transfers += 1;
         let mut upload = self.to.log.directory.replace(name.as_ref(), true)?;
         upload.expect(&|| input.len());
         let read = |start: usize, block: &mut Vec<u8>, (): &mut ()| {
@@ -193,29 +270,11 @@ impl Mirroring<'_> {
             .and_then(|()| upload.commit())
             .map_err(|error| error.in_file(self.to.log.directory.locate(name.as_ref())))?;
         self.brought.insert(name.into());
-        self.report.files += 1;
-        self.report.bytes += input.len() as u64;
+        self.bytes += input.len() as u64;
         Ok(())
     }
 
-    /// Verifies a step in the mirror. If it fails there and not in the source, its files are copied
-    /// again: another tool may have left one cut short.
-    fn make_whole(&mut self, root: &Root, entry: &Entry) -> Result<()> {
-        if self.fault(&self.to, &self.reading, root, entry)?.is_some() {
-            if let Some(fault) = self.fault(self.from, &self.from.log.checking(), root, entry)? {
-                let step = entry.number();
-                return Err(fault.context(format!(
-                    "the mirror's steps are unchanged, since step {step} does not verify; remove it"
-                )));
-            }
-            last_its_own(root, entry).try_for_each(|name| self.copy_file(name))?;
-            self.reading = Engine::remembering(self.to.log.checking());
-            self.fault(&self.to, &self.reading, root, entry)?.map_or(Ok(()), Err)?;
-        }
-        self.verified.insert(entry.file.clone());
-        Ok(())
-    }
-
+    /// The first thing that is wrong with a step in one of the two stores.
     fn fault(
         &self,
         store: &Engine,
@@ -227,78 +286,6 @@ impl Mirroring<'_> {
         let mut faults = store.verify_step(entry, reading)?;
         faults.extend(Error::faults(store.glance_at(root, entry))?);
         Ok(faults.into_iter().next())
-    }
-
-    fn commit(&self, source: &View, mirror: &View) -> Result<bool> {
-        let log = &self.to.log;
-        let mut root = mirror.root.clone();
-        if root.number < source.root.number {
-            root = Root {
-                is_copy: true,
-                spared: mirror.root.spared.clone(),
-                dropped: self.superseded(source, mirror)?,
-                abandoned: BTreeSet::new(),
-                ..source.root.clone()
-            };
-            if log.has_moved_on(mirror)? || log.publish(&root)? != Published::Yes {
-                return Ok(false);
-            }
-        }
-        if root.is_copy {
-            log.directory.sync()?;
-            let old_roots = mirror.older_roots().chain([mirror.root.number]);
-            let old_roots = old_roots.filter(|number| root.number - number >= ROOTS_KEPT);
-            let mut doomed = old_roots.map(names::root).chain(root.dropped);
-            doomed.try_for_each(|name| log.directory.remove(&name))?;
-            log.directory.sweep_temporaries(&Vec::from_iter(mirror.names.iter().cloned()));
-        }
-        Ok(true)
-    }
-
-    /// The mirror's files that the source has dropped: those that the mirror listed, and those that
-    /// a copy brought and never came to list. Any other step stays, with what it needs.
-    fn superseded(&self, source: &View, mirror: &View) -> Result<BTreeSet<String>> {
-        let listed = mirror.root.live_files();
-        let live = source.root.live_files();
-        let newest = mirror.root.steps.iter().map(|entry| entry.info.time).max();
-        let is_later_step = |file: &StepFile| {
-            file.store_id == Some(source.root.store_id)
-                && !file.entry.info.pinned
-                && Some(file.entry.info.time) > newest
-        };
-        let mut doomed = BTreeSet::new();
-        let mut strays = Vec::new();
-        for name in &mirror.names {
-            if !names::is_data(name) || live.contains(&name[..]) {
-                continue;
-            }
-            let is_spared = mirror.root.spared.contains(name);
-            if !is_spared && (listed.contains(&name[..]) || mirror.root.dropped.contains(name)) {
-                doomed.insert(name.clone());
-                continue;
-            }
-            let step = match names::kind(name) {
-                Some(names::Kind::Step { .. }) => match self.to.step_file(name) {
-                    Err(error) if error.is_loss() => continue,
-                    opened => Some(opened?),
-                },
-                _ => None,
-            };
-            let may_be_left_over = mirror.root.is_copy
-                && !is_spared
-                && !source.names.contains(name)
-                && self.to.writer_lock(name) != WriterLock::Held;
-            let is_ours = self.brought.contains(name) || step.as_deref().is_none_or(is_later_step);
-            if may_be_left_over && is_ours {
-                doomed.insert(name.clone());
-            } else {
-                strays.extend(step);
-            }
-        }
-        for name in strays.iter().flat_map(|stray| stray.files()) {
-            doomed.remove(name);
-        }
-        Ok(doomed)
     }
 }
 

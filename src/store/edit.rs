@@ -76,8 +76,14 @@ impl Store {
         })
     }
 
-    /// Drops one step, damaged or not, unless it is pinned.
+    /// Drops one step, damaged or not, unless it is pinned. A mirror can drop a step that it
+    /// [holds](super::CopyReport::held), and still take further copies.
     pub fn remove(&self, step: u64) -> Result<PruneReport> {
+        self.wait()?;
+        let held = self.engine.edit_held(step, |steps, at| expect_unpinned(&steps.remove(at)))?;
+        if let Some(report) = held {
+            return Ok(report);
+        }
         self.edit_step(step, |change, at| {
             change.taken.push(change.next.steps.remove(at));
             Ok(())
@@ -86,11 +92,15 @@ impl Store {
 
     /// Sets whether a step is kept whatever the retention rules say.
     pub fn pin(&self, step: u64, pinned: bool) -> Result<()> {
-        let pin = |change: &mut Change<'_>, at: usize| {
-            change.next.steps[at].info.pinned = pinned;
+        self.wait()?;
+        let pin = |steps: &mut Vec<Entry>, at: usize| {
+            steps[at].info.pinned = pinned;
             Ok(())
         };
-        self.edit_step(step, pin).map(drop)
+        if self.engine.edit_held(step, pin)?.is_none() {
+            self.edit_step(step, |change, at| pin(&mut change.next.steps, at))?;
+        }
+        Ok(())
     }
 
     /// Adds figures to a step, or replaces those of the same names. The rules apply at the next save.
@@ -117,17 +127,14 @@ impl Store {
         self.engine.edit(false, &Retention::new(), |change| {
             self.engine.log.expect_step(&change.next, step)?;
             edit(change, change.next.position(step).expect("it is listed"))?;
-            for entry in &change.taken {
-                ensure!(
-                    !entry.info.pinned,
-                    InvalidInput,
-                    "step {} is pinned; unpin it first",
-                    entry.number()
-                );
-            }
-            Ok(())
+            change.taken.iter().try_for_each(expect_unpinned)
         })
     }
+}
+
+fn expect_unpinned(entry: &Entry) -> Result<()> {
+    ensure!(!entry.info.pinned, InvalidInput, "step {} is pinned; unpin it first", entry.number());
+    Ok(())
 }
 
 impl Engine {
@@ -157,14 +164,11 @@ impl Engine {
                 other => other.map_err(|error: Error| error.in_file(&log.path))?,
             }
             let numbers = |steps: &[Entry]| steps.iter().map(Entry::number).collect();
-            let size = |name: &String| {
-                log.directory.open(name.as_ref()).map_or(0, |file| file.len() as u64)
-            };
             let report = PruneReport {
                 pruned: numbers(&change.taken),
                 kept: numbers(&change.next.steps),
                 files: change.condemned().count(),
-                bytes: change.condemned().map(size).sum(),
+                bytes: change.condemned().map(|name| log.size_of(name)).sum(),
             };
             if dry_run || !view.is_of_a_store() {
                 return Ok(report);

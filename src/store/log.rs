@@ -1,6 +1,7 @@
 //! The numbered roots of a store: finding the newest, and publishing the next.
 
 use std::collections::BTreeSet;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -9,7 +10,7 @@ use super::entry::Entry;
 use super::root::Root;
 use super::{names, root_file};
 use crate::backend::Directory;
-use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::error::{Error, ErrorKind, IoContext, Result, err};
 use crate::base::warning::{Warning, warning};
 use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
@@ -230,6 +231,24 @@ impl Log {
             Some(_) => Published::No,
             None => Published::Unknown,
         })
+    }
+
+    /// Puts a root in the place of the one with its number, atomically and durably. Only a mirror's
+    /// root is ever replaced, and a mirror has one writer.
+    pub fn replace(&self, root: &Root) -> Result<()> {
+        let name = names::root(root.number);
+        let replace = || {
+            let encoded = root_file::encode(root, &self.reading.limits)?;
+            let mut upload = self.directory.replace(name.as_ref(), true)?;
+            upload.write_all(&encoded).cannot("write")?;
+            upload.commit()
+        };
+        replace().map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
+    }
+
+    /// For reports: a file that cannot be opened counts as empty.
+    pub fn size_of(&self, name: &str) -> u64 {
+        self.directory.open(name.as_ref()).map_or(0, |file| file.len() as u64)
     }
 
     pub fn contended(&self) -> Error {

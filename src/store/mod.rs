@@ -13,6 +13,7 @@ mod follow;
 mod leaning;
 mod listed;
 mod log;
+mod mirror;
 mod names;
 mod needs;
 mod options;

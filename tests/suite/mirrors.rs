@@ -1,9 +1,11 @@
 //! `copy_to` keeps a mirror of a store, and never costs either a step.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
-use parablob::{Blob, ErrorKind, NewStep, Retention, State, Store, StoreOptions};
+use parablob::{Blob, ErrorKind, NewStep, Progress, Repair, Retention, State, Store, StoreOptions};
 
+use crate::store::numbers;
 use crate::store_parts::save_parts;
 use crate::support::*;
 
@@ -18,7 +20,7 @@ fn save(store: &Store, steps: std::ops::Range<u64>) {
 }
 
 #[track_caller]
-fn assert_mirrors(source: &Store, path: impl AsRef<std::path::Path>) {
+fn assert_mirrors(source: &Store, path: impl AsRef<Path>) {
     let mirror = Store::open(path).unwrap();
     assert_eq!(mirror.steps().unwrap(), source.steps().unwrap());
     assert!(mirror.verify().unwrap().is_whole() && mirror.warnings().unwrap().is_empty());
@@ -27,10 +29,30 @@ fn assert_mirrors(source: &Store, path: impl AsRef<std::path::Path>) {
     }
 }
 
-fn flip(folder: &std::path::Path, step: u64) {
-    let name =
-        names_in(folder).into_iter().find(|name| name.starts_with(&format!("step-{step:010}")));
-    let path = folder.join(name.unwrap());
+fn file_of(folder: &Path, prefix: &str) -> PathBuf {
+    folder.join(names_in(folder).into_iter().rfind(|name| name.starts_with(prefix)).unwrap())
+}
+
+fn step_file(folder: &Path, step: u64) -> PathBuf {
+    file_of(folder, &format!("step-{step:010}"))
+}
+
+fn keeping(folder: &Folder, count: usize) -> Store {
+    let rules = Retention::new().last(count);
+    StoreOptions::new().reuse(false).retention(rules).open(folder.path()).unwrap()
+}
+
+/// As `cp` would.
+fn duplicate(from: &Folder) -> Folder {
+    let copy = Folder::new();
+    for name in from.names() {
+        fs::copy(from.join(&name), copy.join(&name)).unwrap();
+    }
+    copy
+}
+
+fn flip(folder: &Path, step: u64) {
+    let path = step_file(folder, step);
     let mut bytes = fs::read(&path).unwrap();
     let at = find(&bytes, bytemuck::cast_slice(&weights(step + 1, 8)));
     bytes[at] ^= 1;
@@ -123,4 +145,181 @@ fn a_step_that_was_put_back_into_the_mirror_stays_with_what_it_needs() {
     save(&apart.open(run.path()).unwrap(), 3..4);
     assert_eq!(source.copy_to(mirror.path()).unwrap().steps, [3]);
     assert_same(&parablob::open(mirror.join(&name)).unwrap(), &state(1));
+}
+
+#[test]
+fn steps_that_the_source_lost_are_held_until_they_are_removed_from_the_mirror() {
+    let [run, backup] = [(); 2].map(|()| Folder::new());
+    let source = keeping(&run, 4);
+    save(&source, 0..4);
+    source.pin(1, true).unwrap();
+    source.copy_to(backup.path()).unwrap();
+    for step in [1, 3] {
+        fs::remove_file(step_file(run.path(), step)).unwrap();
+    }
+    assert_fails(source.copy_to(backup.path()), ErrorKind::NotFound, &["repair"]);
+    Repair::new().run(run.path()).unwrap();
+    assert_eq!(source.copy_to(backup.path()).unwrap().held, [1, 3]);
+    let mirror = Store::open(backup.path()).unwrap();
+    assert_eq!(mirror.resume().unwrap().unwrap().step.step, 3);
+
+    // The rules' own drops are still followed.
+    save(&source, 4..9);
+    let line = format!("store copy {} .", run.path().display());
+    assert_mentions(&backup.run(&line, 0).1, &["only the mirror has 2 steps (1, 3)"]);
+    assert_eq!(numbers(&mirror), [1, 3, 5, 6, 7, 8]);
+    mirror.verify().unwrap();
+
+    assert_fails(mirror.remove(1), ErrorKind::InvalidInput, &["pinned"]);
+    mirror.pin(1, false).unwrap();
+    assert_eq!([1, 3].map(|step| mirror.remove(step).unwrap().files), [1, 1]);
+    save(&source, 9..10);
+    source.copy_to(backup.path()).unwrap();
+    assert_mirrors(&source, backup.path());
+}
+
+#[test]
+fn a_copy_back_restores_what_a_repair_forgot() {
+    let [run, backup] = [(); 2].map(|()| Folder::new());
+    let source = keeping(&run, 9);
+    save(&source, 0..3);
+    source.copy_to(backup.path()).unwrap();
+    fs::remove_file(step_file(run.path(), 1)).unwrap();
+    Repair::new().run(run.path()).unwrap();
+    source.copy_to(backup.path()).unwrap();
+    let mirror = Store::open(backup.path()).unwrap();
+    assert_eq!(mirror.copy_to(run.path()).unwrap().added, [1]);
+    save(&source, 3..4);
+    assert!(source.copy_to(backup.path()).unwrap().held.is_empty());
+    assert_mirrors(&source, backup.path());
+}
+
+#[test]
+fn a_source_that_lost_its_newest_steps_and_went_on_costs_the_mirror_no_file() {
+    let losses: [fn(&Folder); 3] = [
+        |run| fs::write(file_of(run.path(), "root"), "").unwrap(),
+        |run| fs::remove_file(file_of(run.path(), "root")).unwrap(),
+        |run| {
+            fs::remove_file(step_file(run.path(), 20)).unwrap();
+            Repair::new().run(run.path()).unwrap();
+        },
+    ];
+    for (lose, next) in losses.into_iter().flat_map(|lose| [(lose, 15), (lose, 20)]) {
+        let [run, backup] = [(); 2].map(|()| Folder::new());
+        let source = Store::open(run.path()).unwrap();
+        save(&source, 10..11);
+        save(&source, 20..21);
+        source.copy_to(backup.path()).unwrap();
+        let only_copy = step_file(backup.path(), 20);
+        lose(&run);
+        save(&Store::open(run.path()).unwrap(), next..next + 1);
+        source.copy_to(backup.path()).unwrap();
+        save(&source, 30..31);
+        let mirror = Store::open(backup.path()).unwrap();
+        assert_eq!(mirror.resume().unwrap().unwrap().step.step, next);
+        source.copy_to(backup.path()).unwrap();
+        mirror.verify().unwrap();
+        assert_same(&parablob::open(only_copy).unwrap(), &state(20));
+    }
+}
+
+#[test]
+fn a_fork_is_refused_or_costs_no_step_however_far_ahead_it_is() {
+    // A new handle for each commit makes the store forget who wrote its early roots.
+    for (commits, reopens) in [(70, false), (70, true), (270, true)] {
+        let [run, backup] = [(); 2].map(|()| Folder::new());
+        let source = keeping(&run, 2);
+        save(&source, 0..2);
+        let forked = duplicate(&run);
+        save(&source, 2..4);
+        source.copy_to(backup.path()).unwrap();
+        let mut fork = keeping(&forked, 1);
+        for step in 2..2 + commits {
+            fork.save(step, &State::new()).unwrap();
+            if reopens {
+                fork = keeping(&forked, 1);
+            }
+        }
+        match fork.copy_to(backup.path()) {
+            Ok(report) => assert_eq!((commits, report.held), (270, vec![2, 3])),
+            refused => drop(assert_fails(refused, ErrorKind::Mismatch, &["changes"])),
+        }
+        assert_same(&Store::open(backup.path()).unwrap().open_step(3).unwrap(), &state(3));
+    }
+}
+
+#[test]
+fn a_mirror_that_is_far_behind_follows_the_drop_of_a_step_that_was_pinned() {
+    let [run, backup] = [(); 2].map(|()| Folder::new());
+    let source = keeping(&run, 1);
+    source.save(NewStep::new(0).pinned(true), &state(0)).unwrap();
+    source.copy_to(backup.path()).unwrap();
+    source.pin(0, false).unwrap();
+    save(&keeping(&run, 1), 1..70);
+    assert_eq!(source.copy_to(backup.path()).unwrap().dropped, [0]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_copy_that_is_slower_than_the_run_still_lists_a_step() {
+    let [run, backup] = [(); 2].map(|()| Folder::new());
+    save(&keeping(&run, 3), 0..3);
+    let path = run.path().to_owned();
+    let trains_meanwhile = Progress::watched(move |_| {
+        let rules = Retention::new().last(3);
+        let trainer = StoreOptions::new().reuse(false).retention(rules).open(&path).unwrap();
+        let next = trainer.latest().unwrap().unwrap().step + 1;
+        save(&trainer, next..next + 3);
+    });
+    for _ in 0..2 {
+        let source = keeping(&run, 3).watched(&trains_meanwhile);
+        let latest = source.latest().unwrap().unwrap().step;
+        assert_eq!(source.copy_to(backup.path()).unwrap().steps, [latest]);
+        let mirror = Store::open(backup.path()).unwrap();
+        assert!(mirror.verify().unwrap().strays.is_empty());
+        assert!(backup.names().iter().filter(|name| name.starts_with("step")).count() == 1);
+    }
+}
+
+#[test]
+fn an_older_damaged_step_does_not_stop_the_backup_of_the_others() {
+    let [run, backup] = [(); 2].map(|()| Folder::new());
+    let source = keeping(&run, 9);
+    save(&source, 0..3);
+    let whole = fs::read(step_file(run.path(), 1)).unwrap();
+    flip(run.path(), 1);
+    assert_fails(source.copy_to(backup.path()), ErrorKind::Damaged, &["step 1", "were copied"]);
+    let mirror = Store::open(backup.path()).unwrap();
+    assert_eq!((numbers(&mirror), mirror.verify().unwrap().strays.len()), (vec![0, 2], 0));
+    fs::write(step_file(run.path(), 1), whole).unwrap();
+    assert_eq!(source.copy_to(backup.path()).unwrap().added, [1]);
+    assert_mirrors(&source, backup.path());
+}
+
+#[test]
+fn a_mirror_survives_the_loss_of_any_file_and_the_next_copy_mends_it() {
+    let [run, backup] = [(); 2].map(|()| Folder::new());
+    let source = StoreOptions::new().retention(Retention::new().last(2)).open(run.path()).unwrap();
+    for steps in [0..4, 4..6] {
+        save(&source, steps);
+        source.copy_to(backup.path()).unwrap();
+    }
+    let roots: Vec<_> =
+        backup.names().into_iter().filter(|name| name.starts_with("root")).collect();
+    let victims = backup.names().into_iter().map(|name| vec![name]).chain([roots]);
+    for (names, is_deleted) in victims.flat_map(|names| [(names.clone(), true), (names, false)]) {
+        let harmed = duplicate(&backup);
+        for name in &names {
+            match is_deleted {
+                true => fs::remove_file(harmed.join(name)).unwrap(),
+                false => drop(harmed.write(name, "cut")),
+            }
+        }
+        if names.len() == 1 {
+            let resumed = Store::open(harmed.path()).unwrap().resume().unwrap().unwrap();
+            assert!(resumed.step.step >= 4, "{names:?}");
+        }
+        source.copy_to(harmed.path()).unwrap();
+        assert_mirrors(&source, harmed.path());
+    }
 }

@@ -62,3 +62,24 @@ fn a_step_that_is_pruned_during_a_copy_is_left_out() {
     assert!(!mirror.cancel_hook());
     assert_eq!((observe(&mirror), data_files(&mirror)), (vec![(3, 3)], 1));
 }
+
+#[test]
+fn copies_that_are_always_stopped_do_not_fill_the_mirror() {
+    let origin = SimulatedDisk::default();
+    let options = StoreOptions::new().reuse(false).retention(Retention::new().last(2));
+    let source = open(&origin, &options).unwrap();
+    let mut mirror = SimulatedDisk::default();
+    for round in 0..8 {
+        (2 * round..2 * round + 2).for_each(|step| drop(source.save(step, &state(1)).unwrap()));
+        // The last operation at which a failure keeps the root from being published.
+        let stopped_at = |stop| {
+            let disk = mirror.after_kill();
+            disk.set_faults(Faults { failing: (stop, usize::MAX), ..Default::default() });
+            drop(copy(&source, &disk));
+            disk.after_kill()
+        };
+        mirror = (0..).map(stopped_at).take_while(|disk| observe(disk).is_empty()).last().unwrap();
+        let steps = mirror.files(STORE).into_keys().filter(|name| name.starts_with("step"));
+        assert!((2..=3).contains(&steps.count()), "round {round}");
+    }
+}

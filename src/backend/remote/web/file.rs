@@ -1,4 +1,6 @@
-//! A file on a web server, read by ranges or, where the server has none, through a temporary copy.
+//! A file on a web server, read by ranges or through a temporary copy.
+//!
+//! Ranges are used only if the server has them, and gives a tag that shows when the file is replaced.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -9,7 +11,8 @@ use reqwest::Url;
 
 use super::request::{Answer, Failure, Resource};
 use crate::backend::{Input, ReadFile};
-use crate::base::error::{IoContext, Result, err};
+use crate::base::error::{Error, IoContext, Result, err};
+use crate::base::hash::Hasher;
 use crate::base::sync::lock;
 
 /// Headers are read a few bytes at a time, and often twice.
@@ -47,6 +50,14 @@ fn describe(answer: &Answer) -> Result<(usize, Version), Failure> {
     Ok((start, Version { len: Some(len), tag }))
 }
 
+fn replaced() -> Failure {
+    err!(Io, "cannot read: the file was replaced while it was open").into()
+}
+
+fn wrong_bytes() -> Error {
+    err!(Io, "cannot read: the server sent other bytes than were asked for")
+}
+
 struct Opened {
     resource: Resource,
     version: Version,
@@ -57,9 +68,9 @@ impl Opened {
         let answer = self.resource.get(url, range)?;
         let (start, Version { len, tag }) = describe(&answer)?;
         let differs = len.zip(self.version.len).is_some_and(|(now, then)| now != then)
-            || tag.as_ref().zip(self.version.tag.as_ref()).is_some_and(|(now, then)| now != then);
+            || self.version.tag.is_some() && tag != self.version.tag;
         if differs {
-            return Err(err!(Io, "cannot read: the file was replaced while it was open").into());
+            return Err(replaced());
         }
         Ok((start, answer))
     }
@@ -75,7 +86,11 @@ pub(super) fn open(resource: Resource, note: impl FnOnce(&Answer)) -> Result<Inp
     note(&answer);
     let path = resource.shown.clone();
     let opened = Opened { resource, version };
-    if let Some(len) = opened.version.len.filter(|_| answer.status != 200) {
+    // A file of one commit on the Hub never changes, and neither does one that the answer holds whole.
+    let is_steady =
+        |len: &usize| opened.version.tag.is_some() || answer.commit.is_some() || *len <= BLOCK;
+    let has_ranges = answer.status != 200;
+    if let Some(len) = opened.version.len.filter(|len| has_ranges && is_steady(len)) {
         let mut head = Vec::new();
         let is_head = describe(&answer).is_ok_and(|(start, _)| start == 0);
         while is_head
@@ -93,7 +108,11 @@ pub(super) fn open(resource: Resource, note: impl FnOnce(&Answer)) -> Result<Inp
         };
         return Ok(Input::new(Box::new(file), len, path));
     }
-    let mut copy = Download::new(Some(answer)).map_err(|error| error.in_file(&path))?;
+    let mut copy = Download::new().map_err(|error| error.in_file(&path))?;
+    match has_ranges {
+        true => copy.range = opened.version.len.map(|len| 0..len),
+        false => copy.body = Some((answer, Hasher::new())),
+    }
     let len = match opened.version.len {
         Some(len) => len,
         None => copy.extend_to(&opened, usize::MAX).map(|()| copy.len)?,
@@ -129,9 +148,7 @@ impl Ranged {
     fn fetch(&self, mut offset: usize, mut to: &mut [u8]) -> Result<()> {
         self.opened.resource.retrying(|has_advanced| {
             let (start, mut answer) = self.get(offset..offset + to.len())?;
-            let mut unwanted = offset.checked_sub(start).ok_or_else(|| {
-                err!(Io, "cannot read: the server sent other bytes than were asked for")
-            })?;
+            let mut unwanted = offset.checked_sub(start).ok_or_else(wrong_bytes)?;
             while !to.is_empty() {
                 let bytes = answer
                     .next()?
@@ -176,52 +193,84 @@ impl ReadFile for Ranged {
     }
 }
 
-/// The start of a file, as far as it has been needed.
+/// The start of a file, as far as it has been needed. All of it comes from one answer.
 struct Download {
     file: File,
+    /// The bytes in `file`.
     len: usize,
-    /// The body that is arriving, and how much of it has been taken.
-    body: Option<(Answer, usize)>,
+    /// The body that is arriving, and the hash of what it has given so far.
+    body: Option<(Answer, Hasher)>,
+    /// What to ask for. A server that has ranges is asked for one that is the whole file.
+    range: Option<Range<usize>>,
+    /// The length and the hash of what an earlier answer gave. It may have been read already, so
+    /// the next answer has to begin with the same bytes.
+    seen: Option<(usize, u128)>,
     process: u32,
 }
 
 impl Download {
-    fn new(answer: Option<Answer>) -> Result<Self> {
+    fn new() -> Result<Self> {
         let file = tempfile::tempfile().cannot("make a temporary copy")?;
-        Ok(Self {
-            file,
-            len: 0,
-            body: answer.map(|answer| (answer, 0)),
-            process: std::process::id(),
-        })
+        Ok(Self { file, len: 0, body: None, range: None, seen: None, process: std::process::id() })
+    }
+
+    /// The longest start of the file that any answer has given.
+    fn longest_seen(&self) -> Option<(usize, u128)> {
+        self.seen.or_else(|| Some((self.len, self.body.as_ref()?.1.finish_128())))
+    }
+
+    /// The same download for a forked child, to which the connection and the file do not belong.
+    fn for_a_child(&self) -> Result<Self> {
+        Ok(Self { range: self.range.clone(), seen: self.longest_seen(), ..Self::new()? })
     }
 
     fn extend_to(&mut self, opened: &Opened, end: usize) -> Result<()> {
         opened.resource.retrying(|has_advanced| {
-            while self.len < end {
-                let (mut answer, taken) = match self.body.take() {
-                    Some(body) => body,
-                    None => (opened.get(opened.resource.url.clone(), None)?.1, 0),
-                };
-                let Some(bytes) = answer.next()? else {
-                    return if end == usize::MAX {
-                        Ok(())
-                    } else {
-                        Err(Failure::passing("the server's answer is cut short"))
-                    };
-                };
-                let new = &bytes[(self.len - taken).min(bytes.len())..];
-                let at = SeekFrom::Start(self.len as u64);
-                self.file
-                    .seek(at)
-                    .and_then(|_| self.file.write_all(new))
-                    .cannot("write a temporary copy")?;
-                self.len += new.len();
-                self.body = Some((answer, taken + bytes.len()));
-                *has_advanced |= !new.is_empty();
+            let longest = self.seen.map_or(self.len, |(len, _)| len);
+            while self.len < end || self.seen.is_some() {
+                match self.take_more(opened) {
+                    Ok(true) => *has_advanced |= self.seen.is_none() && self.len > longest,
+                    Ok(false) if self.seen.is_none() && end == usize::MAX => break,
+                    outcome => {
+                        self.seen = self.longest_seen().filter(|(len, _)| *len > 0);
+                        self.body = None;
+                        self.len = 0;
+                        outcome?;
+                        return Err(Failure::passing("the server's answer is cut short"));
+                    }
+                }
             }
             Ok(())
         })
+    }
+
+    /// Returns false at the end of the body.
+    fn take_more(&mut self, opened: &Opened) -> Result<bool, Failure> {
+        let (answer, hasher) = match &mut self.body {
+            Some(body) => body,
+            empty => match opened.get(opened.resource.url.clone(), self.range.clone())? {
+                (0, answer) => empty.insert((answer, Hasher::new())),
+                _ => return Err(wrong_bytes().into()),
+            },
+        };
+        let Some(bytes) = answer.next()? else { return Ok(false) };
+        let at = SeekFrom::Start(self.len as u64);
+        self.file
+            .seek(at)
+            .and_then(|_| self.file.write_all(&bytes))
+            .cannot("write a temporary copy")?;
+        let unchecked = self.seen.map_or(0, |(len, _)| len - self.len);
+        let (old, new) = bytes.split_at(unchecked.min(bytes.len()));
+        hasher.write(old);
+        if let Some((_, hash)) = self.seen.filter(|_| old.len() == unchecked) {
+            if hasher.finish_128() != hash {
+                return Err(replaced());
+            }
+            self.seen = None;
+        }
+        hasher.write(new);
+        self.len += bytes.len();
+        Ok(true)
     }
 }
 
@@ -234,8 +283,8 @@ impl ReadFile for Copied {
     fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
         let copy = &mut *lock(&self.copy);
         if copy.process != std::process::id() {
-            // The connection and the file's position are the parent's.
-            std::mem::forget(std::mem::replace(copy, Download::new(None)?));
+            let own = copy.for_a_child()?;
+            std::mem::forget(std::mem::replace(copy, own));
         }
         copy.extend_to(&self.opened, offset + to.len()).map_err(io::Error::other)?;
         copy.file.seek(SeekFrom::Start(offset as u64))?;

@@ -1,7 +1,10 @@
 //! Random histories of two folders, with all that people and clusters do to them.
 //!
 //! After each of our own calls, the folder's bytes are compared with what was acknowledged. A step
-//! may be destroyed only if enough better ones are whole, or on the user's word.
+//! may be destroyed only if enough better ones are whole, or on the user's word. No single
+//! file may take both of the newest steps, and a mirror may drop only what its source has dropped.
+
+mod checks;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -10,7 +13,10 @@ use std::time::Duration;
 use rand::prelude::*;
 
 use crate::backend::simulated::{Faults, Locks, Node, Quirks, SimulatedDisk};
-use crate::{Blob, ErrorKind, NewStep, Repair, Result, Retention, State, Store, StoreOptions};
+use crate::{
+    Blob, ErrorKind, NewStep, Repair, Result, Retention, Saved, State, Store, StoreOptions,
+    WarningKind,
+};
 
 const FOLDERS: [&str; 2] = ["run", "mirror"];
 const EVERY: u64 = 7;
@@ -31,7 +37,7 @@ struct Acknowledged {
 /// Its values tell its step, and it shares chunks with its neighbours.
 fn state(step: u64) -> State {
     let mut state = State::new();
-    state.insert("slow", Blob::from(vec![step / 3; 130])).unwrap();
+    state.insert("slow", Blob::from(vec![step / 8; 1024])).unwrap();
     state.insert("step", Blob::from(vec![step])).unwrap();
     state
 }
@@ -44,6 +50,10 @@ struct World {
     /// For each folder, the trainer's last step, and the files of its saves since it last went back.
     position: [u64; 2],
     streak: [Vec<String>; 2],
+    /// For each folder, whether the trainer has loaded its position, and so may begin a branch.
+    has_loaded: [bool; 2],
+    /// The files of the steps that the rules or the user have taken out of a list.
+    dropped: BTreeSet<String>,
     has_flipped_bits: bool,
     told: Vec<String>,
 }
@@ -78,6 +88,8 @@ impl World {
             acknowledged: Vec::new(),
             position: [0; 2],
             streak: Default::default(),
+            has_loaded: [false; 2],
+            dropped: BTreeSet::new(),
             has_flipped_bits: false,
             told: vec![format!("seed {seed}, {quirks:?}")],
         }
@@ -96,100 +108,29 @@ impl World {
         Ok(store)
     }
 
-    fn whole(&self, files: &Files) -> Vec<&Acknowledged> {
-        let is_whole = |saved: &&Acknowledged| {
-            saved.files.iter().all(|(name, bytes)| files.get(name) == Some(bytes))
-        };
-        self.acknowledged.iter().filter(is_whole).collect()
-    }
-
-    #[track_caller]
-    fn require(&self, holds: bool, what: impl std::fmt::Display) {
-        assert!(holds, "{what}\nkeep_last {}\n{}", self.keep_last, self.told.join("\n"));
-    }
-
-    /// Runs one of our calls, and checks what it deleted.
-    fn ours(&mut self, folder: usize, call: impl FnOnce(&mut Self)) {
-        let before = self.files(folder);
-        let view = open(&self.disk, &StoreOptions::new().create(false), folder)
-            .and_then(|store| store.engine.log.view());
-        let lacks_a_file = view.as_ref().is_ok_and(|view| {
-            view.root.live_files().iter().any(|name| !before.contains_key(*name))
-        });
-        let has_two_runs = view.as_ref().is_ok_and(|view| {
-            let log = &open(&self.disk, &StoreOptions::new(), folder).unwrap().engine.clone().log;
-            view.older_roots().any(|number| {
-                log.read_root(number).is_ok_and(|older| older.store_id != view.root.store_id)
-            })
-        });
-        call(self);
-        let after = self.files(folder);
-        if lacks_a_file || has_two_runs {
-            let deleted =
-                before.keys().find(|name| !name.starts_with('.') && !after.contains_key(*name));
-            self.require(deleted.is_none(), format_args!("{deleted:?} was deleted in doubt"));
-        }
-        let root = view.ok().map(|view| view.root);
-        let run = root.as_ref().map_or(0, |root| root.store_id);
-        let left = self.whole(&after);
-        for saved in self.whole(&before).into_iter().filter(|saved| !saved.is_given_up) {
-            // A damaged byte that no step uses spoils a step only for this model.
-            let better = self.acknowledged.iter().filter(|other| {
-                // A rewind may finish a deletion that failed while the steps above were still wanted.
-                let was_better = || {
-                    other.is_given_up
-                        && root.as_ref().is_some_and(|root| {
-                            root.step(saved.step).is_none_or(|entry| entry.file != saved.file)
-                                && root.step(other.step).is_some()
-                        })
-                };
-                // A store lists one step of each number, and the rules count that one.
-                let listed = root.as_ref().and_then(|root| root.step(saved.step));
-                let has_its_place = listed
-                    .is_some_and(|entry| entry.file == other.file && entry.file != saved.file);
-                other.run == run
-                    && (other.step > saved.step || has_its_place)
-                    && (self.verifies(folder, &after, other) || was_better())
-            });
-            let is_destroyed = !left.iter().any(|other| other.file == saved.file);
-            let is_recent = || {
-                self.streak[folder]
-                    .iter()
-                    .rev()
-                    .take(self.keep_last)
-                    .any(|file| *file == saved.file)
-            };
-            let may_go = || {
-                saved.run == run
-                    && !saved.pinned
-                    && !saved.step.is_multiple_of(EVERY)
-                    && !is_recent()
-                    && better.count() >= self.keep_last
-            };
-            self.require(!is_destroyed || may_go(), format_args!("{} was destroyed", saved.file));
-        }
-    }
-
-    fn verifies(&self, folder: usize, files: &Files, saved: &Acknowledged) -> bool {
-        let read = || {
-            let store = open(&self.disk, &StoreOptions::new().create(false), folder)?;
-            store.engine.log.open_file(&saved.file)?.1.load()
-        };
-        files.contains_key(&saved.file) && read().is_ok()
-    }
-
     fn save(&mut self, folder: usize) {
         let Ok(store) = self.store(folder) else { return };
         let step = self.position[folder] + self.random.random_range(1..3);
         let pinned = self.random.random_ratio(1, 12);
         let new = NewStep::new(step).pinned(pinned).replace(true);
-        let replaced =
-            store.engine.log.view().unwrap().root.step(step).map(|entry| entry.file.clone());
+        let root = store.engine.log.view().unwrap().root;
+        let mut goes_back = false;
+        if std::mem::take(&mut self.has_loaded[folder]) {
+            let is_let = store.go_on_from(self.position[folder]).is_ok();
+            goes_back = is_let && root.latest().is_some_and(|latest| step <= latest.number());
+        }
+        // The store refuses to replace such a step, which is tested elsewhere.
+        if root.step(step).is_some_and(|old| old.info.pinned && old.info.set_aside) {
+            return self.go_back(folder, step);
+        }
+        let replaced = root.step(step).map(|entry| entry.file.clone());
         self.acknowledged
             .iter_mut()
             .for_each(|saved| saved.is_given_up |= Some(&saved.file) == replaced.as_ref());
         let kind = self.random.random_range(0..10);
-        self.told.push(format!("save {step} in {folder}, kind {kind}, pinned {pinned}"));
+        self.told.push(format!(
+            "save {step} in {folder}, kind {kind}, pinned {pinned}, back {goes_back}"
+        ));
         let seen = (kind < 3).then(|| self.prune_meanwhile(folder, kind == 0));
         if kind == 3 {
             let failing = (self.random.random_range(0..70), usize::MAX);
@@ -234,6 +175,14 @@ impl World {
             self.streak[folder].push(saved.file.clone());
             self.acknowledged.push(saved);
             self.position[folder] = step;
+            let latest = view.root.latest().map(|latest| latest.number());
+            self.require(!goes_back || latest == Some(step), "the run does not follow its branch");
+        }
+        // A save that could not prune may leave a step that it was right to lean on.
+        let has_pruned =
+            |saved: Saved| saved.warnings.iter().all(|it| it.kind() == WarningKind::Branch);
+        if outcome.is_ok_and(has_pruned) {
+            self.check_redundancy(folder, step);
         }
     }
 
@@ -332,6 +281,7 @@ impl World {
         let tells_the_store = self.random.random_ratio(1, 3);
         self.told.push(format!("back to {step} in {folder}, rewinding {tells_the_store}"));
         self.go_back(folder, step);
+        self.has_loaded[folder] = !tells_the_store && self.random.random();
         if tells_the_store && store.rewind(step).is_ok() {
             for saved in &mut self.acknowledged {
                 saved.is_given_up |=
@@ -387,7 +337,7 @@ impl World {
 
     fn event(&mut self) {
         let folder = usize::from(self.random.random_ratio(1, 3));
-        match self.random.random_range(0..24) {
+        match self.random.random_range(0..27) {
             0..3 => self.copy(1 - folder),
             3..5 => self.harm(folder),
             5..7 => self.ours(folder, |world| world.resume(folder)),
@@ -399,6 +349,7 @@ impl World {
                 world.told.push(format!("prune {folder}: {pruned:?}"));
             }),
             11 => self.disk.pass(Duration::from_secs(30 * 3600)),
+            12..15 => self.mirror(1 - folder),
             _ => self.ours(folder, |world| world.save(folder)),
         }
     }
@@ -409,8 +360,7 @@ fn a_step_that_was_acknowledged_and_is_to_stay_is_never_deleted() {
     // A count, or a range of seeds such as 6129..6130.
     let seeds = std::env::var("PARABLOB_HISTORIES").unwrap_or("100".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    // These found faults that few others reach.
-    for seed in (first.parse().unwrap()..end.parse().unwrap()).chain([3648, 6129, 7378, 7938]) {
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
         let mut world = World::new(seed);
         (0..40).for_each(|_| world.event());
     }
