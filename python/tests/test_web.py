@@ -116,23 +116,19 @@ def test_failures_name_the_address_and_keep_its_secrets(site):
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
-@pytest.mark.parametrize("drops_after", [None, 3_000_000])
-def test_a_file_with_no_tag_is_never_read_half_old_and_half_new(site, has_ranges, drops_after):
-    site.has_tags, site.has_ranges, site.drops_after = False, has_ranges, drops_after
-    site.files["/model"] = encoded("safetensors")
-    assert_same(parablob.load(f"{site.address}/model"), WEIGHTS)
-
-    site.drops_after = drops_after
+def test_a_file_with_no_tag_is_never_read_half_old_and_half_new(site, has_ranges):
+    site.has_tags, site.has_ranges = False, has_ranges
+    old = {"/model": encoded("safetensors")}
+    new = {"/model": encoded("safetensors", {k: -v for k, v in WEIGHTS.items()})}
+    site.files, site.drops_after = dict(old), 3_000_000
     file = parablob.open(f"{site.address}/model")
     assert_same(file["layer0"], WEIGHTS["layer0"])
-    site.files["/model"] = encoded("safetensors", {k: -v for k, v in WEIGHTS.items()})
-    if drops_after:
-        with pytest.raises(parablob.StorageError, match="replaced"):
-            file["layer7"]
-        with pytest.raises(parablob.StorageError, match="replaced"):
-            file["layer1"]
-    else:
-        assert_same(file["layer7"], WEIGHTS["layer7"])
+    site.files |= new
+    assert_same(file["layer7"], WEIGHTS["layer7"])
+
+    site.files, site.drops_after, site.files_after_a_drop = dict(old), 3_000_000, new
+    with pytest.raises(parablob.StorageError, match="replaced"):
+        parablob.load(f"{site.address}/model")
 
 
 def test_a_file_that_loses_its_tag_counts_as_replaced(site):

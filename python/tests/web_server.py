@@ -15,6 +15,7 @@ class Site(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Answer)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.files, self.redirects, self.headers = {}, {}, {}
+        self.files_after_a_drop = {}
         self.requests, self.bytes_sent = [], 0
         self.has_ranges = self.has_tags = self.tells_length = True
         self.token = self.drops_after = None
@@ -79,6 +80,8 @@ class Answer(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         sent = body[: site.drops_after]
         self.close_connection = len(sent) < len(body) or not site.tells_length
+        if len(sent) < len(body):
+            site.files |= site.files_after_a_drop
         # Without ranges or tags a client starts again, and so must get further each time.
         if len(sent) < len(body) and not (site.has_ranges and site.has_tags):
             site.drops_after *= 2
