@@ -1,19 +1,16 @@
-//! A blob as Python holds it: loaded, still in its file, or computed as it is saved.
+//! A blob as Python holds it: loaded, or computed as it is saved.
 
-use parablob::{Format, SaveOptions};
 use std::ops::Range;
 
 use dlpark::ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
-use parablob::{DType, Error, ErrorKind, LazyBlob, Limits, State};
+use parablob::{DType, Error, ErrorKind, LazyBlob};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
 use crate::dlpack::{Borrowed, export};
 use crate::errors::Raise;
-use crate::from_python::{Encoder, to_state};
-use crate::to_python::to_object;
-use crate::waiting::{call_back, interruptible};
+use crate::waiting::call_back;
 
 /// A box, as a start and an end on each of the first axes.
 pub type Bounds = Vec<(usize, usize)>;
@@ -77,40 +74,15 @@ impl Buffer {
         self.blob.dtype().name()
     }
 
-    #[getter]
-    fn shape(&self) -> &[usize] {
-        self.blob.shape()
-    }
-
-    #[getter]
-    fn size(&self) -> usize {
-        self.blob.size()
-    }
-
     /// Those that the framework should give the values.
     #[getter]
     fn strides(&self) -> Option<&[usize]> {
         self.blob.strides()
     }
 
-    /// The same for tied blobs.
-    #[getter]
-    fn storage(&self) -> u128 {
-        self.blob.storage_id()
-    }
-
-    fn slice(&self, bounds: Bounds) -> PyResult<Self> {
-        slice(&self.blob, bounds).map(Self::from).raise()
-    }
-
     /// The same values, told to DLPack as a type that the framework can take.
     fn told_as(&self, dtype: &str) -> PyResult<Self> {
         Ok(Self { blob: self.blob.clone(), told: dtype.parse().raise()? })
-    }
-
-    fn has_the_values_of(&self, other: &Bound<'_, Self>) -> PyResult<bool> {
-        let [own, others] = [self, other.get()].map(|each| State::from_root(each.blob.clone()));
-        Ok(interruptible(other.py(), || parablob::diff(&own, &others))?.is_empty())
     }
 
     fn __dlpack_device__(&self) -> (u32, u32) {
@@ -132,48 +104,4 @@ impl Buffer {
             _ => export::<DLManagedTensor>(values, self.told).raise()?.into_bound_py_any(py),
         }
     }
-}
-
-/// Reads the buffers of a part of a file's tree, in one parallel pass, and decodes that part.
-#[pyfunction]
-pub fn decode<'py>(
-    tree: &Bound<'py, PyAny>,
-    hook: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyAny>> {
-    // The file's own limits have been applied.
-    let mut limits = Limits::default();
-    (limits.entries, limits.index_bytes) = (usize::MAX, usize::MAX);
-    let state = to_state(tree, &tree.py().None().into_bound(tree.py()), limits)?;
-    to_object(interruptible(tree.py(), || state.load())?.root(), hook)
-}
-
-/// Reads each buffer into the host memory beside it, all in one parallel pass.
-#[pyfunction]
-pub fn fill(
-    py: Python<'_>,
-    work: Vec<(String, Bound<'_, Buffer>, Bound<'_, PyAny>)>,
-) -> PyResult<()> {
-    let none = py.None().into_bound(py);
-    let mut encoder = Encoder::new(&none, Limits::default());
-    let mut sources = State::new();
-    let mut targets = Vec::new();
-    for (name, source, target) in work {
-        let is_taken = sources.value(&name).is_ok();
-        let label = if is_taken { format!("{name}#{}", targets.len()) } else { name };
-        sources.insert(&label, source.get().blob.clone()).raise()?;
-        let target = encoder.blob(&target, true).map_err(|error| error.in_blob(&label)).raise()?;
-        targets.push((label, target));
-    }
-    interruptible(py, || sources.load_into(targets.iter_mut().map(|(name, blob)| (&*name, blob))))
-}
-
-/// Reads the blobs, and so verifies them, in bounded memory.
-#[pyfunction]
-pub fn check(py: Python<'_>, blobs: Vec<(String, Bound<'_, Buffer>)>) -> PyResult<()> {
-    let mut sources = State::new();
-    for (name, source) in blobs {
-        sources.insert(name, source.get().blob.clone()).raise()?;
-    }
-    let discard = || SaveOptions::new().export_to(&sources, std::io::sink(), Format::Pblob);
-    interruptible(py, discard).map(drop)
 }

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use parablob::{Change, Checkpoint, Format, LazyBlob, OpenOptions, SaveOptions, State, Value};
+use parablob::{
+    Change, Checkpoint, Format, LazyBlob, OpenOptions, SaveOptions, State, Value, Warning,
+    WarningKind,
+};
 use pyo3::prelude::*;
 
 use crate::buffer::{Bounds, slice};
-use crate::errors::Raise;
+use crate::errors::{Raise, WarningFields, fields_of, warn};
 use crate::from_python::{ChosenLimits, to_state};
 use crate::stream::Stream;
 use crate::to_python::to_object;
@@ -18,6 +21,7 @@ use crate::waiting::{interruptible, progress};
 const ARRAYS: [&str; 3] = ["numpy.ndarray", "numpy.ml_dtypes", "parablob.jax.array"];
 
 #[derive(FromPyObject)]
+#[pyo3(from_item_all)]
 pub struct SaveSettings {
     format: Option<String>,
     metadata: BTreeMap<String, String>,
@@ -33,14 +37,13 @@ pub enum Place {
     Stream(Py<PyAny>, PathBuf),
 }
 
-/// Returns the warnings.
 #[pyfunction]
 pub fn save(
     object: &Bound<'_, PyAny>,
     hook: &Bound<'_, PyAny>,
     place: Place,
     settings: SaveSettings,
-) -> PyResult<Vec<String>> {
+) -> PyResult<()> {
     let SaveSettings { format, metadata, compress, durable, limits } = settings;
     let format = format.as_deref().map(str::parse::<Format>).transpose().raise()?;
     let mut state = to_state(object, hook, limits.0)?;
@@ -48,13 +51,9 @@ pub fn save(
     let progress = progress();
     let options =
         SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
-    interruptible(object.py(), || {
+    let warnings = interruptible(object.py(), || {
         let left_out = match (place, format) {
-            (Place::Path(path), None) => {
-                return options
-                    .save_with_warnings(&state, path)
-                    .map(|found| crate::store::texts(&found));
-            }
+            (Place::Path(path), None) => return options.save_with_warnings(&state, path),
             (Place::Path(path), Some(format)) => options.export(&state, path, format),
             (Place::Stream(file, _), _) => {
                 options.export_to(&state, Stream(file), format.unwrap_or(Format::Pblob))
@@ -62,12 +61,13 @@ pub fn save(
         }?
         .left_out;
         Ok(warning_of(&left_out))
-    })
+    })?;
+    warn(object.py(), &warnings)
 }
 
-pub fn warning_of(left_out: &[String]) -> Vec<String> {
-    let warning = || format!("the format cannot hold these, so they are left out: {left_out:?}");
-    Vec::from_iter((!left_out.is_empty()).then(warning))
+pub fn warning_of(left_out: &[String]) -> Vec<Warning> {
+    let text = format!("the format cannot hold these, so they are left out: {left_out:?}");
+    Vec::from_iter((!left_out.is_empty()).then(|| Warning::new(WarningKind::LeftOut, text)))
 }
 
 /// A name, how it differs, and for elements their count, greatest and mean difference.
@@ -99,10 +99,6 @@ pub struct File {
 }
 
 impl File {
-    pub fn from_checkpoint(checkpoint: Checkpoint) -> Self {
-        Self { checkpoint }
-    }
-
     fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
         let Some(bounds) = bounds else {
             return Ok(match self.checkpoint.value(name)? {
@@ -166,12 +162,8 @@ impl File {
     }
 
     #[getter]
-    fn warnings(&self) -> Vec<String> {
-        self.checkpoint
-            .warnings()
-            .iter()
-            .map(|warning| parablob::escape(warning).to_string())
-            .collect()
+    fn warnings(&self) -> Vec<WarningFields> {
+        self.checkpoint.warnings().iter().map(fields_of).collect()
     }
 
     /// The flat names of the tensors, then those of the plain values.
@@ -191,12 +183,11 @@ impl File {
             .raise()
     }
 
-    /// The number of ranks, if this is a value per rank.
-    fn ranks(&self, name: &str) -> PyResult<Option<usize>> {
-        Ok(if let Value::PerRank(values) = self.checkpoint.value(name).raise()? {
-            Some(values.len())
-        } else {
-            None
+    /// Verifies every `shares`th blob, from the one at `share` on.
+    fn check(&self, py: Python<'_>, share: usize, shares: usize) -> PyResult<()> {
+        let blobs = self.checkpoint.blobs().into_iter().skip(share).step_by(shares);
+        interruptible(py, || {
+            State::from_root(Vec::from_iter(blobs.map(|(_, blob)| blob.clone()))).check()
         })
     }
 
@@ -218,16 +209,5 @@ impl File {
                 .root(),
             hook,
         )
-    }
-
-    /// The tree, or one named part of it, with its buffers unread.
-    #[pyo3(signature = (hook, name = None))]
-    fn tree<'py>(
-        &self,
-        hook: &Bound<'py, PyAny>,
-        name: Option<&str>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let part = name.map_or(Ok(self.checkpoint.root()), |name| self.checkpoint.value(name));
-        to_object(part.raise()?, hook)
     }
 }

@@ -11,7 +11,7 @@ use pyo3::types::{PyBool, PyBytes, PyCapsule, PyDict, PyFloat, PyInt, PyList, Py
 
 use crate::buffer::{Buffer, with_strides};
 use crate::dlpack::Borrowed;
-use crate::errors::{Raise, exception};
+use crate::errors::{Raise, exception_saying, to_error};
 use crate::tagged::Tagged;
 
 pub const TUPLE: &str = "tuple";
@@ -85,23 +85,17 @@ impl Failure {
         let name = self.path.join(".");
         let place =
             if name.is_empty() { "the root".into() } else { format!("\"{}\"", escape(&name)) };
+        let located = |error: Error| {
+            exception_saying(&error.clone().in_blob(&name), format!("{place}: {error}"))
+        };
         match self.cause {
-            Ok(error) => exception(
-                &format!("{:?}", error.kind()),
-                format!("{place}: {error}"),
-                None,
-                Some(&name),
-                None,
-            ),
-            Err(error) if error.is_instance_of::<PyException>(py) => {
-                let raised = exception(
-                    "Unsupported",
-                    format!("{place}: {}", error.value(py)),
-                    None,
-                    Some(&name),
-                    None,
-                );
-                raised.set_cause(py, Some(error));
+            Ok(error) => located(error),
+            Err(cause) if cause.is_instance_of::<PyException>(py) => {
+                let kind = to_error(py, &cause).kind();
+                // Our own exceptions keep their kinds, and any other says that it cannot be saved.
+                let kind = if kind == ErrorKind::Io { ErrorKind::Unsupported } else { kind };
+                let raised = located(Error::new(kind, cause.value(py).to_string()));
+                raised.set_cause(py, Some(cause));
                 raised
             }
             Err(interruption) => interruption,
@@ -109,12 +103,40 @@ impl Failure {
     }
 }
 
-pub struct Encoder<'a, 'py> {
+/// Tensors over the same bytes are tied. Each blob keeps its tensor, and so its address, alive.
+#[derive(Default)]
+pub struct Storages(HashMap<(usize, DType, usize), AnyBlob>);
+
+impl Storages {
+    /// A blob over a capsule, or over a [`Memory`].
+    pub fn blob(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+        must_be_writable: bool,
+    ) -> parablob::Result<AnyBlob> {
+        let (capsule, dtype) = match (object.cast_exact::<Memory>(), object.cast_exact()) {
+            (Ok(memory), _) => (memory.get().values.bind(object.py()), memory.get().dtype),
+            (_, Ok(capsule)) => (capsule, None),
+            _ => return Err(Error::new(ErrorKind::InvalidInput, "this is not host memory")),
+        };
+        let tensor = Borrowed::from_capsule(capsule)?.retyped(dtype)?;
+        if must_be_writable && !tensor.is_writable {
+            return Err(Error::new(ErrorKind::InvalidInput, "the array is read-only"));
+        }
+        let key = (tensor.start.addr(), tensor.dtype, tensor.shape.iter().product());
+        if let Some(first) = self.0.get(&key).filter(|first| first.size() > 0) {
+            let mut tied = first.alias();
+            return tied.reshape(&tensor.shape).map(|()| tied);
+        }
+        tensor.into_blob(capsule).inspect(|blob| drop(self.0.insert(key, blob.alias())))
+    }
+}
+
+struct Encoder<'a, 'py> {
     hook: &'a Bound<'py, PyAny>,
     /// The objects that are being converted, by address.
     open: Vec<usize>,
-    /// Tensors over the same bytes are tied. Each blob keeps its tensor, and so its address, alive.
-    storages: HashMap<(usize, DType, usize), AnyBlob>,
+    storages: Storages,
     limits: Limits,
     /// Counted before anything is copied, since running out of memory would end the process.
     entries: usize,
@@ -147,11 +169,11 @@ pub fn to_state(
 }
 
 impl<'a, 'py> Encoder<'a, 'py> {
-    pub fn new(hook: &'a Bound<'py, PyAny>, limits: Limits) -> Self {
+    fn new(hook: &'a Bound<'py, PyAny>, limits: Limits) -> Self {
         Self {
             hook,
             open: Vec::new(),
-            storages: HashMap::new(),
+            storages: Storages::default(),
             limits,
             entries: 0,
             index_bytes: 0,
@@ -177,29 +199,6 @@ impl<'a, 'py> Encoder<'a, 'py> {
         Err(Error::new(ErrorKind::Limit, message))
     }
 
-    /// A blob over a capsule, or over a [`Memory`].
-    pub fn blob(
-        &mut self,
-        object: &Bound<'py, PyAny>,
-        must_be_writable: bool,
-    ) -> parablob::Result<AnyBlob> {
-        let (capsule, dtype) = match (object.cast_exact::<Memory>(), object.cast_exact()) {
-            (Ok(memory), _) => (memory.get().values.bind(object.py()), memory.get().dtype),
-            (_, Ok(capsule)) => (capsule, None),
-            _ => return Err(Error::new(ErrorKind::InvalidInput, "this is not host memory")),
-        };
-        let tensor = Borrowed::from_capsule(capsule)?.retyped(dtype)?;
-        if must_be_writable && !tensor.is_writable {
-            return Err(Error::new(ErrorKind::InvalidInput, "the array is read-only"));
-        }
-        let key = (tensor.start.addr(), tensor.dtype, tensor.shape.iter().product());
-        if let Some(first) = self.storages.get(&key).filter(|first| first.size() > 0) {
-            let mut tied = first.alias();
-            return tied.reshape(&tensor.shape).map(|()| tied);
-        }
-        tensor.into_blob(capsule).inspect(|blob| drop(self.storages.insert(key, blob.alias())))
-    }
-
     fn value(&mut self, object: &Bound<'py, PyAny>) -> Result<Value, Failure> {
         self.count(0, text_length(object)?)?;
         if let Some(scalar) = scalar(object)? {
@@ -223,7 +222,7 @@ impl<'a, 'py> Encoder<'a, 'py> {
 
     fn container(&mut self, object: &Bound<'py, PyAny>) -> Result<Value, Failure> {
         Ok(if object.is_exact_instance_of::<PyCapsule>() {
-            self.blob(object, false)?.into()
+            self.storages.blob(object, false)?.into()
         } else if let Ok(dict) = object.cast_exact::<PyDict>() {
             self.map(dict)?
         } else if let Ok(list) = object.cast_exact::<PyList>() {
@@ -237,7 +236,8 @@ impl<'a, 'py> Encoder<'a, 'py> {
                 (tag, value) => Value::tagged(tag, value),
             }
         } else if let Ok(memory) = object.cast_exact::<Memory>() {
-            with_strides(LazyBlob::from(&self.blob(object, false)?), &memory.get().strides).into()
+            with_strides(LazyBlob::from(&self.storages.blob(object, false)?), &memory.get().strides)
+                .into()
         } else if let Ok(buffer) = object.cast_exact::<Buffer>() {
             buffer.get().blob.clone().into()
         } else if let Ok(boxes) = object.cast_exact::<Boxes>() {

@@ -5,10 +5,13 @@ mod dlpack;
 mod errors;
 mod file;
 mod from_python;
+mod parts;
 mod pending;
+mod plan;
 mod process;
 mod resuming;
 mod series;
+mod settings;
 mod store;
 mod stream;
 mod tagged;
@@ -18,21 +21,25 @@ mod waiting;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::buffer::{Buffer, check, decode, fill};
+    use crate::buffer::Buffer;
     #[pymodule_export]
     use crate::file::{File, diff, save};
     #[pymodule_export]
     use crate::from_python::{Boxes, Memory, flat_part};
     #[pymodule_export]
+    use crate::parts::Part;
+    #[pymodule_export]
     use crate::pending::Pending;
     #[pymodule_export]
-    use crate::process::{fail_at_exit, run_command};
+    use crate::plan::{Plan, uncompiled};
+    #[pymodule_export]
+    use crate::process::{has_lost_a_save, lose_a_save, run_command};
     #[pymodule_export]
     use crate::resuming::Follower;
     #[pymodule_export]
     use crate::series::{Averaged, average, health};
     #[pymodule_export]
-    use crate::store::{Store, repair};
+    use crate::store::{Store, is_address, is_store, repair, split_step};
     #[pymodule_export]
     use crate::tagged::Tagged;
 

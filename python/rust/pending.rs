@@ -1,37 +1,63 @@
-//! A background save. The package keeps each until it has told somebody how it ended.
+//! A background save.
+
+use std::sync::{PoisonError, RwLock};
 
 use parablob::{Error, ErrorKind, PendingSave, Saved};
 use pyo3::prelude::*;
 
-use crate::errors::Raise;
+use crate::errors::{Raise, warn};
 use crate::process::OfProcess;
-use crate::store::SavedFields;
+use crate::store::{StepFields, Store};
 
-#[pyclass(module = "parablob._native")]
-pub struct Pending {
-    save: OfProcess<PendingSave>,
-    outcome: Option<parablob::Result<Saved>>,
+pub enum Save {
+    Step(PendingSave),
+    Part(PendingSave<()>),
 }
 
-impl From<PendingSave> for Pending {
-    fn from(save: PendingSave) -> Self {
-        Self { save: OfProcess::new(save), outcome: None }
+type Outcome = parablob::Result<Option<Saved>>;
+
+#[pyclass(frozen, module = "parablob._native")]
+pub struct Pending {
+    /// The save until it is asked for its outcome, and then that.
+    stage: RwLock<(OfProcess<Save>, Option<Outcome>)>,
+    /// A store that is dropped takes the failures of its saves for unheard.
+    _store: Py<Store>,
+}
+
+impl Pending {
+    pub fn new(save: Save, store: &Bound<'_, Store>) -> Self {
+        Self { stage: RwLock::new((OfProcess::new(save), None)), _store: store.clone().unbind() }
     }
 }
 
 #[pymethods]
 impl Pending {
-    fn done(&mut self) -> bool {
-        self.save.get().as_ref().is_none_or(PendingSave::is_finished)
+    /// Waits until the save has ended, and takes nothing.
+    fn wait(&self, py: Python<'_>) {
+        py.detach(|| match self.stage.read().unwrap_or_else(PoisonError::into_inner).0.peek() {
+            Some(Save::Step(save)) => save.wait_until_finished(),
+            Some(Save::Part(save)) => save.wait_until_finished(),
+            None => {}
+        });
     }
 
-    /// For a save that is done.
-    fn outcome(&mut self) -> PyResult<SavedFields> {
-        if let Some(save) = self.save.get().take() {
-            self.outcome = Some(save.wait());
+    /// For a save that has ended: its step, or its failure. The first call gives its warnings.
+    fn claim(&self, py: Python<'_>) -> PyResult<Option<StepFields>> {
+        let (outcome, is_first) = {
+            let (save, outcome) = &mut *self.stage.write().unwrap_or_else(PoisonError::into_inner);
+            let first = save.get().take().map(|save| match save {
+                Save::Step(save) => save.wait().map(Some),
+                Save::Part(save) => save.wait().map(|()| None),
+            });
+            let is_first = first.is_some();
+            *outcome = first.or(outcome.take());
+            (outcome.clone(), is_first)
+        };
+        let inherited = Error::new(ErrorKind::InvalidInput, "this save is the parent process's");
+        let Some(saved) = outcome.unwrap_or(Err(inherited)).raise()? else { return Ok(None) };
+        if is_first {
+            warn(py, &saved.warnings)?;
         }
-        let inherited =
-            || Err(Error::new(ErrorKind::InvalidInput, "this save is the parent process's"));
-        self.outcome.clone().unwrap_or_else(inherited).map(Saved::into).raise()
+        Ok(Some(saved.step.into()))
     }
 }

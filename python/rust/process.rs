@@ -1,5 +1,8 @@
 //! The process as a whole: forks, its end, and being the command.
 
+use std::io::Write;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use pyo3::prelude::*;
 
 /// A forked child has none of its parent's threads, so it must neither wait for them nor take
@@ -12,6 +15,10 @@ pub struct OfProcess<T> {
 impl<T> OfProcess<T> {
     pub fn new(value: T) -> Self {
         Self { process: std::process::id(), value: Some(value) }
+    }
+
+    pub fn peek(&self) -> Option<&T> {
+        self.value.as_ref().filter(|_| self.process == std::process::id())
     }
 
     pub fn get(&mut self) -> &mut Option<T> {
@@ -28,14 +35,29 @@ impl<T> Drop for OfProcess<T> {
     }
 }
 
-/// Makes the process end with status 1, once the interpreter has finished all else.
+/// The process in which a background save has failed with nobody left to hear of it.
+static LOSER: AtomicU32 = AtomicU32::new(0);
+
+/// Prints the failure, and makes the process end with status 1 once the interpreter has finished
+/// all else. A scheduler must not take a job whose last checkpoint was lost for a success.
 #[pyfunction]
-pub fn fail_at_exit() {
+pub fn lose_a_save(failure: &str) {
     extern "C" fn fail() {
-        std::process::exit(1);
+        if has_lost_a_save() {
+            std::process::exit(1);
+        }
     }
-    // SAFETY: the function calls nothing of Python's, which is gone by then.
-    unsafe { pyo3::ffi::Py_AtExit(Some(fail)) };
+    drop(writeln!(std::io::stderr(), "parablob: {failure}"));
+    if LOSER.swap(std::process::id(), Relaxed) == 0 {
+        // SAFETY: both callers hold the GIL. The function calls nothing of Python's, which is gone
+        // by then.
+        unsafe { pyo3::ffi::Py_AtExit(Some(fail)) };
+    }
+}
+
+#[pyfunction]
+pub fn has_lost_a_save() -> bool {
+    LOSER.load(Relaxed) == std::process::id()
 }
 
 #[pyfunction]

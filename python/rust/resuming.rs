@@ -2,80 +2,98 @@
 
 use std::time::Duration;
 
-use parablob::{Error, ErrorKind, Resumed};
+use parablob::{Checkpoint, Error, ErrorKind, Resumed, Warning, WarningKind};
 use pyo3::prelude::*;
 
+use crate::errors::{WarningFields, fields_of, to_error};
 use crate::file::File;
-use crate::store::texts;
 use crate::waiting::interruptible;
 
 #[derive(IntoPyObject)]
-pub struct ResumedFields<T> {
+pub struct ResumedFields {
     step: u64,
-    state: T,
+    state: Py<PyAny>,
     skipped: Vec<String>,
-    warnings: Vec<String>,
+    warnings: Vec<WarningFields>,
 }
 
-impl<T> ResumedFields<T> {
-    pub fn new<S>(resumed: &Resumed<S>, state: T) -> Self {
+impl From<Resumed<Py<PyAny>>> for ResumedFields {
+    fn from(resumed: Resumed<Py<PyAny>>) -> Self {
+        let skipped = resumed.skipped.iter().map(|error| Warning::new(WarningKind::Damage, error));
         Self {
             step: resumed.step.step,
-            state,
-            skipped: texts(&resumed.skipped),
-            warnings: texts(&resumed.warnings),
+            skipped: resumed.skipped.iter().map(Error::to_string).collect(),
+            warnings: skipped.chain(resumed.warnings).map(|each| fields_of(&each)).collect(),
+            state: resumed.state,
         }
     }
 }
 
-/// Why a step did not load.
-#[derive(FromPyObject)]
-struct Loss {
-    message: String,
-    /// A file is missing or ends early, as in a store that was copied in part.
-    is_cut_short: bool,
-}
-
-/// A function that returns `None` if a step has loaded, or else what is damaged or gone. An
-/// exception ends the search.
-pub struct Attempts {
+/// Tries a function on one step after another. The store judges, from the exception, whether a
+/// step is lost; any other exception ends the search, and is raised as it is.
+pub struct Attempts<'a> {
+    store: &'a parablob::Store,
     function: Py<PyAny>,
-    raised: Option<PyErr>,
+    last_failure: Option<(Error, PyErr)>,
 }
 
-impl Attempts {
-    pub fn new(function: Py<PyAny>) -> Self {
-        Self { function, raised: None }
+impl<'a> Attempts<'a> {
+    pub fn new(store: &'a parablob::Store, function: Py<PyAny>) -> Self {
+        Self { store, function, last_failure: None }
     }
 
-    pub fn load(&mut self, step: impl for<'py> IntoPyObject<'py>) -> parablob::Result<()> {
-        match Python::attach(|py| self.function.call1(py, (step,))?.extract::<Option<Loss>>(py)) {
-            Ok(None) => Ok(()),
-            Ok(Some(Loss { message, is_cut_short: true })) => {
-                Err(Error::new(ErrorKind::Truncated, message))
+    pub fn load(&mut self, checkpoint: Checkpoint) -> parablob::Result<Py<PyAny>> {
+        let step = checkpoint.step();
+        let exception = match Python::attach(|py| self.function.call1(py, (File { checkpoint },))) {
+            Ok(loaded) => return Ok(loaded),
+            Err(exception) => exception,
+        };
+        let (error, is_of_a_rank) = Python::attach(|py| {
+            (to_error(py, &exception), exception.value(py).hasattr("rank").unwrap_or(false))
+        });
+        let is_pruned = error.kind() == ErrorKind::Missing
+            && self.store.steps()?.iter().all(|listed| Some(listed.step) != step);
+        let error = match error.file().and_then(|file| file.file_name()) {
+            // Another rank could not open the step, which the store then finds to be gone.
+            _ if is_pruned => Error::new(ErrorKind::Truncated, error.message()),
+            // That rank may know the store by another path.
+            Some(name) if is_of_a_rank => {
+                let here = Error::new(error.kind(), error.message());
+                here.in_file(self.store.path().join(name)).in_blob(error.blob().unwrap_or_default())
             }
-            Ok(Some(Loss { message, .. })) => Err(Error::new(ErrorKind::Damaged, message)),
-            Err(exception) => {
-                self.raised = Some(exception);
-                Err(Error::new(ErrorKind::Cancelled, "the load raised an exception"))
-            }
-        }
+            Some(_) => error,
+            // Damage with no file is a value that Python cannot rebuild, which loses no step.
+            None => Error::new(ErrorKind::Cancelled, error.message()),
+        };
+        self.last_failure = Some((error.clone(), exception));
+        Err(error)
     }
 
     pub fn outcome(
         self,
-        found: PyResult<Option<Resumed<()>>>,
-    ) -> PyResult<Option<ResumedFields<()>>> {
-        Ok(self.raised.map_or(found, Err)?.map(|resumed| ResumedFields::new(&resumed, ())))
+        found: PyResult<parablob::Result<Option<Resumed<Py<PyAny>>>>>,
+    ) -> PyResult<Option<ResumedFields>> {
+        match (found?, self.last_failure) {
+            (Ok(resumed), _) => Ok(resumed.map(Into::into)),
+            (Err(error), Some((last, exception)))
+                if (error.kind(), error.message()) == (last.kind(), last.message()) =>
+            {
+                Err(exception)
+            }
+            (Err(error), _) => Err(crate::errors::to_exception(error)),
+        }
     }
 }
 
 #[pyclass(module = "parablob._native")]
-pub struct Follower(parablob::Follower);
+pub struct Follower {
+    store: parablob::Store,
+    follower: parablob::Follower,
+}
 
-impl From<parablob::Follower> for Follower {
-    fn from(follower: parablob::Follower) -> Self {
-        Self(follower)
+impl From<&parablob::Store> for Follower {
+    fn from(store: &parablob::Store) -> Self {
+        Self { store: store.clone(), follower: store.follow() }
     }
 }
 
@@ -87,12 +105,12 @@ impl Follower {
         py: Python<'_>,
         seconds: f64,
         load: Py<PyAny>,
-    ) -> PyResult<Option<ResumedFields<()>>> {
+    ) -> PyResult<Option<ResumedFields>> {
         let timeout = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-        let mut attempts = Attempts::new(load);
-        let found = interruptible(py, || {
-            self.0.next_with(timeout, |step| attempts.load(File::from_checkpoint(step)))
-        });
+        let mut attempts = Attempts::new(&self.store, load);
+        let follower = &mut self.follower;
+        let found =
+            interruptible(py, || Ok(follower.next_with(timeout, |step| attempts.load(step))));
         attempts.outcome(found)
     }
 }

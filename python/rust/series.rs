@@ -7,12 +7,14 @@ use parablob::{
 };
 use pyo3::prelude::*;
 
+use crate::errors::warn;
 use crate::from_python::ChosenLimits;
 use crate::store::texts;
 use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
 
 #[derive(FromPyObject)]
+#[pyo3(from_item_all)]
 pub struct Sources {
     paths: Vec<PathBuf>,
     last: Option<usize>,
@@ -28,10 +30,6 @@ impl Sources {
     }
 }
 
-fn escaped(warnings: &[parablob::Warning]) -> Vec<String> {
-    warnings.iter().map(|text| parablob::escape(text).to_string()).collect()
-}
-
 #[pyfunction]
 #[pyo3(signature = (sources, *, weights, ema))]
 pub fn average(
@@ -44,15 +42,14 @@ pub fn average(
     let averaging = averaging.unwrap_or(Averaging::Mean);
     let (state, warnings) =
         interruptible(py, || sources.open()?.average_with_warnings(&averaging))?;
-    Ok(Averaged { state, warnings: escaped(&warnings), limits: sources.limits.0 })
+    warn(py, &warnings)?;
+    Ok(Averaged { state, limits: sources.limits.0 })
 }
 
 /// An average that has not been read yet.
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Averaged {
     state: State,
-    #[pyo3(get)]
-    warnings: Vec<String>,
     limits: Limits,
 }
 
@@ -62,14 +59,12 @@ impl Averaged {
         to_object(interruptible(hook.py(), || self.state.load())?.root(), hook)
     }
 
-    /// Returns the warnings.
     #[pyo3(signature = (path, *, compress))]
-    fn export(&self, py: Python<'_>, path: PathBuf, compress: bool) -> PyResult<Vec<String>> {
+    fn export(&self, py: Python<'_>, path: PathBuf, compress: bool) -> PyResult<()> {
         let format = Format::from_extension(&path).unwrap_or(Format::Pblob);
         let options = SaveOptions::new().limits(self.limits).compress(compress);
-        interruptible(py, || {
-            Ok(crate::file::warning_of(&options.export(&self.state, path, format)?.left_out))
-        })
+        let report = interruptible(py, || options.export(&self.state, path, format))?;
+        warn(py, &crate::file::warning_of(&report.left_out))
     }
 }
 
@@ -83,7 +78,6 @@ pub struct HealthFields {
     jumps: Vec<JumpFields>,
     unchanged: Vec<String>,
     damage: Vec<String>,
-    warnings: Vec<String>,
 }
 
 #[derive(IntoPyObject)]
@@ -109,6 +103,7 @@ pub fn health(py: Python<'_>, sources: Sources, page: Option<PathBuf>) -> PyResu
         Some(page) => sources.open()?.report(page),
         None => sources.open()?.health(),
     })?;
+    warn(py, &health.warnings)?;
     let gains = |gains: Vec<Gain>| {
         let fields =
             |Gain { step, name, nans, infinities, .. }| GainFields { step, name, nans, infinities };
@@ -123,6 +118,5 @@ pub fn health(py: Python<'_>, sources: Sources, page: Option<PathBuf>) -> PyResu
         jumps: health.jumps.into_iter().map(jump).collect(),
         unchanged: health.unchanged,
         damage: texts(&health.damage),
-        warnings: escaped(&health.warnings),
     })
 }

@@ -1,89 +1,36 @@
 //! A store.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
-    CopyReport, Goal, Limits, NewStep, Repair, Retention, Saved, State, Step, StoreOptions,
+    CopyReport, ErrorKind, Limits, NewStep, Repair, Saved, State, Step, StepName, StoreOptions,
+    Warning,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
 
-use crate::errors::Raise;
+use crate::errors::{Raise, exception, to_error, warn};
 use crate::file::File;
 use crate::from_python::{ChosenLimits, to_state};
-use crate::pending::Pending;
-use crate::process::OfProcess;
+use crate::parts::Part;
+use crate::pending::{Pending, Save};
+use crate::process::{OfProcess, lose_a_save};
 use crate::resuming::{Attempts, Follower, ResumedFields};
-use crate::to_python::to_object;
+use crate::settings::{Label, Rules, StoreSettings, goal};
 use crate::waiting::{interruptible, progress};
 
-#[derive(FromPyObject)]
-struct Rules {
-    last: Option<usize>,
-    every: Option<u64>,
-    best: Vec<Best>,
-    finite: bool,
-}
-
-#[derive(FromPyObject)]
-struct Best {
-    metric: String,
-    higher_is_better: bool,
-    count: usize,
-}
-
-fn goal(higher_is_better: bool) -> Goal {
-    if higher_is_better { Goal::Max } else { Goal::Min }
-}
-
-impl From<Rules> for Retention {
-    fn from(Rules { last, every, best, finite }: Rules) -> Self {
-        let rules = last.into_iter().fold(Self::new(), Self::last);
-        let rules = every.into_iter().fold(rules, Self::every);
-        let rules = if finite { rules.last_finite() } else { rules };
-        best.into_iter().fold(rules, |rules, Best { metric, higher_is_better, count }| {
-            rules.best(metric, goal(higher_is_better), count)
-        })
-    }
-}
-
-#[derive(FromPyObject)]
-struct Settings {
-    location: PathBuf,
-    rules: Rules,
-    create: bool,
-    compress: bool,
-    delta: bool,
-    max_deltas: Option<usize>,
-    reuse: bool,
-    verify_reused: Option<bool>,
-    memory_budget: Option<usize>,
-    limits: ChosenLimits,
-}
-
-#[derive(FromPyObject)]
-struct Label {
-    step: u64,
-    metrics: BTreeMap<String, f64>,
-    metadata: BTreeMap<String, String>,
-    replace: bool,
-    pin: bool,
-}
-
-impl From<Label> for NewStep {
-    fn from(label: Label) -> Self {
-        let step = Self::new(label.step).replace(label.replace).pinned(label.pin);
-        label.metrics.into_iter().fold(step, |step, (name, value)| step.metric(name, value))
-    }
+thread_local! {
+    /// Whether this thread runs a background save, whose warnings wait for the user's next call.
+    static IS_IN_BACKGROUND: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The arguments of Python's `Step`.
 #[derive(IntoPyObject)]
-struct StepFields {
+pub struct StepFields {
     step: u64,
     time: f64,
     metrics: BTreeMap<String, f64>,
@@ -91,29 +38,19 @@ struct StepFields {
     added_bytes: u64,
     pinned: bool,
     ranks: usize,
+    set_aside: bool,
 }
 
 impl From<Step> for StepFields {
-    fn from(Step { step, time, metrics, bytes, added_bytes, pinned, ranks, .. }: Step) -> Self {
+    fn from(step: Step) -> Self {
+        let Step { step, time, metrics, bytes, added_bytes, pinned, ranks, set_aside, .. } = step;
         let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-        Self { step, time, metrics, bytes, added_bytes, pinned, ranks }
+        Self { step, time, metrics, bytes, added_bytes, pinned, ranks, set_aside }
     }
 }
 
 pub fn texts(errors: &[impl ToString]) -> Vec<String> {
     errors.iter().map(ToString::to_string).collect()
-}
-
-#[derive(IntoPyObject)]
-pub struct SavedFields {
-    step: StepFields,
-    warnings: Vec<String>,
-}
-
-impl From<Saved> for SavedFields {
-    fn from(saved: Saved) -> Self {
-        Self { step: saved.step.into(), warnings: texts(&saved.warnings) }
-    }
 }
 
 /// The arguments of Python's `CopyReport`.
@@ -134,24 +71,72 @@ struct VerificationFields {
     strays: Vec<String>,
 }
 
-#[pyclass(frozen, module = "parablob._native")]
+#[derive(Clone)]
+struct Handle {
+    store: parablob::Store,
+    /// The warnings of background saves that no `Pending` took.
+    unheard: Arc<Mutex<Vec<Warning>>>,
+}
+
+impl Handle {
+    fn new(store: parablob::Store) -> Self {
+        let unheard = Arc::<Mutex<Vec<_>>>::default();
+        let list = unheard.clone();
+        store.on_warning(move |new| list.lock().unwrap_or_else(PoisonError::into_inner).push(new));
+        Self { store, unheard }
+    }
+
+    /// Gives the unheard warnings, and then these, unless this is not the user's thread.
+    fn warn(&self, py: Python<'_>, warnings: Vec<Warning>) -> PyResult<()> {
+        let mut unheard = self.unheard.lock().unwrap_or_else(PoisonError::into_inner);
+        unheard.extend(warnings);
+        if IS_IN_BACKGROUND.get() {
+            return Ok(());
+        }
+        let all = std::mem::take(&mut *unheard);
+        drop(unheard);
+        warn(py, &all)
+    }
+}
+
+#[pyclass(frozen, weakref, module = "parablob._native")]
 pub struct Store {
-    path: PathBuf,
+    #[pyo3(get)]
+    location: std::ffi::OsString,
     options: StoreOptions,
     limits: Limits,
-    store: Mutex<OfProcess<Arc<parablob::Store>>>,
+    handle: Mutex<OfProcess<Handle>>,
 }
 
 impl Store {
-    fn handle(&self) -> PyResult<Arc<parablob::Store>> {
+    fn handle(&self) -> PyResult<Handle> {
         // The lock is taken only with the GIL, so a fork never finds it held.
-        match self.store.lock().unwrap_or_else(PoisonError::into_inner).get() {
-            Some(store) => Ok(store.clone()),
-            empty => Ok(empty.insert(Arc::new(self.options.open(&self.path).raise()?)).clone()),
+        match self.handle.lock().unwrap_or_else(PoisonError::into_inner).get() {
+            Some(handle) => Ok(handle.clone()),
+            empty => {
+                Ok(empty.insert(Handle::new(self.options.open(&self.location).raise()?)).clone())
+            }
         }
     }
 
-    fn labelled(
+    /// Calls the store through a handle of its own, so that Ctrl-C cancels this call and no other.
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&parablob::Store) -> parablob::Result<T> + Send,
+    ) -> PyResult<T> {
+        let handle = self.handle()?;
+        let outcome = interruptible(py, || work(&handle.store.watched(&progress())));
+        let warned = handle.warn(py, Vec::new());
+        outcome.and_then(|value| warned.map(|()| value))
+    }
+
+    fn saved(&self, py: Python<'_>, saved: Saved) -> PyResult<StepFields> {
+        self.handle()?.warn(py, saved.warnings)?;
+        Ok(saved.step.into())
+    }
+
+    fn state(
         &self,
         object: &Bound<'_, PyAny>,
         hook: &Bound<'_, PyAny>,
@@ -161,45 +146,29 @@ impl Store {
         state.metadata_mut().clone_from(&label.metadata);
         Ok(state)
     }
+}
 
-    fn with<T: Send>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce(&parablob::Store) -> parablob::Result<T> + Send,
-    ) -> PyResult<T> {
-        let store = self.handle()?;
-        py.detach(|| work(&store)).raise()
-    }
-
-    /// Reads through a handle of its own, so that Ctrl-C cancels this call and no later one.
-    /// Python has waited for the background saves.
-    fn reading<T: Send>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce(&parablob::Store) -> parablob::Result<T> + Send,
-    ) -> PyResult<T> {
-        let options = self.options.clone().create(false).progress(&progress());
-        interruptible(py, || work(&options.open(&self.path)?))
+impl Drop for Store {
+    fn drop(&mut self) {
+        // The package holds a store while it has saves in flight, so this does not wait.
+        if let Some(handle) = self.handle.get_mut().unwrap_or_else(PoisonError::into_inner).get() {
+            handle.store.settle().unwrap_or_else(|failure| lose_a_save(&failure.to_string()));
+        }
     }
 }
 
 #[pymethods]
 impl Store {
     #[new]
-    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
-        let options = StoreOptions::new()
-            .create(settings.create)
-            .compress(settings.compress)
-            .delta(settings.delta)
-            .reuse(settings.reuse)
-            .limits(settings.limits.0)
-            .retention(settings.rules.into());
-        let options = settings.memory_budget.into_iter().fold(options, StoreOptions::memory_budget);
-        let options = settings.max_deltas.into_iter().fold(options, StoreOptions::max_deltas);
-        let options = settings.verify_reused.into_iter().fold(options, StoreOptions::verify_reused);
-        let store = py.detach(|| options.open(&settings.location)).raise()?;
-        let store = Mutex::new(OfProcess::new(Arc::new(store)));
-        Ok(Self { path: settings.location, options, limits: settings.limits.0, store })
+    fn new(py: Python<'_>, path: PathBuf, settings: StoreSettings) -> PyResult<Self> {
+        let limits = settings.limits.0;
+        let options = StoreOptions::from(settings);
+        // A later change of folder must not move the store.
+        let is_local = !parablob::is_address(&path) && !path.as_os_str().is_empty();
+        let location = if is_local { std::path::absolute(path)? } else { path };
+        let store = py.detach(|| options.open(&location)).raise()?;
+        let handle = Mutex::new(OfProcess::new(Handle::new(store)));
+        Ok(Self { location: location.into(), options, limits, handle })
     }
 
     fn save(
@@ -207,95 +176,151 @@ impl Store {
         object: &Bound<'_, PyAny>,
         hook: &Bound<'_, PyAny>,
         label: Label,
-    ) -> PyResult<SavedFields> {
-        let state = self.labelled(object, hook, &label)?;
-        let store = self.handle()?;
-        let progress = progress();
-        let step = NewStep::from(label).progress(&progress);
-        interruptible(object.py(), || store.save(step, &state)).map(Saved::into)
+    ) -> PyResult<StepFields> {
+        let state = self.state(object, hook, &label)?;
+        let step = NewStep::from(label).progress(&progress());
+        self.saved(object.py(), self.with(object.py(), |store| store.save(step, &state))?)
     }
 
     fn save_async(
-        &self,
+        this: &Bound<'_, Self>,
         object: &Bound<'_, PyAny>,
         hook: &Bound<'_, PyAny>,
         label: Label,
     ) -> PyResult<Pending> {
-        let state = self.labelled(object, hook, &label)?;
-        let store = self.handle()?;
-        Ok(interruptible(object.py(), || store.save_async(label, &state))?.into())
+        let state = this.get().state(object, hook, &label)?;
+        let handle = this.get().handle()?;
+        let save = interruptible(this.py(), || handle.store.save_async(label, &state))?;
+        handle.warn(this.py(), Vec::new())?;
+        Ok(Pending::new(Save::Step(save), this))
     }
 
-    #[pyo3(signature = (object, hook, *, step, rank, ranks))]
-    fn save_part<'py>(
-        &self,
-        object: &Bound<'py, PyAny>,
-        hook: &Bound<'py, PyAny>,
+    fn part(&self, object: &Bound<'_, PyAny>, hook: &Bound<'_, PyAny>) -> PyResult<Part> {
+        Ok(Part(Ok(to_state(object, hook, self.limits)?)))
+    }
+
+    /// Takes a snapshot of the part, and gives that to `save` on the queue's thread.
+    fn save_part_async(
+        this: &Bound<'_, Self>,
         step: u64,
+        part: &Part,
+        save: Py<PyAny>,
+    ) -> PyResult<Pending> {
+        let handle = this.get().handle()?;
+        let save = move |_: &_, snapshot: parablob::Result<&State>| {
+            IS_IN_BACKGROUND.set(true);
+            // The function and its exception are let go of with the GIL, and so at once.
+            Python::attach(move |py| {
+                let saved = save.into_bound(py).call1((Part(snapshot.cloned()),));
+                saved.map(drop).map_err(|exception| to_error(py, &exception))
+            })
+        };
+        let pending = interruptible(this.py(), || {
+            handle.store.save_async_with(step, part.0.as_ref().map_err(Clone::clone)?, save)
+        })?;
+        handle.warn(this.py(), Vec::new())?;
+        Ok(Pending::new(Save::Part(pending), this))
+    }
+
+    /// Returns the receipt, and the hashes of the replicas.
+    fn save_part(
+        &self,
+        py: Python<'_>,
+        part: &Part,
+        share: PyBackedBytes,
+        label: Label,
         rank: usize,
         ranks: usize,
-    ) -> PyResult<Bound<'py, PyBytes>> {
-        let state = to_state(object, hook, self.limits)?;
-        let store = self.handle()?;
-        let progress = progress();
-        let receipt = interruptible(object.py(), || {
-            store.save_part(NewStep::new(step).progress(&progress), rank, ranks, &state)
-        })?;
-        Ok(PyBytes::new(object.py(), &receipt))
+    ) -> PyResult<(Vec<u8>, Vec<u8>)> {
+        self.with(py, |store| {
+            let (state, hashes) = part.get()?.trim(&share)?;
+            let step = NewStep::from(label).progress(&progress());
+            Ok((store.save_part(step, rank, ranks, &state)?, hashes))
+        })
     }
 
     fn commit_parts(
         &self,
         py: Python<'_>,
         label: Label,
-        receipts: Vec<PyBackedBytes>,
-    ) -> PyResult<SavedFields> {
-        self.with(py, |store| store.commit_parts(label, &receipts)).map(Saved::into)
+        parts: Vec<(PyBackedBytes, PyBackedBytes)>,
+    ) -> PyResult<StepFields> {
+        let (receipts, hashes): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+        let saved = self.with(py, |store| {
+            parablob::Part::compare(&hashes).map_err(|error| error.in_file(store.path()))?;
+            store.commit_parts(label, &receipts)
+        })?;
+        self.saved(py, saved)
     }
 
     fn discard_parts(&self, py: Python<'_>, receipts: Vec<PyBackedBytes>) -> PyResult<()> {
         self.with(py, |store| store.discard_parts(&receipts))
     }
 
-    fn steps(&self, py: Python<'_>) -> PyResult<Vec<StepFields>> {
-        self.with(py, |store| Ok(store.steps()?.into_iter().map(Step::into).collect()))
+    /// Raises the failures of the saves whose handles are gone, or with `held_too` of all.
+    #[pyo3(signature = (*, held_too))]
+    fn wait(&self, py: Python<'_>, held_too: bool) -> PyResult<()> {
+        self.with(py, |store| if held_too { store.settle() } else { store.wait() })
     }
 
-    fn warnings(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        self.with(py, |store| Ok(texts(&store.warnings()?)))
+    fn wait_until_idle(&self, py: Python<'_>) -> PyResult<()> {
+        let handle = self.handle()?;
+        py.detach(|| handle.store.wait_until_idle());
+        Ok(())
+    }
+
+    fn steps(&self, py: Python<'_>) -> PyResult<Vec<StepFields>> {
+        let (warnings, steps) = self.with(py, |store| Ok((store.warnings()?, store.steps()?)))?;
+        warn(py, &warnings)?;
+        Ok(steps.into_iter().map(Step::into).collect())
+    }
+
+    fn latest(&self, py: Python<'_>) -> PyResult<Option<StepFields>> {
+        self.with(py, |store| Ok(store.latest()?.map(Step::into)))
+    }
+
+    /// Of a step that is named as after the `@` of `STORE@STEP`.
+    fn number(&self, py: Python<'_>, name: &str) -> PyResult<u64> {
+        let Some(name) = StepName::parse(name) else {
+            let message =
+                format!("a step is a number, 'latest' or 'best:METRIC:min', not {name:?}");
+            return Err(exception(ErrorKind::InvalidInput, message));
+        };
+        self.with(py, |store| name.number(store))
     }
 
     fn open(&self, py: Python<'_>, step: u64) -> PyResult<File> {
-        let checkpoint = self.reading(py, |store| store.open_step(step))?;
-        Ok(File::from_checkpoint(checkpoint))
+        self.with(py, |store| store.open_step(step)).map(|checkpoint| File { checkpoint })
     }
 
-    fn resume<'py>(
-        &self,
-        hook: &Bound<'py, PyAny>,
-    ) -> PyResult<Option<ResumedFields<Bound<'py, PyAny>>>> {
-        let resumed = self.reading(hook.py(), |store| store.resume_with(|step| step.load()))?;
-        resumed
-            .map(|resumed| Ok(ResumedFields::new(&resumed, to_object(resumed.state.root(), hook)?)))
-            .transpose()
+    /// As `open`, and does not count as a load from which the run may branch.
+    fn peek(&self, py: Python<'_>, step: u64) -> PyResult<File> {
+        self.with(py, |store| store.peek_step(step)).map(|checkpoint| File { checkpoint })
     }
 
-    /// Resumes with `load` as the check. It is given a step's number, and returns `None` if that
-    /// has loaded, or else what is damaged or gone. An exception ends the search.
-    fn resume_with(&self, py: Python<'_>, load: Py<PyAny>) -> PyResult<Option<ResumedFields<()>>> {
-        let mut attempts = Attempts::new(load);
-        let resumed = self.with(py, |store| store.resume_with(|step| attempts.load(step.step())));
-        attempts.outcome(resumed)
+    fn create(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, parablob::Store::create)
     }
 
-    /// It has a handle of its own, which Ctrl-C cancels.
+    fn go_on_from(&self, py: Python<'_>, step: u64) -> PyResult<()> {
+        self.with(py, |store| store.go_on_from(step))
+    }
+
+    /// Resumes with `load` as the check. It is given each step, open.
+    fn resume_with(&self, py: Python<'_>, load: Py<PyAny>) -> PyResult<Option<ResumedFields>> {
+        let handle = self.handle()?;
+        let mut attempts = Attempts::new(&handle.store, load);
+        let found = self.with(py, |store| Ok(store.resume_with(|step| attempts.load(step))));
+        attempts.outcome(found)
+    }
+
     fn follow(&self, py: Python<'_>) -> PyResult<Follower> {
-        self.reading(py, |store| Ok(store.follow().into()))
+        self.with(py, |store| Ok(store.into()))
     }
 
     fn copy_to(&self, py: Python<'_>, path: PathBuf) -> PyResult<CopyFields> {
         let CopyReport { steps, added, dropped, files, bytes, .. } =
-            self.reading(py, |store| store.copy_to(path))?;
+            self.with(py, |store| store.copy_to(path))?;
         Ok(CopyFields { steps, added, dropped, files, bytes })
     }
 
@@ -325,25 +350,37 @@ impl Store {
         self.with(py, |store| store.set_metrics(step, metrics))
     }
 
-    #[pyo3(signature = (metric, *, higher_is_better))]
-    fn best(
-        &self,
-        py: Python<'_>,
-        metric: &str,
-        higher_is_better: bool,
-    ) -> PyResult<Option<StepFields>> {
-        self.with(py, |store| Ok(store.best(metric, goal(higher_is_better))?.map(Step::into)))
+    fn best(&self, py: Python<'_>, metric: &str, end: &str) -> PyResult<Option<StepFields>> {
+        let goal = goal(end)?;
+        self.with(py, |store| Ok(store.best(metric, goal)?.map(Step::into)))
     }
 
     fn verify(&self, py: Python<'_>) -> PyResult<VerificationFields> {
-        let found = self.reading(py, parablob::Store::verify)?;
+        let found = self.with(py, parablob::Store::audit)?;
         let steps = found.steps.iter().map(|(step, damage)| (step.step, texts(damage))).collect();
         Ok(VerificationFields { steps, roots: texts(&found.roots), strays: texts(&found.strays) })
     }
 
-    fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<Vec<String>> {
-        self.reading(py, |store| store.export_with_warnings(step, path)).map(|found| texts(&found))
+    fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<()> {
+        warn(py, &self.with(py, |store| store.export_with_warnings(step, path))?)
     }
+}
+
+#[pyfunction]
+pub fn is_store(py: Python<'_>, path: PathBuf) -> bool {
+    py.detach(|| parablob::Store::exists(path))
+}
+
+#[pyfunction]
+pub fn is_address(path: PathBuf) -> bool {
+    parablob::is_address(&path)
+}
+
+/// The two sides of `STORE@STEP`, unless the path is no such name.
+#[pyfunction]
+pub fn split_step(path: PathBuf) -> Option<(String, String)> {
+    let (store, _) = StepName::split(&path)?;
+    Some((store.to_owned(), path.to_str()?[store.len() + 1..].to_owned()))
 }
 
 /// The arguments of Python's `RepairReport`.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use parablob::{Key, LazyBlob, Value};
+use parablob::{ErrorKind, Key, LazyBlob, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyInt, PyList, PyTuple};
@@ -51,11 +51,8 @@ impl<'a, 'py> Decoder<'a, 'py> {
                 })?;
                 if dict.len() < map.len() {
                     return Err(exception(
-                        "Unsupported",
-                        "a map has keys that Python takes for the same, such as 1 and True".into(),
-                        None,
-                        None,
-                        None,
+                        ErrorKind::Unsupported,
+                        "a map has keys that Python takes for the same, such as 1 and True",
                     ));
                 }
                 dict.into_bound_py_any(py)
@@ -77,7 +74,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
     }
 }
 
-fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Bound<'py, PyAny>> {
+pub fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Bound<'py, PyAny>> {
     match key {
         Key::Str(text) => text.into_bound_py_any(py),
         Key::Null => Ok(py.None().into_bound(py)),
@@ -97,8 +94,6 @@ fn key_object<'py>(py: Python<'py>, key: &Key) -> PyResult<Bound<'py, PyAny>> {
             keys.iter().map(|key| key_object(py, key)).collect::<PyResult<Vec<_>>>()?,
         )?
         .into_bound_py_any(py),
-        _ => {
-            Err(exception("TooNew", "a key's kind needs a later release".into(), None, None, None))
-        }
+        _ => Err(exception(ErrorKind::TooNew, "a key's kind needs a later release")),
     }
 }

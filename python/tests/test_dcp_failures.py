@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard
 
 
 class Uncopyable:
-    def __deepcopy__(self, memo):
+    def state_dict(self):
         raise MemoryError("no room to stage")
 
 
@@ -67,14 +67,14 @@ def test_a_background_save_fails_on_every_rank_that_outlives_a_peer(tmp_path):
 
 
 def end_the_group_too_early(path):
-    from parablob.dcp._background import BACKGROUND
-
-    has_ended = threading.Event()
-    BACKGROUND.thread.submit(has_ended.wait)
-    pending = parablob.dcp.async_save({"rank": PerRank(dist.get_rank())}, path, 1)
+    store, has_ended = parablob.Store(path), threading.Event()
+    # A save that is ahead of it in the store's queue holds this one back.
+    ahead = store._store.save_part_async(0, store._store.part({}, None), lambda _: has_ended.wait())
+    pending = parablob.dcp.async_save({"rank": PerRank(dist.get_rank())}, store, 1)
     dist.barrier()
     dist.destroy_process_group()
     has_ended.set()
+    ahead.wait()
     with pytest.raises(parablob.Error, match="group has ended"):
         pending.result()
     os._exit(0)

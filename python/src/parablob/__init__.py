@@ -26,13 +26,14 @@ from ._errors import (
     UnsupportedError,
 )
 from ._files import Difference, diff, load, load_into, open, save
-from ._filling.nest import LoadReport
 from ._loader import Resumable
 from ._native import Tagged, __version__
+from ._objects.restore import LoadReport
+from ._pending import PendingSave
 from ._random import GlobalRandom, capture_rng, restore_rng
 from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Gain, Health, Jump, average, health, report
-from ._store import PendingSave, Store
+from ._store import Store
 from ._types import RankValues, register
 
 __all__ = [

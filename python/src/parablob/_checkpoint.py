@@ -1,6 +1,5 @@
 """An open checkpoint."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,31 +10,29 @@ import numpy as np
 from . import _native
 from ._decode import Decoder, Framework
 from ._errors import InvalidError, MissingError, UnsupportedError
-from ._filling.nest import Choices, LoadReport, Nest
-from ._filling.saved import Rename, is_companion
+from ._objects.restore import LoadReport, Rename, Restore, load_like
 
 
-def warn_of(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, stacklevel=3)
+def _is_companion(value: Any) -> bool:
+    return isinstance(value, _native.Tagged) and value.tag == "parablob.companion"
 
 
 def _with_companions_as_attributes(state: Any) -> Any:
     """What lay beside the weights in a Trainer's folder must not trouble `load_state_dict`."""
-    if type(state) not in (dict, OrderedDict) or not any(map(is_companion, state.values())):
+    if type(state) not in (dict, OrderedDict) or not any(map(_is_companion, state.values())):
         return state
     weights = state if isinstance(state, OrderedDict) else OrderedDict(state)
-    for key in [key for key, value in state.items() if is_companion(value)]:
+    for key in [key for key, value in state.items() if _is_companion(value)]:
         setattr(weights, key, weights.pop(key).value)
     return weights
 
 
-def load_whole(file: _native.File, decoder: Decoder, like: Any) -> Any:
-    if like is None:
-        return _with_companions_as_attributes(file.load(decoder))
-    from ._filling.template import load_like
-
-    return load_like(file, like)
+def load_whole(file: _native.File, decoder: Decoder, like: Any, key: str | None) -> Any:
+    if like is not None:
+        return load_like(file, like, key)
+    if key is not None:
+        return file.read(decoder, key, None)
+    return _with_companions_as_attributes(file.load(decoder))
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -46,7 +43,7 @@ class Checkpoint(Mapping[str, Any]):
     """
 
     def __init__(self, file: _native.File, framework: Framework | None, device: Any) -> None:
-        warn_of(Decoder(framework, device).still_apply(file.warnings))
+        Decoder(framework, device).warn_of(file)
         self._opened: _native.File | None = file
         self._choices = (framework, device)
 
@@ -110,8 +107,9 @@ class Checkpoint(Mapping[str, Any]):
         Types and shapes are checked before any tensor is written; so are the names, if `strict`.
         Only a hook that reads the weights has them written sooner.
         """
-        choices = Choices(strict=strict, key=key, rename=rename, cast=cast, device=device)
-        return Nest(target, choices).fill(self._file)
+        choices = {"strict": strict, "key": key, "rename": rename, "cast": cast, "device": device}
+        with Restore(objects=target, is_resume=False, **choices) as restore:  # type: ignore[arg-type]
+            return restore(self._file)
 
     def close(self) -> None:
         """Lets go of the file. What has been read stays valid."""

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ._errors import DamagedError, Error, InvalidError
-from ._native import Buffer, Tagged
+from ._errors import DamagedError, Error, InvalidError, warn
+from ._native import Buffer, File, Tagged
 from ._types import DECODERS, Classes, full_name
 from ._values import arrays, classes, pickled, standard
 from ._values.dtypes import PLAIN
@@ -19,8 +19,9 @@ Framework = Literal["torch", "numpy", "jax"]
 
 _OWN = standard.DECODERS | arrays.DECODERS
 _SCALAR_TYPES = {full_name(cls): cls for cls in (*standard.FACTORIES, *np.sctypeDict.values())}
-_KINDS = re.compile(r"parablob\.(object|enum|namedtuple|subclass|mapping|keywords):(.*)", re.DOTALL)
-_UNKNOWN_CALL = re.compile(r"(\S+) is not known, and was not run;")
+CLASS_TAG = re.compile(
+    r"parablob\.(object|enum|namedtuple|subclass|mapping|keywords):(.*)", re.DOTALL
+)
 
 
 def device_for(map_location: Any) -> Any:
@@ -46,7 +47,7 @@ class Decoder:
         self._array = arrays.ArrayMaker()
 
     @functools.cached_property
-    def _classes(self) -> Classes:
+    def classes(self) -> Classes:
         return Classes()
 
     @functools.cached_property
@@ -75,14 +76,15 @@ class Decoder:
             tag, value, jax.devices(device)[0] if isinstance(device, str) else device
         )
 
-    def still_apply(self, warnings: list[str]) -> list[str]:
-        """Leaves out the library's warnings of pickled classes that are known here."""
-
-        def is_known(name: str) -> bool:
-            return pickled.is_known(name) or self._classes.named(name) is not None
-
-        calls = ((warning, _UNKNOWN_CALL.search(warning)) for warning in warnings)
-        return [warning for warning, call in calls if not (call and is_known(call[1]))]
+    def warn_of(self, file: File) -> None:
+        """Gives the file's warnings, but for those of pickled classes that are known here."""
+        for kind, text, name in file.warnings:
+            if not (
+                name
+                and kind == "UnknownClass"
+                and (pickled.is_known(name) or self.classes.named(name))
+            ):
+                warn(kind, text, name)
 
     def __call__(self, tag: str | None, value: Any) -> Any:
         if tag is None:
@@ -134,24 +136,24 @@ class Decoder:
             return _OWN[tag](value)
         if tag == "class":
             return self._class(value)
-        if found := _KINDS.fullmatch(tag):
+        if found := CLASS_TAG.fullmatch(tag):
             return self._instance(tag, found[2], value)
         if tag.startswith("pickle:"):
             name = tag.removeprefix("pickle:")
-            return pickled.decode(name, value, self._classes.named(name), lambda: self._uses_torch)
+            return pickled.decode(name, value, self.classes.named(name), lambda: self._uses_torch)
         if tag.startswith("parablob.jax.") and self._uses_jax:
             return self._of_jax(tag, value)
         if (tag == "requires_grad" or tag.startswith("torch.")) and self._uses_torch:
             from ._values import torch_types
 
-            return torch_types.decode(tag, value, self._classes)
+            return torch_types.decode(tag, value, self.classes)
         if tag in ("requires_grad", "torch.nn.Parameter", "parablob.jax.other"):
             return value
         return tuple(value) if tag == "torch.Size" else Tagged(tag, value)
 
     def _class(self, name: str) -> Any:
         usual = name.replace("__builtin__.", "builtins.")
-        if cls := self._classes.named(name) or _SCALAR_TYPES.get(usual):
+        if cls := self.classes.named(name) or _SCALAR_TYPES.get(usual):
             return cls
         if name.startswith("torch.") and name.count(".") == 1 and self._uses_torch:
             from ._values.torch_types import CONSTANTS
@@ -161,7 +163,7 @@ class Decoder:
         return ... if usual == "builtins.Ellipsis" else Tagged("class", name)
 
     def _instance(self, tag: str, name: str, value: Any) -> Any:
-        cls = self._classes.named(name)
+        cls = self.classes.named(name)
         if cls is None and name.startswith("torch.return_types.") and self._uses_torch:
             import torch
 

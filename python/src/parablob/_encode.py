@@ -4,9 +4,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._types import ENCODERS, Classes, Encoders, full_name
+from ._native import Tagged
+from ._types import ENCODERS, Classes, Encoders, PerRank, full_name
 from ._values import arrays, classes, standard
 from ._values.windows import Views
+
+
+def is_a(obj: Any, module: str, name: str) -> bool:
+    """If a framework has not been imported, the object cannot be one of its."""
+    return module in sys.modules and isinstance(obj, getattr(sys.modules[module], name))
 
 
 def is_stateful(obj: Any) -> bool:
@@ -15,14 +21,22 @@ def is_stateful(obj: Any) -> bool:
 
 
 class Encoder:
-    """One save's hook."""
+    """One save's hook. One rank's part of a step may hold shards, and values of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_part: bool = False) -> None:
+        self._is_part = is_part
         self._encoders: Encoders = standard.ENCODERS | ENCODERS
+        if is_part:
+            self._encoders[PerRank] = lambda marked: Tagged("parablob.own", marked.value)
         self._views = Views()
         self._classes = Classes()
 
     def __call__(self, obj: Any) -> Any:
+        if self._is_part and is_a(obj, "torch", "Tensor"):
+            from ._values import shards
+
+            if shards.is_sharded(obj):
+                return shards.encode(obj)
         encode = self._encoders.get(type(obj))
         if encode is None:
             encode = self._encoders[type(obj)] = self._choose(obj)
@@ -32,7 +46,6 @@ class Encoder:
         cls = type(obj)
         if encode := arrays.encoder(cls, self._views):
             return encode
-        # If a framework has not been imported, the object cannot be one of its.
         if "torch" in sys.modules:
             from ._values import torch_types
 

@@ -1,6 +1,8 @@
-"""The exceptions. Each is also the built-in one that Python users would try to catch."""
+"""Warnings, and the exceptions. Each of those is also the built-in one that users would catch."""
 
 import errno
+import inspect
+import warnings
 
 
 class Error(Exception):
@@ -10,6 +12,9 @@ class Error(Exception):
     """The file concerned, if there is one."""
     name: str | None = None
     """The flat name of the value concerned, if there is one."""
+
+    _cause: str | None = None
+    """The library's message, without the file and the name."""
 
     def __str__(self) -> str:
         return str(self.args[0]) if self.args else ""
@@ -63,6 +68,10 @@ class MismatchError(Error, ValueError):
     """Names, types or shapes disagree."""
 
 
+class AbsentError(MismatchError, MissingError):
+    """A checkpoint has no value for something that is to be loaded."""
+
+
 class InvalidError(Error, ValueError):
     """An argument makes no sense."""
 
@@ -89,12 +98,34 @@ _BY_KIND: dict[str, type[Error]] = {
 
 
 def from_native(
-    kind: str, message: str, file: str | None, name: str | None, code: int | None
+    kind: str, message: str, cause: str, file: str | None, name: str | None, code: int | None
 ) -> Error:
     is_denied = code in (errno.EACCES, errno.EPERM)
     error = (_PermissionError if is_denied else _BY_KIND.get(kind, Error))(message)
-    error.file, error.name = file, name
+    error.file, error.name, error._cause = file, name, cause
     if isinstance(error, OSError):
         error.filename = file
         error.errno = errno.ENOENT if kind == "NotFound" else code
     return error
+
+
+def to_native(error: BaseException) -> tuple[str, str, str | None, str | None]:
+    """The kind, the cause, the file and the name of an exception that crosses the library."""
+    kinds = {cls: kind for kind, cls in _BY_KIND.items()} | {MemoryError: "OutOfMemory"}
+    kind = next((kinds[cls] for cls in type(error).__mro__ if cls in kinds), "Io")
+    if isinstance(error, Error) and error.file and error._cause:
+        return kind, error._cause, error.file, error.name
+    return kind, str(error) or type(error).__name__, None, None
+
+
+def warn(kind: str, text: str, subject: str | None = None) -> None:
+    """Gives a `UserWarning` that has the `kind` and the `subject` of the library's warnings."""
+    warning = UserWarning(text)
+    vars(warning).update(kind=kind, subject=subject)
+    level, frame = 1, inspect.currentframe()
+    # It points to the user's line, unless another library's code lies between.
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(__package__):
+        frame = frame.f_back
+        is_ours = frame.f_globals.get("__name__", "").startswith(__package__)
+        level += is_ours or "site-packages" not in frame.f_code.co_filename
+    warnings.warn(warning, stacklevel=level)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._checkpoint import Checkpoint, load_whole, warn_of
+from ._checkpoint import Checkpoint, load_whole
 from ._decode import Decoder, Framework, device_for
 from ._encode import Encoder
 from ._errors import InvalidError
-from ._filling.nest import LoadReport
-from ._filling.saved import Rename
+from ._objects.restore import LoadReport, Rename
 from ._places import Place, open_file, to_write
-from ._settings import Limits, SaveSettings, texts
+from ._settings import Limits, texts
 
 _OF_PICKLE = {"pickle_module", "pickle_protocol", "_use_new_zipfile_serialization"}
 _OF_PICKLE |= {"_disable_byteorder_record", "encoding", "errors", "fix_imports"}
@@ -44,14 +43,13 @@ def save(
     Under another format's extension it writes that format if nothing is lost by it, and otherwise
     ours, with a warning. `format` names the one to write; what that cannot hold is warned of.
     """
-    settings = SaveSettings(
-        format=format,
-        metadata=texts(metadata),
-        compress=bool(compress),
-        durable=bool(durable),
-        limits=dict(limits or {}),
-    )
-    warn_of(_native.save(obj, Encoder(), to_write(_place(path, torch_arguments)), settings))
+    settings: dict[str, Any] = {
+        "format": format,
+        "metadata": texts(metadata),
+        "limits": dict(limits or {}),
+    }
+    settings |= {"compress": bool(compress), "durable": bool(durable)}
+    _native.save(obj, Encoder(), to_write(_place(path, torch_arguments)), settings)
 
 
 def load(
@@ -61,6 +59,7 @@ def load(
     device: Any = None,
     framework: Framework | None = None,
     like: Any = None,
+    key: str | None = None,
     mmap: bool | None = False,
     verify: bool = True,
     format: str | None = None,
@@ -72,14 +71,14 @@ def load(
 
     Tensors go to `device` or `map_location`, or to the CPU. With `mmap` they are the file's own
     pages, copied when written; the file may then be replaced or deleted, but must not be changed
-    in place. `like` is a JAX tree whose structure and shardings the result takes. No code is run,
-    whatever `weights_only` says.
+    in place. `like` is a JAX tree whose structure and shardings the result takes, and `key` chooses
+    one part of the checkpoint. No code is run, whatever `weights_only` says.
     """
     decoder = Decoder(framework, device_for(map_location) if device is None else device)
     place = _place(path, torch_arguments)
     file = open_file(place, format=format, verify=verify, mmap=bool(mmap), limits=limits)
-    warn_of(decoder.still_apply(file.warnings))
-    return load_whole(file, decoder, like)
+    decoder.warn_of(file)
+    return load_whole(file, decoder, like, key)
 
 
 def open(

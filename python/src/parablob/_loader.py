@@ -10,45 +10,27 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ._errors import InvalidError, MismatchError
-from ._values.arrays import on_host
+from ._random import capture_rng, restore_rng
 
 T = TypeVar("T")
 _END: Any = object()
 
 
-def host_streams() -> dict[str, Any]:
-    """The global generators that a loader draws from, which are those of the host."""
-    torch = sys.modules.get("torch")
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch and torch.get_rng_state().numpy(),
-    }
-
-
-def set_host_streams(streams: dict[str, Any]) -> None:
-    random.setstate(streams["python"])
-    np.random.set_state(on_host(streams["numpy"]))
-    if streams["torch"] is not None:
-        torch = sys.modules["torch"]
-        torch.set_rng_state(torch.from_numpy(on_host(streams["torch"])))
-
-
 @contextlib.contextmanager
 def drawing_from(streams: dict[str, Any]) -> Iterator[None]:
     """Leaves the global generators as they were, and `streams` where the block got to."""
-    outer = host_streams()
-    set_host_streams(streams)
+    outer = capture_rng(devices=False)
+    restore_rng(streams)
     try:
         yield
     finally:
-        streams.update(host_streams())
-        set_host_streams(outer)
+        streams.update(capture_rng(devices=False))
+        restore_rng(outer)
 
 
 def _derived(epoch: int) -> dict[str, Any]:
     """New streams that follow from the global ones, and take nothing from them."""
-    streams = host_streams()
+    streams = capture_rng(devices=False)
     with drawing_from(streams):
         torch = sys.modules.get("torch")
         drawn = (
@@ -125,7 +107,7 @@ class Resumable(Generic[T]):
         else:
             # A pass that was left early is over too.
             self.epoch += self._start is not None
-            self._start = {"global": host_streams(), "own": self._own_states()}
+            self._start = {"global": capture_rng(devices=False), "own": self._own_states()}
             batches, batch, streams = self._begin()
         self._is_restored, self._batches = False, 0
         while batch is not _END:

@@ -1,159 +1,106 @@
-"""The rules for background saves, whichever thread runs them. docs/python.md states them.
+"""The handle of a background save, and waiting for saves as the process ends.
 
-A save stays in the ledger until somebody has been told how it ended.
+The library decides who hears of a failure. A thread here waits for each save, so that Ctrl-C can
+stop whoever waits for that thread, and so that the interpreter does not end before the save.
 """
 
 import atexit
+import functools
 import os
 import sys
-import time
-import warnings
+import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from typing import Any
 
 from . import _native
 from ._errors import Error
+from ._reports import Step
+
+_WAITERS = weakref.WeakKeyDictionary[_native.Store, threading.Thread]()
+"""The thread that waits for each store's last save."""
 
 
-@dataclass(eq=False)
-class Save:
-    """One background save. `finish` gives its warnings, or raises its failure, once it is done."""
+class PendingSave(Future[Any]):
+    """A background save. Unless its result is asked for, the store raises its failure."""
 
-    owners: tuple[object, ...]
-    """Whose calls wait for it and report on it."""
-    done: Callable[[], bool]
-    finish: Callable[[], list[str]]
-    handle: Callable[[], object] = lambda: None
-    """The user's handle, unless that is gone."""
+    def __init__(self, pending: _native.Pending) -> None:
+        super().__init__()
+        self._pending = pending
+        self.set_running_or_notify_cancel()
 
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits until the step is committed and durable, or raises why it is not."""
+        super().result(timeout)
+        fields = self._pending.claim()
+        return fields and Step(**fields)
 
-_LEDGER: dict[Save, None] = {}
-_watched_process: int | None = None
-_is_exiting = False
-
-
-def enter(save: Save, handle: object) -> None:
-    """Records a save that has started."""
-    save.handle = weakref.ref(handle)
-    _LEDGER[save] = None
-    _watch_worker()
-    if _is_exiting:
-        _settle_at_exit()
-
-
-def wait_for(save: Save, timeout: float | None = None) -> None:
-    """Polls, so that Ctrl-C is heard."""
-    start = time.monotonic()
-    while not save.done():
-        if timeout is not None and time.monotonic() - start >= timeout:
-            raise TimeoutError("the save is still running")
-        time.sleep(0.001)
-
-
-def claim(save: Save) -> None:
-    """For a handle that is asked for its result: warns once, or raises the save's failure."""
-    is_first = _take(save)
-    messages = save.finish()
-    if is_first:
-        _warn(messages)
-
-
-def wait_for_all(owner: object) -> None:
-    """Waits, and reports nothing."""
-    for save in _of(owner):
-        wait_for(save)
-
-
-def report(owner: object, *, held_too: bool = False, despite: str = "") -> None:
-    """Gives the finished saves' warnings, and raises the failures whose handles are gone.
-
-    `despite` says what the present call has achieved all the same.
-    """
-    failures: list[BaseException] = []
-    messages: list[str] = []
-    for save in _of(owner):
-        if not save.done():
-            continue
+    def exception(self, timeout: float | None = None) -> Error | None:
         try:
-            found = save.finish()
-        except BaseException as failure:
-            if (held_too or save.handle() is None) and _take(save):
-                failures.append(failure)
-        else:
-            messages += found if _take(save) else []
+            self.result(timeout)
+        except Error as failure:
+            return failure
+        return None
+
+
+def start(store: _native.Store, begin: Callable[[], _native.Pending]) -> PendingSave:
+    """`begin` may raise an earlier save's failure after it has started its own."""
+    handle, earlier = None, _WAITERS.get(store)
     try:
-        _warn(messages)
+        return (handle := PendingSave(begin()))
     finally:
-        if failures:
-            raise _joined(failures, despite)
+        _WAITERS[store] = waiter = threading.Thread(target=_wait, args=(store, handle, earlier))
+        waiter.daemon = False
+        if threading.main_thread().is_alive():
+            waiter.start()
+            _watch_worker(os.getpid())
+        else:
+            # The interpreter is ending, and would not wait for a new thread.
+            _wait(store, handle, None)
+            _settle_at_exit()
 
 
-def settle(owner: object) -> None:
-    """Waits for every save, and then raises the failures that nobody has asked for."""
-    wait_for_all(owner)
-    report(owner, held_too=True)
+def _wait(store: _native.Store, handle: PendingSave | None, earlier: Any) -> None:
+    if earlier and earlier.is_alive():
+        earlier.join()
+    if handle is None:
+        store.wait_until_idle()
+    else:
+        handle._pending.wait()
+        handle.set_result(None)
 
 
-def _of(owner: object) -> list[Save]:
-    return [save for save in list(_LEDGER) if owner is None or owner in save.owners]
-
-
-def _take(save: Save) -> bool:
-    """True for one caller, whatever the threads."""
-    return _LEDGER.pop(save, False) is None
-
-
-def _warn(messages: list[str]) -> None:
-    for message in dict.fromkeys(messages):
-        warnings.warn(message, stacklevel=4)
-
-
-def _joined(failures: list[BaseException], despite: str) -> BaseException:
-    first, *later = failures
-    text = "; and ".join(map(str, failures))
-    if isinstance(first, Error):
-        first.args = (f"{despite}, but {text}" if despite else text,)
-    elif later:
-        _warn([str(failure) for failure in later])
-    return first
-
-
-def _has_failed_at_exit() -> bool:
-    try:
-        settle(None)
-    except BaseException as failure:
-        print(f"parablob: {type(failure).__name__}: {failure}", file=sys.stderr)
-        return not isinstance(failure, Warning)
-    return False
+def wait_for(store: _native.Store) -> None:
+    """Waits for the store's saves, and raises none of their failures."""
+    waiter = _WAITERS.get(store)
+    # Only the main thread hears Ctrl-C. Any other waits in the library, as its next call does.
+    if waiter and waiter.is_alive() and threading.current_thread() is threading.main_thread():
+        waiter.join()
 
 
 @atexit.register
 def _settle_at_exit() -> None:
-    """A scheduler must not take a job whose last checkpoint was lost for a success."""
-    global _is_exiting
-    _is_exiting = True
-    if _has_failed_at_exit():
-        _native.fail_at_exit()
+    for store in list(_WAITERS):
+        try:
+            store.wait(held_too=True)
+        except Error as failure:
+            _native.lose_a_save(f"{type(failure).__name__}: {failure}")
 
 
 def _settle_in_worker() -> None:
-    if _has_failed_at_exit():
+    _settle_at_exit()
+    if _native.has_lost_a_save():
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
 
 
-def _watch_worker() -> None:
+@functools.cache
+def _watch_worker(process: int) -> None:
     """A worker of multiprocessing may end with `os._exit`, after only that library's own hooks."""
-    global _watched_process
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process() and _watched_process != os.getpid():
+    if multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize
 
-        _watched_process = os.getpid()
         Finalize(None, _settle_in_worker, exitpriority=-sys.maxsize)
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_LEDGER.clear)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import shutil
 import tempfile
 import weakref
@@ -15,15 +14,7 @@ from ._settings import Limits
 PathLike = str | os.PathLike[str]
 Place = str | bytes | os.PathLike[Any] | IO[bytes] | io.IOBase
 
-STEP_OF_A_STORE = re.compile(r"(.+)@(\d+|latest|best:.*)")
-"""A metric may hold an `@`, as `recall@5` does."""
-
 _REWOUND_SLOWLY = ("gzip", "bz2", "lzma", "zipfile", "compression")
-
-
-def is_address(place: object) -> bool:
-    """One whose slashes a path object has folded counts too, so that it is refused as such."""
-    return re.match(r"[A-Za-z0-9]{2,}://|(s3|gs|az|hf|https?):[/\\]", str(place)) is not None
 
 
 def _is_path(place: object) -> bool:

@@ -12,8 +12,11 @@ _LAZY_DEVICES = ("cuda", "xpu")
 """The modules of torch that start on first use, and have a generator for each device."""
 
 
-def capture_rng() -> dict[str, Any]:
-    """The states of Python's, NumPy's and, if it is in use, torch's global generators."""
+def capture_rng(*, devices: bool = True) -> dict[str, Any]:
+    """The states of Python's, NumPy's and, if it is in use, torch's global generators.
+
+    Without `devices` it has only those of the host, from which a data loader draws.
+    """
     version, words, gauss = random.getstate()
     state = {
         "python": (version, np.array(words, dtype=np.uint32), gauss),
@@ -21,10 +24,10 @@ def capture_rng() -> dict[str, Any]:
     }
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
-        for name in _LAZY_DEVICES:
-            if (devices := getattr(torch, name, None)) and devices.is_initialized():
-                state[name] = devices.get_rng_state_all()
-        if torch.backends.mps.is_available():
+        for name in _LAZY_DEVICES if devices else ():
+            if (module := getattr(torch, name, None)) and module.is_initialized():
+                state[name] = module.get_rng_state_all()
+        if devices and torch.backends.mps.is_available():
             state["mps"] = torch.mps.get_rng_state()
     return state
 
@@ -32,9 +35,9 @@ def capture_rng() -> dict[str, Any]:
 def restore_rng(state: dict[str, Any]) -> None:
     """Goes back to what `capture_rng` gave, whatever device or framework it was loaded to."""
     version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+    random.setstate((version, tuple(np.asarray(on_host(words)).tolist()), gauss))
     np.random.set_state(on_host(state["numpy"]))
-    if "torch" in state:
+    if state.get("torch") is not None:
         import torch
 
         def as_tensor(value: Any) -> torch.Tensor:

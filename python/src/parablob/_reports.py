@@ -15,6 +15,8 @@ class Step:
     added_bytes: int
     pinned: bool
     ranks: int
+    set_aside: bool = False
+    """Whether the run has gone back to an earlier step, and left this one."""
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from . import _native
-from ._checkpoint import warn_of
 from ._decode import Decoder, Framework
 from ._errors import InvalidError
 from ._places import PathLike
-from ._settings import Limits, Sources, whole_number
+from ._settings import Limits, optional_number
 
 
 @runtime_checkable
@@ -62,7 +61,9 @@ class Health:
         return self.gains[0] if self.gains else None
 
 
-def _sources(series: Series, last: int | None, key: str | None, limits: Limits | None) -> Sources:
+def _sources(
+    series: Series, last: int | None, key: str | None, limits: Limits | None
+) -> dict[str, Any]:
     each: Any = [series] if isinstance(series, str | bytes | os.PathLike | _Store) else series
     paths = []
     for source in each:
@@ -71,8 +72,8 @@ def _sources(series: Series, last: int | None, key: str | None, limits: Limits |
         paths.append(
             source._settled_location() if isinstance(source, _Store) else os.fsdecode(source)
         )
-    count = None if last is None else whole_number(last, "last")
-    return Sources(paths=paths, last=count, key=key, limits=dict(limits or {}))
+    last = optional_number(last, "last")
+    return {"paths": paths, "last": last, "key": key, "limits": dict(limits or {})}
 
 
 def average(
@@ -98,15 +99,13 @@ def average(
         raise InvalidError("give weights or ema, not both")
     factors = None if weights is None else [float(weight) for weight in weights]
     averaged = _native.average(_sources(sources, last, key, limits), weights=factors, ema=ema)
-    warn_of(averaged.warnings)
     if output is None:
         return averaged.load(Decoder(framework, device))
-    warn_of(averaged.export(output, compress=bool(compress)))
+    averaged.export(output, compress=bool(compress))
     return None
 
 
 def _health(fields: dict[str, Any]) -> Health:
-    warn_of(fields.pop("warnings"))
     for name, kind in (("gains", Gain), ("from_the_start", Gain), ("jumps", Jump)):
         fields[name] = [kind(**each) for each in fields[name]]
     return Health(**fields)

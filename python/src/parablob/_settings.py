@@ -1,11 +1,10 @@
-"""The records that the native code takes."""
+"""Checking the user's arguments, and making them the plain values that the native code takes."""
 
 import math
 import numbers
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, SupportsFloat
 
 from ._errors import InvalidError
@@ -13,70 +12,6 @@ from ._errors import InvalidError
 Best = tuple[str, Literal["min", "max"], int]
 Metrics = Mapping[str, SupportsFloat]
 Limits = Mapping[str, int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class BestRule:
-    metric: str
-    higher_is_better: bool
-    count: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    last: int | None
-    every: int | None
-    best: list[BestRule]
-    finite: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoreSettings:
-    location: str
-    rules: Rules
-    create: bool
-    compress: bool
-    delta: bool
-    max_deltas: int | None = None
-    reuse: bool
-    verify_reused: bool | None
-    memory_budget: int | None
-    limits: dict[str, int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SaveSettings:
-    format: str | None
-    metadata: dict[str, str]
-    compress: bool
-    durable: bool
-    limits: dict[str, int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sources:
-    paths: list[str]
-    last: int | None
-    key: str | None
-    limits: dict[str, int]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Label:
-    step: int
-    metrics: dict[str, float]
-    metadata: dict[str, str]
-    replace: bool
-    pin: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Loss:
-    """Why a step did not load."""
-
-    message: str
-    is_cut_short: bool
-    """A file is missing or ends early, as in a store that was copied in part."""
 
 
 def whole_number(value: Any, what: str) -> int:
@@ -93,19 +28,13 @@ def whole_number(value: Any, what: str) -> int:
     return number
 
 
-def step_number(step: Any) -> int:
-    return whole_number(step, "a step")
-
-
-def is_higher_better(goal: Any) -> bool:
-    if goal not in ("min", "max"):
-        raise InvalidError(f"the best is 'min' or 'max', not {goal!r}")
-    return bool(goal == "max")
+def optional_number(value: Any, what: str) -> int | None:
+    return None if value is None else whole_number(value, what)
 
 
 def rules(
     *, last: int | None, every: int | None, best: Best | Sequence[Best] | None, finite: bool
-) -> Rules:
+) -> dict[str, Any]:
     is_one = not isinstance(best, Sequence | None) or (best and isinstance(best[0], str))
     several: Any = [best] if is_one else best or []
     if any(
@@ -113,20 +42,12 @@ def rules(
         for rule in several
     ):
         raise InvalidError("a rule for keep_best is as in ('loss', 'min', 3)")
-    chosen = [
-        BestRule(
-            metric=str(name),
-            higher_is_better=is_higher_better(goal),
-            count=whole_number(count, "a count"),
-        )
-        for name, goal, count in several
-    ]
-    return Rules(
-        last=None if last is None else whole_number(last, "keep_last"),
-        every=None if every is None else whole_number(every, "keep_every"),
-        best=chosen,
-        finite=bool(finite),
-    )
+    return {
+        "last": optional_number(last, "keep_last"),
+        "every": optional_number(every, "keep_every"),
+        "best": [(str(name), end == "max", whole_number(n, "a count")) for name, end, n in several],
+        "finite": bool(finite),
+    }
 
 
 def texts(metadata: Mapping[str, Any] | None) -> dict[str, str]:
@@ -158,16 +79,13 @@ def figures(metrics: Metrics | None) -> dict[str, float]:
 
 def label(
     step: int,
-    *,
     metrics: Metrics | None,
+    *,
     replace: bool,
-    pin: bool,
+    pin: bool = False,
     metadata: Mapping[str, Any] | None = None,
-) -> Label:
-    return Label(
-        step=step_number(step),
-        metrics=figures(metrics),
-        metadata=texts(metadata),
-        replace=bool(replace),
-        pin=bool(pin),
-    )
+    limit: tuple[int, int | None] | None = None,
+) -> dict[str, Any]:
+    """`limit` is the number of steps that a trainer keeps, and its best step."""
+    named = {"step": whole_number(step, "a step"), "metrics": figures(metrics), "limit": limit}
+    return named | {"metadata": texts(metadata), "replace": bool(replace), "pin": bool(pin)}

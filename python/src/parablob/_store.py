@@ -6,64 +6,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from . import _native, _pending
-from ._checkpoint import Checkpoint, load_whole, warn_of
+from ._checkpoint import Checkpoint, load_whole
 from ._decode import Decoder, Framework
 from ._encode import Encoder
-from ._errors import DamagedError, Error, InvalidError, MissingError, NotFoundError, TruncatedError
+from ._errors import InvalidError, warn
 from ._files import Difference, diff
-from ._filling.nest import Choices, Nest
-from ._filling.saved import Rename
-from ._places import PathLike, is_address
+from ._objects.restore import Rename, Restore
+from ._pending import PendingSave
+from ._places import PathLike
 from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Health, health
-from ._settings import (
-    Best,
-    Limits,
-    Loss,
-    Metrics,
-    StoreSettings,
-    figures,
-    is_higher_better,
-    label,
-    rules,
-    step_number,
-    whole_number,
-)
+from ._settings import Best, Limits, Metrics, figures, label, optional_number, rules, whole_number
 
 
-def _loss(failure: Error) -> Loss:
-    """What a failed load says of its step. One that says nothing of it is raised."""
-    # Without a file, it is a value that cannot be rebuilt, and that loses no step.
-    if failure.file is None or isinstance(failure, MissingError):
-        raise failure
-    is_cut_short = isinstance(failure, TruncatedError) or not isinstance(failure, DamagedError)
-    return Loss(message=str(failure), is_cut_short=is_cut_short)
-
-
-class PendingSave:
-    """A background save. Unless its result is asked for, the store raises its failure."""
-
-    def __init__(self, pending: _native.Pending, owner: object) -> None:
-        self._pending = pending
-        self._save = _pending.Save((owner,), pending.done, lambda: pending.outcome()["warnings"])
-        _pending.enter(self._save, self)
-
-    def done(self) -> bool:
-        return self._pending.done()
-
-    def result(self, timeout: float | None = None) -> Step:
-        """Waits until the step is committed and durable, or raises why it is not."""
-        _pending.wait_for(self._save, timeout)
-        _pending.claim(self._save)
-        return Step(**self._pending.outcome()["step"])
+def resumed(found: dict[str, Any]) -> Resumed:
+    for warning in found["warnings"]:
+        warn(*warning)
+    return Resumed(found["step"], found["state"], found["skipped"])
 
 
 class Store:
-    """A folder or an S3 prefix of steps. It survives any crash, and shares what did not change.
+    """Steps in a folder or a bucket. It survives any crash, and shares what did not change.
 
     The `keep_` rules are applied at each save. A step stays if any of them keeps it; with none,
     all stay. `keep_best` is one rule such as `("loss", "min", 3)`, or a list of them.
-    `keep_finite` also keeps the last step from before any blob gained NaN or infinity.
+    With `keep_finite`, the last step from before a blob gained NaN or infinity stays too.
     """
 
     def __init__(
@@ -73,7 +40,7 @@ class Store:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | Sequence[Best] | None = (),
-        keep_finite: bool = False,
+        keep_finite: bool = True,
         compress: bool = False,
         delta: bool = False,
         max_deltas: int | None = None,
@@ -85,43 +52,34 @@ class Store:
     ) -> None:
         if not isinstance(path, str | bytes | os.PathLike):
             raise InvalidError(f"a store is a folder or an address, not {path!r}")
-        self.path = os.fsdecode(path)
-        # A later change of folder must not move the store.
-        location = (
-            self.path if is_address(self.path) or not self.path else os.path.abspath(self.path)
-        )
-        settings = StoreSettings(
-            location=location,
-            rules=rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite),
-            create=create,
-            compress=compress,
-            delta=delta,
-            max_deltas=max_deltas and whole_number(max_deltas, "max_deltas"),
-            reuse=reuse,
-            verify_reused=verify_reused,
-            memory_budget=memory_budget and whole_number(memory_budget, "memory_budget"),
-            limits=dict(limits or {}),
-        )
-        self.__setstate__((self.path, settings))
+        settings = {
+            "rules": rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite),
+            "create": create,
+            "compress": compress,
+            "delta": delta,
+            "max_deltas": optional_number(max_deltas, "max_deltas"),
+            "reuse": reuse,
+            "verify_reused": verify_reused,
+            "memory_budget": optional_number(memory_budget, "memory_budget"),
+            "limits": dict(limits or {}),
+        }
+        self.__setstate__((os.fsdecode(path), os.fsdecode(path), settings))
 
     def __getstate__(self) -> Any:
-        return self.path, self._settings
+        return self.path, self._store.location, self._settings
 
-    def __setstate__(self, state: Any) -> None:
-        self.path, self._settings = state
-        self._store = _native.Store(self._settings)
-        # Stands for this store in the ledger, which must not keep it alive.
-        self._owner = object()
+    def __setstate__(self, state: tuple[str, str, dict[str, Any]]) -> None:
+        self.path, location, self._settings = state
+        self._store = _native.Store(location, self._settings)
 
     def _settled(self) -> _native.Store:
-        """The native store, once the background saves are done and reported on."""
-        _pending.wait_for_all(self._owner)
-        _pending.report(self._owner)
+        """The native store, once the background saves are done. Its calls raise their failures."""
+        _pending.wait_for(self._store)
         return self._store
 
     def _settled_location(self) -> str:
-        self._settled()
-        return str(self._settings.location)
+        self._settled().wait(held_too=False)
+        return self._store.location
 
     @staticmethod
     def repair(
@@ -150,12 +108,8 @@ class Store:
         pin: bool = False,
     ) -> Step:
         """Saves a step durably. A number that a good step has is refused, unless `replace`."""
-        named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
-        _pending.wait_for_all(self._owner)
-        saved = self._store.save(obj, Encoder(), named)
-        warn_of(saved["warnings"])
-        _pending.report(self._owner, despite=f"step {step} is saved")
-        return Step(**saved["step"])
+        named = label(step, metrics, metadata=metadata, replace=replace, pin=pin)
+        return Step(**self._settled().save(obj, Encoder(), named))
 
     def save_async(
         self,
@@ -168,14 +122,12 @@ class Store:
         pin: bool = False,
     ) -> PendingSave:
         """Copies the values into buffers that are reused, and saves them on another thread."""
-        named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
-        pending = PendingSave(self._store.save_async(obj, Encoder(), named), self._owner)
-        _pending.report(self._owner, despite=f"step {step} is being saved")
-        return pending
+        named = label(step, metrics, metadata=metadata, replace=replace, pin=pin)
+        return _pending.start(self._store, lambda: self._store.save_async(obj, Encoder(), named))
 
     def wait(self) -> None:
         """Waits for all the background saves, and raises the failures that nobody has asked for."""
-        _pending.settle(self._owner)
+        self._settled().wait(held_too=True)
 
     def steps(self) -> list[int]:
         """The numbers of the committed steps, in ascending order."""
@@ -183,55 +135,35 @@ class Store:
 
     def history(self) -> list[Step]:
         """The committed steps, in ascending order."""
-        warn_of(self._store.warnings())
         return [Step(**fields) for fields in self._store.steps()]
 
     def resume(self, *, device: Any = None, framework: Framework | None = None) -> Resumed | None:
         """Loads the highest step that verifies. No steps give None; only damaged ones raise."""
-        found = self._settled().resume(Decoder(framework, device))
-        if found is None:
-            return None
-        warn_of(found["skipped"] + found["warnings"])
-        return Resumed(found["step"], found["state"], found["skipped"])
+        return self._resume_with(lambda file: file.load(Decoder(framework, device)))
 
     def resume_into(
         self, objects: Any, *, strict: bool = True, cast: bool = False, device: Any = None
     ) -> Resumed | None:
         """Restores, in place, the objects that `save` was given. No steps give None.
 
-        Modules and tensors are filled as by `load_into`, other objects through `load_state_dict`,
-        and the global generators last. Plain values are replaced in their dict or list. The
-        result's `state` is the step, open, for whatever else it holds.
+        Tensors keep their memory and mutable objects their identity, at any depth; any other value
+        is replaced in its parent. What cannot be restored so is an error. The global generators
+        come last. The result's `state` is the step, open, for whatever else it holds.
         """
-        nest = Nest(objects, Choices(strict=strict, cast=cast, device=device, is_resume=True))
+        with Restore(objects=objects, strict=strict, cast=cast, device=device) as restore:
+            # Objects that no step could restore are refused on a run's first start too.
+            restore.survey()
 
-        def fill(file: _native.File) -> _native.File:
-            nest.fill(file)
-            return file
+            def load(file: _native.File) -> Checkpoint:
+                restore(file)
+                return Checkpoint(file, None, None)
 
-        found = self._resume_with(fill)
-        return found and Resumed(found.step, Checkpoint(found.state, None, None), found.skipped)
+            return self._resume_with(load)
 
     def _resume_with(self, load: Callable[[_native.File], Any]) -> Resumed | None:
         """`load` is tried on each step from the highest down, while it meets damage."""
-        native, state = self._settled(), None
-
-        def attempt(step: int) -> Loss | None:
-            nonlocal state
-            file = None
-            try:
-                state = load(file := native.open(step))
-            except (DamagedError, NotFoundError, MissingError) as failure:
-                if file is None and isinstance(failure, MissingError):
-                    return Loss(message=str(failure), is_cut_short=True)
-                return _loss(failure)
-            return None
-
-        found = native.resume_with(attempt)
-        if found is None:
-            return None
-        warn_of(found["skipped"] + found["warnings"])
-        return Resumed(found["step"], state, found["skipped"])
+        found = self._settled().resume_with(load)
+        return resumed(found) if found else None
 
     def follow(
         self,
@@ -252,49 +184,27 @@ class Store:
         """
         if timeout is not None and not timeout >= 0:
             raise InvalidError(f"a timeout is a number of seconds, not {timeout!r}")
-        choices = Choices(
-            strict=strict,
-            key=key,
-            rename=rename,
-            cast=cast,
-            device=device,
-            is_resume=True,
-            refreshes=True,
-        )
-        follower = self._settled().follow()
-
-        def attempt(file: _native.File) -> Loss | None:
-            try:
-                # The model may have been given new tensors since the last turn.
-                Nest(target, choices).fill(file)
-            except (DamagedError, NotFoundError) as failure:
-                return _loss(failure)
-            return None
+        choices: Any = {
+            "strict": strict,
+            "key": key,
+            "rename": rename,
+            "cast": cast,
+            "device": device,
+        }
+        follower, seconds = self._settled().follow(), math.inf if timeout is None else timeout
 
         def turns() -> Iterator[int]:
-            while found := follower.next_with(math.inf if timeout is None else timeout, attempt):
-                warn_of(found["skipped"] + found["warnings"])
-                yield found["step"]
+            with Restore(objects=target, is_follower=True, **choices) as restore:
+                while found := follower.next_with(seconds, restore):
+                    yield resumed(found).step
 
         return turns()
 
     def _number(self, step: int | str) -> int:
         """Of a step that is named as after the `@` of `STORE@STEP`."""
-        if not isinstance(step, str):
-            return step_number(step)
-        if step.isdecimal():
-            return step_number(int(step))
-        if step == "latest":
-            self._settled()
-            if steps := self.steps():
-                return steps[-1]
-            raise MissingError(f"{self.path}: the store has no steps")
-        if not step.startswith("best:"):
-            raise InvalidError(f"a step is a number, 'latest' or 'best:METRIC:min', not {step!r}")
-        metric, _, goal = step.removeprefix("best:").rpartition(":")
-        if best := self._best(metric, goal):
-            return best.step
-        raise MissingError(f"{self.path}: no step has the metric {metric!r}")
+        return (
+            self._settled().number(step) if isinstance(step, str) else whole_number(step, "a step")
+        )
 
     def load(
         self,
@@ -303,20 +213,17 @@ class Store:
         device: Any = None,
         framework: Framework | None = None,
         like: Any = None,
+        key: str | None = None,
     ) -> Any:
         """What a step holds. With no step it resumes, and gives None for an empty store.
 
         Here and below, a step may be named "latest" or, say, "best:loss:min".
         """
-        if step is None and like is None:
-            resumed = self.resume(device=device, framework=framework)
-            return resumed and resumed.state
+        decoder = Decoder(framework, device)
         if step is None:
-            resumed = self._resume_with(lambda file: load_whole(file, Decoder(None, None), like))
-            return resumed and resumed.state
-        file = self._settled().open(self._number(step))
-        warn_of(file.warnings)
-        return load_whole(file, Decoder(framework, device), like)
+            found = self._resume_with(lambda file: load_whole(file, decoder, like, key))
+            return found and found.state
+        return load_whole(self.open(step)._file, decoder, like, key)
 
     def open(
         self, step: int | str, *, device: Any = None, framework: Framework | None = None
@@ -324,13 +231,10 @@ class Store:
         """Opens a step, reading only its index."""
         return Checkpoint(self._settled().open(self._number(step)), framework, device)
 
-    def _best(self, metric: str, goal: str) -> Step | None:
-        fields = self._settled().best(metric, higher_is_better=is_higher_better(goal))
-        return None if fields is None else Step(**fields)
-
     def best(self, metric: str, goal: Literal["min", "max"] = "min") -> Step | None:
         """The step with the best value of a metric, and of equals the earliest."""
-        return self._best(metric, goal)
+        fields = self._settled().best(metric, goal)
+        return None if fields is None else Step(**fields)
 
     def set_metrics(self, step: int | str, metrics: Metrics) -> None:
         """Adds figures to a step, such as those of a later evaluation."""
@@ -342,7 +246,7 @@ class Store:
 
     def health(self, *, key: str | None = None) -> Health:
         """Finds the first step with new NaNs or infinities, and the one to rewind to."""
-        return health(self, key=key, limits=self._settings.limits)
+        return health(self, key=key, limits=self._settings["limits"])
 
     def copy_to(self, path: "PathLike | Store") -> CopyReport:
         """Mirrors the store, which may be in use: only what is missing, and verified.
@@ -354,7 +258,9 @@ class Store:
 
     def diff(self, a: int | str, b: int | str) -> list[Difference]:
         """How two steps differ."""
-        return diff(self.open(a), self.open(b))
+        return diff(
+            *(Checkpoint(self._settled().peek(self._number(n)), None, None) for n in (a, b))
+        )
 
     def prune(
         self,
@@ -362,7 +268,7 @@ class Store:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | Sequence[Best] | None = (),
-        keep_finite: bool = False,
+        keep_finite: bool = True,
     ) -> list[int]:
         """Drops the steps that these rules do not keep, and returns their numbers."""
         return self._settled().prune(
@@ -386,7 +292,7 @@ class Store:
 
         It warns of what that format cannot hold.
         """
-        warn_of(self._settled().export(self._number(step), path))
+        self._settled().export(self._number(step), path)
 
     def __enter__(self) -> "Store":
         return self
@@ -396,7 +302,3 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
-
-
-def can_hold_a_store(place: object) -> bool:
-    return not is_address(place) or str(place).startswith(("s3:", "gs:", "az:"))

@@ -7,6 +7,7 @@ that a file names.
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ._errors import InvalidError
@@ -32,6 +33,18 @@ _SCRIPTS = ("__main__.", "__mp_main__.")
 
 class RankValues(list[Any]):
     """One value for each of the ranks that saved a step."""
+
+
+@dataclass
+class PerRank:
+    """Marks a value that differs between ranks, such as a random state.
+
+    A load restores `value` to what this rank saved. On another number of ranks that is an error,
+    unless it is `optional`: then it stays as it is, with a warning.
+    """
+
+    value: Any = None
+    optional: bool = False
 
 
 def full_name(cls: Any) -> str:
@@ -86,6 +99,10 @@ class Classes:
 
     def __contains__(self, cls: type) -> bool:
         return full_name(cls) in self._by_name
+
+    def add(self, cls: Any) -> None:
+        """Counts a class, or a function, that the program has handed us as registered."""
+        self._by_name[stored_name(cls)] = cls
 
     def named(self, name: str) -> Any:
         """The class, or None. One that was defined in a script may since have been imported."""

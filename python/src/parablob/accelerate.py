@@ -1,21 +1,23 @@
 """accelerate's `save_state` and `load_state`, on a store. Call them on every rank."""
 
-import warnings
+import weakref
 from typing import Any
 
 import accelerate
 
-from . import _training
-from ._errors import MismatchError, MissingError, UnsupportedError
+from ._errors import MismatchError, UnsupportedError
 from ._loader import Resumable
 from ._random import capture_rng, restore_rng
-from ._settings import Metrics
+from ._run import Run, is_sharded, optimizer_state, weights_of
+from ._settings import Metrics, whole_number
 from ._store import Store
 
 __all__ = ["load_state", "save_state"]
 
 _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
+_ADVICE = "call load_state first to go on with it, or choose another folder"
+_BEGUN = weakref.WeakSet[Store]()
 
 
 class _Prepared:
@@ -37,7 +39,7 @@ class _Prepared:
             getattr(accelerator, name) for name in _LISTS
         )
         self.models = [accelerator.unwrap_model(model) for model in models]
-        self.is_split = any(map(_training.has_shards, self.models))
+        self.is_split = any(map(is_sharded, self.models))
 
     def counts(self) -> dict[str, int]:
         names = ("models", "optimizers", "schedulers", "loaders", "objects")
@@ -63,32 +65,31 @@ def save_state(
 
     A step of the same number is replaced. End the run with `store.wait()`, or in `with store`.
     """
-    prepared = _Prepared(accelerator)
-    own = {
-        "rng": capture_rng(),
-        "states": [each.state_dict() for each in prepared.of_this_rank()],
-    }
-    every_rank = _training.gathered(own)
-    state: dict[str, Any] = {}
-    if prepared.is_split or _training.rank() == 0:
-        for at, model in enumerate(prepared.models):
-            state[_key("model", at)] = _training.weights_of(model)
-        for at, optimizer in enumerate(prepared.optimizers):
-            model = prepared.model_of(optimizer)
-            state[_key("optimizer", at)] = _training.optimizer_state(
-                model, optimizer, _training.has_shards(model)
-            )
-    if _training.rank() == 0:
-        state["ranks"] = every_rank
-        state["accelerator"] = {
+    prepared, run = _Prepared(accelerator), Run(store)
+    if store not in _BEGUN:
+        # A script that has loaded a step by other means goes on from there.
+        latest = run.ranks.on_first(store._store.latest)
+        if latest is None or latest["step"] > whole_number(step, "a step"):
+            run.begin(None, is_own=False, advice=_ADVICE)
+        _BEGUN.add(store)
+    own = [each.state_dict() for each in prepared.of_this_rank()]
+    every_rank = run.gathered({"rng": capture_rng(), "states": own})
+
+    def state() -> dict[str, Any]:
+        found = {_key("model", at): weights_of(each) for at, each in enumerate(prepared.models)}
+        for at, each in enumerate(prepared.optimizers):
+            found[_key("optimizer", at)] = optimizer_state(each, prepared.model_of(each))
+        shared = {
             "counts": prepared.counts(),
             "step": accelerator.step,
-            "scaler": accelerator.scaler and accelerator.scaler.state_dict(),
-            "schedulers": [each.state_dict() for each in prepared.schedulers],
+            "scaler": accelerator.scaler,
+            "schedulers": prepared.schedulers,
             "epochs": [getattr(each, "iteration", 0) for each in prepared.loaders],
-            "objects": [each.state_dict() for each in prepared.objects],
+            "objects": prepared.objects,
         }
-    _training.save(store, step, state, metrics, prepared.is_split)
+        return found | ({"ranks": every_rank, "accelerator": shared} if every_rank else {})
+
+    run.save(step, state, metrics, is_sharded=prepared.is_split)
 
 
 def _key(kind: str, at: int) -> str:
@@ -97,41 +98,31 @@ def _key(kind: str, at: int) -> str:
 
 def load_state(accelerator: Any, store: Store, step: int | str | None = None) -> int | None:
     """Restores a step, or the highest that verifies, and gives its number. No steps give None."""
-    prepared = _Prepared(accelerator)
-    _training.on_first_rank(store.wait)
-    step = _training.newest_whole(store) if step is None else step
-    if step is None:
+    prepared, run = _Prepared(accelerator), Run(store)
+    run.wait()
+    if (step := run.newest_whole() if step is None else step) is None:
         return None
-    saved = store.open(step)
-    try:
-        shared = saved["accelerator"]
-    except MissingError:
-        raise MismatchError(f"{saved!r} was not written by save_state") from None
-    if shared["counts"] != prepared.counts():
-        raise MismatchError(f"{saved!r} has {shared['counts']}, and the run {prepared.counts()}")
-    for at, model in enumerate(prepared.models):
-        _training.load_model(store, saved, _key("model", at), model, None)
-    for at, optimizer in enumerate(prepared.optimizers):
-        model = prepared.model_of(optimizer)
-        _training.load_optimizer(store, saved, _key("optimizer", at), model, optimizer)
-    states = shared["schedulers"] + shared["objects"]
-    for each, state in zip(prepared.schedulers + prepared.objects, states, strict=True):
-        each.load_state_dict(state)
+    saved = run.ranks.on_each(lambda: store.open(step))
+    if "accelerator" not in saved:
+        raise MismatchError(f"{saved!r} was not written by save_state")
+    if (counts := saved["accelerator.counts"]) != prepared.counts():
+        raise MismatchError(f"{saved!r} has {counts}, and the run {prepared.counts()}")
+    run.begin(saved.step, is_own=True, advice=_ADVICE)
+    _BEGUN.add(store)
+
+    # A loader's place is each rank's own, so the first rank's is passed over here.
+    objects = [None if isinstance(each, Resumable) else each for each in prepared.objects]
+    scaler = accelerator.scaler if saved["accelerator.scaler"] else None
+    shared: dict[str, Any] = dict.fromkeys(("counts", "step", "epochs"))
+    shared |= {"scaler": scaler, "schedulers": list(prepared.schedulers), "objects": objects}
+    whole = {_key("model", at): each for at, each in enumerate(prepared.models)}
+    whole |= {_key("optimizer", at): each for at, each in enumerate(prepared.optimizers)}
+    run.restore(saved, whole | {"accelerator": shared})
+    accelerator.step = shared["step"]
     for loader, epoch in zip(prepared.loaders, shared["epochs"], strict=True):
         loader.set_epoch(epoch)
-    if accelerator.scaler and shared["scaler"]:
-        accelerator.scaler.load_state_dict(shared["scaler"])
-    accelerator.step = shared["step"]
-    _restore_own(prepared, saved["ranks"])
+    if own := run.own(saved["ranks"], "the random state, with the loaders' places,"):
+        for each, state in zip(prepared.of_this_rank(), own["states"], strict=True):
+            each.load_state_dict(state)
+        restore_rng(own["rng"])
     return saved.step
-
-
-def _restore_own(prepared: _Prepared, every_rank: list[Any]) -> None:
-    if len(every_rank) != _training.ranks():
-        message = "so the random states and the loaders' places are not restored"
-        warnings.warn(f"the step was saved by {len(every_rank)} ranks, {message}", stacklevel=3)
-        return
-    own = every_rank[_training.rank()]
-    for each, state in zip(prepared.of_this_rank(), own["states"], strict=True):
-        each.load_state_dict(state)
-    restore_rng(own["rng"])

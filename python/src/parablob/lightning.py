@@ -9,17 +9,17 @@ import importlib
 import importlib.util
 import io
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 
-from . import _training
-from ._errors import ExistsError, UnsupportedError
+from . import _native
+from ._errors import UnsupportedError
 from ._files import load, save
-from ._places import PathLike, is_address
+from ._places import PathLike
 from ._random import capture_rng, restore_rng
+from ._run import Run
 from ._store import Store
 from ._types import register
 
@@ -59,7 +59,7 @@ class CheckpointIO(*_PLUGINS):  # type: ignore[misc]
         if isinstance(storage_options, _ToStore):
             storage_options.save(checkpoint)
             return
-        if not is_address(path):
+        if not _native.is_address(path):
             os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         save(checkpoint, path, self._compress, format="pblob")
 
@@ -100,13 +100,13 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self._every, self._monitor, self._mode = every_n_train_steps, monitor, mode
         self._before_validation: set[str] = set()
         self._validated_at: dict[str, int] = {}
-        self._last_step = 0
+        self._run = Run(self.store)
         self._state: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
 
     def resume_path(self) -> str | None:
         """The highest step that verifies, for `fit(..., ckpt_path=)`. No steps give None."""
-        step = _training.newest_whole(self.store)
+        step = self._run.newest_whole()
         return None if step is None else f"{self.store.path}@{step}"
 
     @property
@@ -114,8 +114,8 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         """For `ckpt_path="best"`. With nothing monitored it is the last step, as in Lightning."""
         self.store.wait()
         best = self.store.best(self._monitor, self._mode) if self._monitor else None
-        steps = [best.step] if best else self.store.steps()
-        return f"{self.store.path}@{steps[-1]}" if steps else ""
+        fields = vars(best) if best else self.store._store.latest()
+        return f"{self.store.path}@{fields['step']}" if fields else ""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
@@ -133,13 +133,12 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
 
-    def _restore_rng(self) -> None:
-        if len(every_rank := self._saved.get("rng", ())) == _training.ranks():
-            restore_rng(every_rank[_training.rank()])
-
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """This is the last hook before Lightning starts the loader, which draws."""
-        self._restore_rng()
+        if self._saved.get("rng"):
+            self._saved["own"] = self._run.own(self._saved["rng"], "the random state")
+        if self._saved.get("own"):
+            restore_rng(self._saved["own"])
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loaders = trainer.fit_loop._combined_loader.flattened
@@ -154,40 +153,30 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
                 "no step is saved after a validation in mid-epoch, so the best would be missed; "
                 "leave out monitor or val_check_interval"
             )
-        step = self._last_step = trainer.global_step
-        _training.on_first_rank(lambda: self._go_on_from(step))
-        # In mid-epoch, those draws had been made before the save.
-        if self._saved.get("is_mid_epoch"):
-            self._restore_rng()
+        self._begin(trainer)
+        # In mid-epoch, the loader had made its draws before the save.
+        if self._saved.get("is_mid_epoch") and self._saved.get("own"):
+            restore_rng(self._saved["own"])
         self._saved = {}
 
-    def _go_on_from(self, step: int) -> None:
-        """Steps of two runs must not mix, since a resume takes the highest."""
-        steps = self.store.steps()
-        if step in steps:
-            if dropped := self.store.rewind(step):
-                warnings.warn(
-                    f"{self.store.path}: the later steps {dropped} are dropped", stacklevel=2
-                )
-        elif steps and steps[-1] > step:
-            raise ExistsError(
-                f"{self.store.path} has a run that reached step {steps[-1]}; "
-                "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
-            )
+    def _begin(self, trainer: Any) -> None:
+        step, path = trainer.global_step, trainer.ckpt_path
+        named = path and _native.split_step(path)
+        is_own = bool(named) and Store(named[0])._store.location == self.store._store.location
+        advice = "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
+        self._run.begin(step if path or step else None, is_own=is_own, advice=advice)
 
     def _save(self, trainer: Any, *, is_mid_epoch: bool) -> None:
         if trainer.fast_dev_run:
             return
-        step = self._last_step = trainer.global_step
+        step = self._run.last_step = trainer.global_step
         metrics = {
             name: value
             for name, value in trainer.callback_metrics.items()
             if value.numel() == 1 and self._validated_at.get(name, step) == step
         }
-        self._state = {"rng": _training.gathered(capture_rng()), "is_mid_epoch": is_mid_epoch}
-        to_store = _ToStore(
-            lambda state: self.store.save_async(step, state, metrics=metrics, replace=True)
-        )
+        self._state = {"rng": self._run.gathered(capture_rng()), "is_mid_epoch": is_mid_epoch}
+        to_store = _ToStore(lambda state: self._run.save(step, lambda: state, metrics))
         try:
             trainer.save_checkpoint(
                 f"{self.store.path}@{step}", weights_only=False, storage_options=to_store
@@ -205,19 +194,15 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
                 self._validated_at[name] = trainer.global_step
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        step = trainer.global_step
-        if (
-            self._every
-            and step // self._every > self._last_step // self._every
-            and not trainer.is_last_batch
-        ):
+        is_due = self._every and self._run.is_due(trainer.global_step, self._every)
+        if is_due and not trainer.is_last_batch:
             self._save(trainer, is_mid_epoch=True)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._save(trainer, is_mid_epoch=not trainer.is_last_batch)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        _training.on_first_rank(self.store.wait)
+        self._run.wait()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.store.wait()

@@ -63,14 +63,14 @@ def attributes_of(obj: Any) -> dict[str, Any]:
     return found
 
 
-def _own_method(cls: type, name: str) -> Any:
+def own_method(cls: type, name: str) -> Any:
     """One that the class's author wrote. Those that a dataclass is given only list its fields."""
     method = getattr(cls, name, None)
     return method if inspect.isfunction(method) and method.__module__ != "dataclasses" else None
 
 
 def _object(obj: Any) -> Tagged:
-    get_state = _own_method(type(obj), "__getstate__")
+    get_state = own_method(type(obj), "__getstate__")
     return tagged("object", type(obj), get_state(obj) if get_state else attributes_of(obj))
 
 
@@ -215,7 +215,7 @@ def from_base(cls: Any, value: Any) -> Any:
 def _with_defaults(cls: Any, state: dict[str, Any]) -> dict[str, Any]:
     """A dataclass may have gained fields since it was saved."""
     for field in dataclasses.fields(cls):
-        if field.name in state or _own_method(cls, "__getstate__"):
+        if field.name in state or own_method(cls, "__getstate__"):
             continue
         if field.default_factory is not dataclasses.MISSING:
             state[field.name] = field.default_factory()
@@ -228,7 +228,7 @@ def _with_defaults(cls: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 def set_state(obj: Any, state: Any) -> Any:
     cls = type(obj)
-    if _own_method(cls, "__setstate__") or (
+    if own_method(cls, "__setstate__") or (
         isinstance(state, list) and hasattr(cls, "__setstate__")
     ):
         obj.__setstate__(state)
@@ -237,14 +237,17 @@ def set_state(obj: Any, state: Any) -> Any:
         # Pickle has the slots apart.
         state = {**(state[0] or {}), **state[1]}
     state = dict(state or {})
-    for name, value in (
-        _with_defaults(cls, state) if dataclasses.is_dataclass(cls) else state
-    ).items():
-        if isinstance(getattr(cls, name, None), types.MemberDescriptorType):
+    set_attributes(obj, _with_defaults(cls, state) if dataclasses.is_dataclass(cls) else state)
+    return obj
+
+
+def set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    """The reverse of `attributes_of`. No property and no `__setattr__` runs."""
+    for name, value in attributes.items():
+        if isinstance(getattr(type(obj), name, None), types.MemberDescriptorType):
             object.__setattr__(obj, name, value)
         else:
             vars(obj)[name] = value
-    return obj
 
 
 def _rebuild(cls: Any, kind: str, value: Any) -> Any:

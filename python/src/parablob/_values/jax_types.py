@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._native import Buffer, Tagged, flat_part
+from .._native import Buffer, Tagged
 from . import arrays, classes
 from .windows import Views
 
@@ -39,18 +39,32 @@ def part_of(entry: Any) -> Any:
     return next(getattr(entry, name) for name in ("key", "idx", "name") if hasattr(entry, name))
 
 
-def flat_name(path: tuple[Any, ...]) -> str:
-    return ".".join(flat_part(part_of(entry)) for entry in path) or "blob"
-
-
 def _is_code(value: Any) -> bool:
     return callable(value) or (isinstance(value, tuple) and any(map(_is_code, value)))
 
 
+def opened(obj: Any) -> tuple[dict[Any, Any], Any]:
+    """A node's children by key, and the structure that puts them together again."""
+    found, structure = jax.tree_util.tree_flatten_with_path(obj, lambda node: node is not obj)
+    return {part_of(path[0]): child for path, child in found}, structure
+
+
+def is_node(obj: Any) -> bool:
+    return not isinstance(obj, tuple | list | dict) and not jax.tree_util.all_leaves([obj])
+
+
+def rebuilt(obj: Any, parts: dict[Any, Any]) -> Any:
+    """The reverse of `_node`. The static fields that are functions stay those of `obj`."""
+    children, structure = opened(obj)
+    new = structure.unflatten([parts[key] for key in children])
+    if static := {key: value for key, value in parts.items() if key not in children}:
+        classes.set_attributes(new, static)
+    return new
+
+
 def _node(obj: Any) -> Tagged:
     """Its children, and those of a dataclass's static fields that are not functions."""
-    found, _ = jax.tree_util.tree_flatten_with_path(obj, is_leaf=lambda node: node is not obj)
-    children = {part_of(path[0]): child for path, child in found}
+    children, _ = opened(obj)
     for field in dataclasses.fields(obj) if dataclasses.is_dataclass(obj) else ():
         if not _is_code(value := getattr(obj, field.name)):
             children.setdefault(field.name, value)
@@ -60,8 +74,7 @@ def _node(obj: Any) -> Tagged:
 def encoder(obj: Any, views: Views) -> Callable[[Any], Any] | None:
     if isinstance(obj, jax.Array):
         return lambda array: _array(array, views)
-    is_container = isinstance(obj, tuple | list | dict)
-    return None if is_container or jax.tree_util.all_leaves([obj]) else _node
+    return _node if is_node(obj) else None
 
 
 def to_device(array: Any, device: Any) -> Any:

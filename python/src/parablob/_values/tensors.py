@@ -38,8 +38,12 @@ def blob_shape(tensor: torch.Tensor) -> list[int]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's bytes are its values, in order, on the host."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    """Whether the tensor's bytes are its values, in order, on the host, and aligned.
+
+    A file that is mapped, as `from_pretrained` maps one, may have its tensors at any offset.
+    """
+    is_ordered = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.is_cpu and is_ordered and tensor.data_ptr() % tensor.itemsize == 0
 
 
 def expect_memory(tensor: torch.Tensor) -> None:
@@ -92,16 +96,6 @@ def view_key(tensor: torch.Tensor) -> object:
         return _Itself(tensor)
     place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
     return place, tensor.is_conj(), tensor.is_neg()
-
-
-def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The tensor's strides if it has no gaps or repeats, and otherwise the row-major ones."""
-    filled = 1
-    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if length != 1 and stride != filled:
-            return torch.empty(tensor.shape, device="meta").stride()
-        filled *= length
-    return tensor.stride()
 
 
 def _on_host(tensor: torch.Tensor) -> Array:
@@ -160,7 +154,7 @@ def blob(tensor: torch.Tensor, views: Views) -> object:
     detached = tensor.detach() if tensor.requires_grad else tensor
     if not is_plain(tensor):
         return views.once(view_key(tensor), tensor, lambda: _computed(detached, views))
-    # A channels-last tensor with such an axis is contiguous too.
+    # An axis of length 1 has any stride, so a channels-last tensor with one may be contiguous.
     return _memory(detached, tensor.stride() if 1 in tensor.shape else None)
 
 

@@ -8,7 +8,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from .._native import Tagged
 from .._types import Classes, Encoders, full_name, stored_name
-from . import classes
+from . import classes, shards
 from .tensors import INTEGERS, blob, name_of, ours
 from .windows import Views
 
@@ -136,7 +136,7 @@ def _tensor_encoder(cls: Any, views: Views) -> Callable[[Any], Any]:
         return lambda lazy: Tagged(
             f"torch.{cls.__name__}", {"requires_grad": lazy.requires_grad, "dtype": lazy.dtype}
         )
-    if hasattr(cls, "__create_write_items__") or hasattr(cls, "local_shards"):
+    if shards.is_wrapper(cls):
         raise TypeError(f"{full_name(cls)} is one rank's share; see parablob.dcp")
     if hasattr(cls, "__tensor_flatten__"):
         return lambda tensor: _graded(tensor, _flattened(tensor))

@@ -4,10 +4,9 @@
 a writer or a reader always with its planner.
 """
 
+from .._types import PerRank
 from ._calls import async_save, load, save
-from ._loading import LoadPlanner, StorageReader
-from ._saving import SavePlanner, StorageWriter
-from ._tree import PerRank
+from ._plugins import LoadPlanner, SavePlanner, StorageReader, StorageWriter
 
 __all__ = [
     "LoadPlanner",

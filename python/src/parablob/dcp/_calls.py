@@ -1,83 +1,41 @@
 """`save`, `async_save` and `load`, to be called on every rank."""
 
-import warnings
-from collections.abc import Callable
-from concurrent.futures import Future
+import functools
+import os
+import re
+from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.stateful import Stateful
-
-from .. import _pending
-from .._checkpoint import warn_of
-from .._errors import MissingError
-from .._places import PathLike
-from .._settings import Metrics, step_number
+from .. import _native, _parts
+from .._decode import Decoder
+from .._errors import FormatError, InvalidError, NotFoundError, warn
+from .._objects.restore import Restore
+from .._pending import PendingSave
+from .._places import PathLike, open_file
+from .._ranks import Ranks
+from .._run import Run
+from .._settings import Metrics, label, whole_number
 from .._store import Store
-from ._background import BACKGROUND, OWNER
-from ._loading import LoadPlanner, StorageReader
-from ._ranks import Disconnected, failure_on_any_rank, is_distributed
-from ._resuming import resume
-from ._saving import FailedPlanner, SavePlanner, StorageWriter
-from ._tree import is_sharded
 
-# One process needs no group. A filter around each call would race with other threads' filters.
-warnings.filterwarnings("ignore", "torch.distributed is disabled")
+_CHECKPOINT = re.compile(r".*\.(metadata|distcp|pbroot|pblob|safetensors|pth?|ckpt)|.*model\.bin")
+_last_store: list[Store] = []
+"""The store of the last call. The next call with its path goes on with its saves and buffers."""
 
 
-class _Save:
-    """One rank's side of a save, with all that can fail before the first collective done."""
-
-    def __init__(
-        self,
-        state_dict: dict[str, Any],
-        make_writer: Callable[[], StorageWriter],
-        stage: Callable[[dict[str, Any]], Any] = dict,
-    ) -> None:
-        self._planner = SavePlanner()
-        self._is_distributed = is_distributed()
-        try:
-            self._writer = make_writer()
-            expanded = {
-                key: item.state_dict() if isinstance(item, Stateful) else item
-                for key, item in state_dict.items()
-            }
-            self._state = stage(expanded)
-        except Exception as failure:
-            if not self._is_distributed:
-                raise
-            self._planner = FailedPlanner(failure)
-            self._writer = StorageWriter("", 0)
-            self._state = {}
-
-    def run(self, group: Any) -> list[str]:
-        """Returns the warnings."""
-        messages: list[str] = []
-        self._writer._tell = messages.extend
-        failure = self._attempt(group)
-        if isinstance(failure, MissingError):
-            # Another process pruned a step that the parts leaned on.
-            failure = self._attempt(group)
-        if failure:
-            raise failure
-        return messages
-
-    def _attempt(self, group: Any) -> BaseException | None:
-        # torch would take this rank for the only one, and commit its share as the whole step.
-        if self._is_distributed and not is_distributed():
-            raise Disconnected(
-                f"step {self._writer._step} is not saved; the process group has ended"
-            )
-        try:
-            return failure_on_any_rank(
-                dcp.save, self._state, group, storage_writer=self._writer, planner=self._planner
-            )
-        except RuntimeError as cause:
-            # Only its text is kept, since its frames would keep the group open.
-            reason = str(cause)
-        self._writer._discard_own()
-        raise Disconnected(f"step {self._writer._step} may not be saved; a rank is lost: {reason}")
+def _store_at(place: Store | PathLike) -> Store:
+    """Saves to two stores would share their process group, so the last store's end first."""
+    store = place if isinstance(place, Store) else Store(place)
+    for last in _last_store[:]:
+        if last is store:
+            return last
+        # The folder may have been removed since, and the old handle would take that for damage.
+        is_same = store is not place and last.__getstate__()[1:] == store.__getstate__()[1:]
+        if is_same and _native.is_store(last._settled().location):
+            return last
+        _last_store.clear()
+        last._settled_location()
+    _last_store[:] = [store]
+    return store
 
 
 def save(
@@ -91,12 +49,10 @@ def save(
     process_group: Any = None,
 ) -> None:
     """Saves one step from all the ranks. Pass a `Store` for retention, compression or deltas."""
-    _pending.wait_for_all(OWNER)
-    prepared = _Save(
-        state_dict, lambda: StorageWriter(path, step, metrics=metrics, replace=replace, pin=pin)
+    named = functools.partial(label, step, metrics, replace=replace, pin=pin)
+    _parts.save(
+        Ranks(process_group).on_each(lambda: _store_at(path)), state_dict, named, process_group
     )
-    warn_of(prepared.run(process_group))
-    _pending.report(OWNER, despite=f"step {step} is saved")
 
 
 def async_save(
@@ -108,35 +64,17 @@ def async_save(
     replace: bool = False,
     pin: bool = False,
     process_group: Any = None,
-) -> "Future[None]":
-    """Copies the state to the host, and saves it on another thread.
+) -> PendingSave:
+    """Takes a snapshot, and saves it as `Store.save_async` does, under the same rules.
 
-    It first waits for the previous such save, as `save`, `load` and `Store.wait` do. Failures
-    and warnings follow the rules of `Store.save_async`; one rank's failure to copy its state is
-    every rank's result. A `process_group` must work on the CPU, and nothing else may use it
-    meanwhile. Ask for the last result before ending the process group.
+    One rank's failure to take its snapshot is every rank's result. A `process_group` must work on
+    the CPU, and nothing else may use it meanwhile. Ask for the last result before ending the
+    process group.
     """
-    _pending.wait_for_all(OWNER)
-    BACKGROUND.prepare_group(process_group)
-    prepared = _Save(
-        state_dict,
-        lambda: StorageWriter(path, step, metrics=metrics, replace=replace, pin=pin),
-        BACKGROUND.stage,
+    named = functools.partial(label, step, metrics, replace=replace, pin=pin)
+    return _parts.save_async(
+        _store_at(path), state_dict, whole_number(step, "a step"), named, process_group
     )
-
-    def work() -> list[str]:
-        if process_group is None:
-            return BACKGROUND.on_own_group(prepared.run)
-        return prepared.run(process_group)
-
-    future = BACKGROUND.start(work, path)
-    _pending.report(OWNER, despite=f"step {step} is being saved")
-    return future
-
-
-def _is_sharded_optimizer(item: Any) -> bool:
-    groups = item.param_groups if isinstance(item, torch.optim.Optimizer) else []
-    return any(is_sharded(parameter) for group in groups for parameter in group["params"])
 
 
 def load(
@@ -148,32 +86,57 @@ def load(
     strict: bool = True,
     process_group: Any = None,
 ) -> int | None:
-    """Fills `state_dict` in place, on any number of ranks, and returns the step's number.
+    """Restores `state_dict` in place, on any number of ranks, and returns the step's number.
 
     With no step it resumes from the highest one that every rank can read and verify. A new or
     empty store then gives None, and one with no good step raises. `path` may also be any other
     checkpoint, whose number is 0. A saved value with no place, under a top-level key that is
     loaded, is an error; with `strict=False` it is a warning.
     """
-    _pending.wait_for_all(OWNER)
-    _pending.report(OWNER)
-    if isinstance(path, Store):
-        path._settled()
+    ranks = Ranks(process_group)
+    ranks.on_each(lambda: [store._settled_location() for store in _last_store])
+    with Restore(objects=state_dict, cast=cast, strict=strict, ranks=ranks) as restore:
+        if step is None and not ranks.agree(lambda: _has_store(path), _seen_by_all):
+            file = ranks.on_each(lambda: other_source(path))
+            if file is None:
+                return None
+        else:
+            store = ranks.on_each(lambda: _store_at(path))
+            if step is None:
+                found = Run(store, process_group).resume(restore)
+                return found.step if found else None
+            file = ranks.on_each(lambda: store._settled().open(whole_number(step, "a step")))
+        Decoder(None, None).warn_of(file)
+        restore(file)
+        return file.step or 0
 
-    def attempt(step: int | None) -> BaseException | None:
-        planner = LoadPlanner(cast=cast, strict=strict)
-        planner._has_shards = any(map(_is_sharded_optimizer, state_dict.values()))
-        reader = StorageReader(path, step)
-        reader._is_searching = is_searching
-        return failure_on_any_rank(
-            dcp.load, state_dict, process_group, storage_reader=reader, planner=planner
-        )
 
-    is_searching = step is None
-    if step is None:
-        verdict = resume(path, attempt, process_group)
-        warn_of(verdict.warnings)
-        return verdict.step
-    if failure := attempt(step_number(step)):
-        raise failure
-    return step
+def _has_store(place: Store | PathLike) -> bool:
+    return _native.is_store(place._settled_location() if isinstance(place, Store) else place)
+
+
+def _seen_by_all(answers: list[bool]) -> bool:
+    if any(answers) and not all(answers):
+        rank = answers.index(False)
+        raise InvalidError(f"rank {rank} finds no store; do all the ranks see the same folder?")
+    return answers[0]
+
+
+def other_source(place: Store | PathLike) -> _native.File | None:
+    """The checkpoint at a path that is no store, or None if a new run may start there."""
+    if isinstance(place, Store):
+        return None
+    path = os.fspath(place)
+    try:
+        return open_file(path)
+    except (NotFoundError, FormatError, InvalidError):
+        if os.path.isfile(path) or _native.split_step(path):
+            raise
+    # A run must not start afresh because it was pointed at, or just above, another checkpoint.
+    for file in (*Path(path).glob("*"), *Path(path).glob("*/*")):
+        if _CHECKPOINT.fullmatch(file.name):
+            other = file.relative_to(path)
+            raise FormatError(f"{path} is not a store, and holds {other}; is this the right place?")
+    if os.path.isdir(path) and os.listdir(path):
+        warn("NotRestored", f"{path} holds other files and no store, so nothing is loaded")
+    return None

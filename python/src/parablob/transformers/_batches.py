@@ -12,15 +12,15 @@ from typing import Any
 import torch
 import transformers
 
-from .._loader import drawing_from, host_streams, set_host_streams
+from .._loader import drawing_from
 from .._random import capture_rng, restore_rng
 
 _PROBED = 16
 
 
 def _fingerprint(streams: dict[str, Any]) -> object:
-    numpy = streams["numpy"]
-    return streams["python"], repr(numpy), numpy["state"].get("pos"), streams["torch"].tobytes()
+    (_, words, gauss), numpy = streams["python"], streams["numpy"]
+    return words.tobytes(), gauss, repr(numpy), streams["torch"].numpy().tobytes()
 
 
 def _draws(loader: Any) -> bool:
@@ -28,7 +28,7 @@ def _draws(loader: Any) -> bool:
     data = loader.dataset
     if isinstance(data, torch.utils.data.IterableDataset):
         return True
-    streams = host_streams()
+    streams = capture_rng(devices=False)
     before = _fingerprint(streams)
     with drawing_from(streams):
         loader.collate_fn([data[at] for at in range(0, len(data), len(data) // _PROBED + 1)])
@@ -62,13 +62,14 @@ class Batches:
         self._iterator = iter(loader)
         earlier = place["fetched"] - place["last"]
         for streams, count in ((place["start"], earlier), (place["before_last"], place["last"])):
-            set_host_streams(streams)
+            restore_rng(streams)
             for _ in itertools.islice(self._iterator, count):
                 pass
         self.restore_rng()
 
     def _go_on(self, loader: Any, epoch: int) -> None:
-        """A place is of use only if it was counted from its epoch's start, in the same batches."""
+        """Goes to the saved place in the epoch, unless the stock Trainer counted part of the way
+        there, or the batches have changed in size. The stock Trainer's own skipping then holds."""
         place = self._saved["place"] if self._saved else {}
         if place.get("start") is None or place["sizes"] != self._place["sizes"]:
             self._place["start"] = None
@@ -88,10 +89,14 @@ class Batches:
                 trainer.args.gradient_accumulation_steps,
             ]
             self._stock = self._iterator = stock
-            self._place = {"start": host_streams(), "fetched": 0, "sizes": sizes}
+            self._place = {"start": capture_rng(devices=False), "fetched": 0, "sizes": sizes}
             if self._is_skipping:
                 self._go_on(loader, int(trainer.state.epoch or 0))
             self._is_skipping = False
         fetched = self._place["fetched"] + count
-        self._place |= {"before_last": host_streams(), "fetched": fetched, "last": count}
+        self._place |= {
+            "before_last": capture_rng(devices=False),
+            "fetched": fetched,
+            "last": count,
+        }
         return self._iterator

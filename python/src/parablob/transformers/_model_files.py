@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import transformers
 
-from .._filling.modules import uncompiled
-from .._training import weights_of
+from .._native import uncompiled
+from .._run import weights_of
 
 WEIGHTS = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -4,23 +4,20 @@ import dataclasses
 import itertools
 import json
 import os
-import warnings
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from transformers import trainer_utils
 from transformers.trainer_callback import ExportableState
 
-from .. import _training
+from .. import _native
 from .._checkpoint import Checkpoint
-from .._errors import ExistsError, InvalidError
-from .._places import STEP_OF_A_STORE
+from .._errors import InvalidError, warn
+from .._run import Run, is_sharded, optimizer_state, weights_of
 from .._store import Store
 from ._batches import Batches
 from ._model_files import ModelParts
 
-_FINISHED = "run_finished"
-"""A metric of the last step of a run that came to its end."""
+_ADVICE = "go on with resume_from_checkpoint=True, or remove it, or choose another output_dir"
 
 
 def _metrics(state: Any) -> dict[str, float]:
@@ -39,87 +36,60 @@ def _exported(callbacks: list[Any]) -> dict[str, Any]:
     return {name: states if len(states) > 1 else states[0] for name, states in found.items()}
 
 
-def _make_room(path: str, above: int) -> None:
-    """Steps of two runs must not mix, since a resume takes the highest."""
-    store = Store(path)
-    if not (steps := store.steps()) or steps[-1] <= above:
-        return
-    if _FINISHED not in store.history()[-1].metrics:
-        raise ExistsError(
-            f"{path} has a run that stopped at step {steps[-1]}; go on with "
-            "resume_from_checkpoint=True, or remove that folder, or choose another output_dir"
-        )
-    names = (f"{path}.{number}" for number in itertools.count(1))
-    aside = next(name for name in names if not os.path.lexists(name))
-    os.rename(path, aside)
-    warnings.warn(f"the steps of an earlier run are moved to {aside}", stacklevel=2)
-
-
-class Run:
+class Training:
     def __init__(self, trainer: Any, path: str, resume: Any) -> None:
-        self._trainer, self._path, self._options = trainer, path, trainer.store_options
+        self._trainer, self._path = trainer, path
+        self.run = Run(Store(path, **trainer.store_options))
+        self._source = self.run.store
         self.saved: Checkpoint | None = None
         """The step that the run resumes from."""
+
         self.stock_folder: str | None = None
         """Or else the stock Trainer's checkpoint."""
-        self._choose(resume)
+
+        self._choose(os.fspath(resume) if isinstance(resume, os.PathLike) else resume)
+        start = None if self.saved is None else self.saved.step
+        if self.stock_folder:
+            with open(os.path.join(self.stock_folder, "trainer_state.json"), "rb") as file:
+                start = json.load(file)["global_step"]
+        is_own = self.saved is not None and self._source is self.run.store
+        self.run.begin(start, is_own=is_own, advice=_ADVICE)
+        steps = self.run.ranks.on_first(self.run.store.steps)
+        self._steps = {step for step in steps if step <= (start or 0)}
         self._parts: ModelParts | None = None
-        self._tidier = ThreadPoolExecutor(1, "parablob-trainer")
-        self._tidying: Future[None] | None = None
-        self._steps = set(_training.on_first_rank(self._store.steps))
-        self._is_first_save = True
-        self.batches = Batches(
-            self._own_state(), is_resumed=self.saved is not None or bool(self.stock_folder)
-        )
+        self.batches = Batches(self._own_state(), is_resumed=start is not None)
 
     def _choose(self, resume: Any) -> None:
-        path = self._path
-        if isinstance(resume, os.PathLike):
-            resume = os.fspath(resume)
         if resume is None or resume is False:
-            _training.on_first_rank(lambda: _make_room(path, -1))
-        elif isinstance(resume, str) and os.path.isfile(os.path.join(resume, "trainer_state.json")):
+            return
+        if isinstance(resume, str) and os.path.isfile(os.path.join(resume, "trainer_state.json")):
             self.stock_folder = resume
-            with open(os.path.join(resume, "trainer_state.json"), encoding="utf-8") as file:
-                step = json.load(file)["global_step"]
-            _training.on_first_rank(lambda: _make_room(path, step))
-        _training.on_first_rank(lambda: bool(Store(path)))
-        self._store = self._source = Store(path, **self._options)
-        if resume is None or resume is False or self.stock_folder:
             return
         if isinstance(resume, str) and resume != "latest" and not resume.isdecimal():
-            named = not os.path.isdir(resume) and STEP_OF_A_STORE.fullmatch(resume)
-            place, resume = (named[1], named[2]) if named else (resume, True)
-            self._source = Store(place, create=False)
-        step = _training.newest_whole(self._source) if resume is True else resume
-        if step is None and self._source is self._store:
-            self.stock_folder = trainer_utils.get_last_checkpoint(os.path.dirname(path))
+            place, resume = _native.split_step(resume) or (resume, True)
+            if os.path.realpath(place) != os.path.realpath(self._path):
+                self._source = Store(place, create=False)
+        step = Run(self._source).newest_whole() if resume is True else resume
+        if step is None and self._source is self.run.store:
+            output = os.path.dirname(self._path)
+            self.stock_folder = (
+                trainer_utils.get_last_checkpoint(output) if os.path.isdir(output) else None
+            )
             if self.stock_folder is None:
-                warnings.warn(f"{path} has no step, so training starts afresh", stacklevel=4)
+                warn("NotRestored", f"{self._path} has no step, so training starts afresh")
             return
         self.saved = self._source.open("latest" if step is None else step)
         if "trainer" not in self.saved:
             raise InvalidError(f"{self.saved!r} was not saved by parablob.transformers.Trainer")
-        if not (os.path.isdir(self._source.path) and os.path.samefile(self._source.path, path)):
-            _training.on_first_rank(lambda: _make_room(path, -1))
-            self._store = Store(path, **self._options)
 
-    def _own_state(self) -> dict[str, Any] | None:
+    def _own_state(self) -> Any:
         if self.saved is None:
             return None
-        if not self._has("optimizer"):
+        if "optimizer" not in self.saved:
             lost = "has only the model, so the optimizer and the schedule start afresh"
-        elif len(every_rank := self.saved["ranks"]) != _training.ranks():
-            lost = f"was saved by {len(every_rank)} ranks, so random states are not restored"
-        else:
-            own: dict[str, Any] = every_rank[_training.rank()]
-            return own
-        warnings.warn(f"{self.saved!r} {lost}", stacklevel=4)
-        return None
-
-    def _has(self, part: str) -> bool:
-        assert self.saved is not None
-        return any(name == part or name.startswith(f"{part}.") for name in self.saved)
+            warn("NotRestored", f"{self.saved!r} {lost}")
+            return None
+        return self.run.own(self.saved["ranks"], "the random state")
 
     @property
     def _model(self) -> Any:
@@ -137,23 +107,24 @@ class Run:
 
     def load_model(self, step: str | None = None) -> None:
         """From the step that is resumed, or one that is named `STORE@STEP`."""
-        store, saved = self._source, self.saved
+        saved, model, kept = self.saved, self._model, self.parts().kept()
         if step is not None:
-            self.settle()
+            self.run.wait()
             place, _, number = step.rpartition("@")
-            store = Store(place, create=False)
-            saved = store.open(number)
+            saved = Checkpoint(Store(place, create=False)._store.peek(int(number)), None, None)
         assert saved is not None
-        _training.load_model(store, saved, "model", self._model, self.parts().kept())
+        if kept is not None:
+            model = {name: value for name, value in weights_of(model).items() if name in kept}
+        self.run.restore(saved, {"model": model}, cast=True)
 
     def load_optimizer(self) -> None:
         trainer, saved = self._trainer, self.saved
-        if saved is None or not self._has("optimizer"):
+        if saved is None or "optimizer" not in saved:
             return
-        _training.load_optimizer(self._source, saved, "optimizer", self._model, trainer.optimizer)
-        trainer.lr_scheduler.load_state_dict(saved["scheduler"])
-        if trainer.accelerator.scaler is not None and self._has("scaler"):
-            trainer.accelerator.scaler.load_state_dict(saved["scaler"])
+        objects = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        if trainer.accelerator.scaler is not None and "scaler" in saved:
+            objects["scaler"] = trainer.accelerator.scaler
+        self.run.restore(saved, objects, models=[self._model])
 
     def restore_callbacks(self) -> None:
         """Their counts, such as early stopping's, and not their settings, which may be new."""
@@ -180,75 +151,25 @@ class Run:
         step, model = state.global_step, self._model
         if self.saved is not None and self.saved.step == step:
             return
-        is_split, is_first = _training.has_shards(model), _training.rank() == 0
-        if self._is_first_save and self.saved is not None:
-            self._steps = {each for each in self._steps if each <= (self.saved.step or 0)}
         self._steps.add(step)
         if state.best_global_step in self._steps:
             state.best_model_checkpoint = f"{self._path}@{state.best_global_step}"
-        every_rank = _training.gathered(self.batches.state())
-        if not (is_split or is_first):
-            return
-        tensors, described = self.parts().state()
-        if not trainer.args.save_only_model:
-            tensors["optimizer"] = _training.optimizer_state(model, trainer.optimizer, is_split)
-            described |= {"scheduler": trainer.lr_scheduler.state_dict(), "ranks": every_rank}
-            if trainer.accelerator.scaler is not None:
-                described["scaler"] = trainer.accelerator.scaler.state_dict()
         state.stateful_callbacks = _exported([*trainer.callback_handler.callbacks, trainer.control])
-        fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-        described["trainer"] = json.dumps(fields)
-        self._raise_failure(wait=False)
-        contents = tensors | described if is_first else tensors
-        if self._is_first_save and is_first:
-            self._leave_later_steps()
-        handle = _training.save(self._store, step, contents, _metrics(state), is_split)
-        self._is_first_save = False
-        earlier, best = self._tidying, state.best_model_checkpoint
-        self._tidying = self._tidier.submit(self._tidy, earlier, handle, step, best)
+        every_rank = self.run.gathered(self.batches.state())
 
-    def _leave_later_steps(self) -> None:
-        """They are of the branch that this run has left, or damaged."""
-        if self.saved is not None and self.saved.step in self._store.steps():
-            assert self.saved.step is not None
-            if dropped := self._store.rewind(self.saved.step):
-                warnings.warn(f"{self._path}: the later steps {dropped} are dropped", stacklevel=2)
+        def contents() -> dict[str, Any]:
+            tensors, described = self.parts().state()
+            if not trainer.args.save_only_model:
+                tensors["optimizer"] = optimizer_state(trainer.optimizer, model)
+                described |= {"scheduler": trainer.lr_scheduler, "ranks": every_rank}
+                if trainer.accelerator.scaler is not None:
+                    described["scaler"] = trainer.accelerator.scaler
+            fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+            return tensors | described | {"trainer": json.dumps(fields)} if every_rank else tensors
 
-    def _tidy(
-        self, earlier: "Future[None] | None", handle: Any, step: int, best: str | None
-    ) -> None:
-        """Once a step is durable, drops the oldest as the stock Trainer does."""
-        handle.result()
-        if earlier:
-            earlier.result()
-        limit = self._trainer.args.save_total_limit
-        if _training.rank() or not limit or limit < 0:
-            return
-        # The other object would first wait for any later save.
-        store = Store(self._path)
-        steps = [each for each in store.history() if each.step <= step and not each.pinned]
-        spare = [
-            each.step for each in steps if each.step != step and best != f"{self._path}@{each.step}"
-        ]
-        for number in spare[: max(len(steps) - limit, 0)]:
-            store.remove(number)
-
-    def _raise_failure(self, *, wait: bool) -> None:
-        if self._tidying and (wait or self._tidying.done()):
-            tidying, self._tidying = self._tidying, None
-            tidying.result()
-
-    def settle(self) -> None:
-        """Every rank waits until the steps are durable."""
-        _training.on_first_rank(lambda: self._raise_failure(wait=True))
-        self._raise_failure(wait=True)
-
-    def finish(self) -> None:
-        self.settle()
-        if _training.rank() == 0 and self._store.steps():
-            self._store.set_metrics("latest", {_FINISHED: 1})
-
-    def close(self) -> None:
-        """After a failure too, so it uses no collective."""
-        self._tidier.shutdown()
-        self._raise_failure(wait=True)
+        count, best = trainer.args.save_total_limit or 0, state.best_model_checkpoint or ""
+        is_best_here = best.startswith(f"{self._path}@")
+        limit = (
+            (count, int(best.rpartition("@")[2]) if is_best_here else None) if count > 0 else None
+        )
+        self.run.save(step, contents, _metrics(state), is_sharded=is_sharded(model), limit=limit)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 from .._errors import UnsupportedError
-from ._run import Run
+from ._run import Training
 
 _SEAMS = {
     "_get_output_dir": ["trial"],
@@ -88,7 +88,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         _check_seams(type(self))
-        self._run: Run | None = None
+        self._run: Training | None = None
         # The stock constructor would already make a repository on the Hub.
         for given in (*arguments, *named.values()):
             if isinstance(given, transformers.TrainingArguments):
@@ -103,7 +103,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """`resume_from_checkpoint` may also be a step's number, a store, or `STORE@STEP`."""
         if trial is not None and getattr(self.hp_search_backend, "value", None) != "optuna":
             raise UnsupportedError("of the searches, parablob's Trainer serves only Optuna's")
-        run = self._run = Run(self, self._get_output_dir(trial), resume_from_checkpoint)
+        run = self._run = Training(self, self._get_output_dir(trial), resume_from_checkpoint)
         try:
             with tempfile.TemporaryDirectory() as folder:
                 # The stock code reads this file by itself, and no other that is absent.
@@ -111,13 +111,13 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                     Path(folder, "trainer_state.json").write_text(run.saved["trainer"], "utf-8")
                 start = run.stock_folder if run.saved is None else folder
                 result = super().train(start, trial, *rest, **named)
-            run.finish()
+            run.run.finish()
             return result
         finally:
             self._run = None
-            run.close()
+            run.run.store.wait()
 
-    def _resumed(self) -> Run | None:
+    def _resumed(self) -> Training | None:
         return self._run if self._run and self._run.saved is not None else None
 
     def _get_output_dir(self, trial: Any) -> str:

@@ -1,1 +1,0 @@
-"""Loading into objects that exist."""

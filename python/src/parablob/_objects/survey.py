@@ -1,0 +1,96 @@
+"""What the live objects are, before any checkpoint is looked at."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._decode import Decoder
+from .._encode import Encoder, is_a, is_stateful
+from .._errors import InvalidError, UnsupportedError
+from .._native import Tagged
+from .._types import ENCODERS, PerRank, stored_name
+from . import kinds
+from .kinds import SCALARS, Parts
+
+
+def is_optimizer_state(obj: Any) -> bool:
+    return isinstance(obj, dict) and isinstance(obj.get("state"), dict) and "param_groups" in obj
+
+
+@dataclass
+class Found:
+    obj: Any
+    """Kept, so that no other object gets its id."""
+
+    parts: Parts | None = None
+    tag: str | None = None
+    is_firm: bool = False
+
+
+class Survey:
+    def __init__(self, *, is_resume: bool, takes_state_dicts: bool) -> None:
+        self._is_resume, self._takes_state_dicts = is_resume, takes_state_dicts
+        self._encoder, self.decoder = Encoder(), Decoder(None, None)
+        self._found: dict[int, Found] = {}
+        self.tags = {"attribute"}
+        """Those of the objects that were met, which may therefore load as data."""
+
+        self.parameter_names: dict[int, str] = {}
+        self.has_shards = False
+
+    def add_module(self, module: Any) -> None:
+        for name, parameter in module.named_parameters():
+            self.parameter_names.setdefault(id(parameter), name)
+            self.has_shards |= self.is_sharded(parameter)
+
+    def is_sharded(self, obj: Any) -> bool:
+        if not is_a(obj, "torch", "Tensor"):
+            return False
+        from .._values import shards
+
+        return shards.is_sharded(obj)
+
+    def of(self, obj: Any, name: str | None, *, in_state: bool = False) -> Found:
+        if id(obj) in self._found:
+            return self._found[id(obj)]
+        found = self._found[id(obj)] = Found(obj, is_firm=True)
+        if is_a(obj, "torch.nn", "Module"):
+            self.add_module(obj)
+        is_own = type(obj) in ENCODERS
+        if not is_own and (kinds.is_tensor(obj) or is_a(obj, "jax", "Array") or is_stateful(obj)):
+            self.has_shards |= self.is_sharded(obj)
+            self.decoder.classes.add(type(obj))
+            return found
+        if (
+            self._is_resume
+            and is_optimizer_state(obj)
+            and not (self._takes_state_dicts or in_state)
+        ):
+            raise InvalidError(f"{name!r}: pass the optimizer itself, not its state_dict")
+        try:
+            found.parts, found.tag = kinds.parts_of(obj, self._encoder, self.decoder)
+        except TypeError as cause:
+            if self._is_resume and not in_state:
+                raise UnsupportedError(f"{name!r}: {cause}") from None
+        self._learn(obj, found.tag)
+        children = found.parts.children if found.parts else {}
+        # The members of a set and the keys of a map are only looked at for their classes.
+        for each in obj if isinstance(obj, set | frozenset | dict) else ():
+            if type(each) not in SCALARS:
+                self.of(each, name, in_state=True)
+        holds_firm = [
+            self.of(child, f"{key}" if name is None else f"{name}.{key}", in_state=in_state).is_firm
+            for key, child in children.items()
+            if type(child) not in SCALARS
+        ]
+        found.is_firm = any(holds_firm) or kinds.is_generator(obj) or isinstance(obj, PerRank)
+        found.is_firm |= is_own and kinds.is_tensor(obj)
+        return found
+
+    def _learn(self, obj: Any, tag: str | None) -> None:
+        """The program has handed us this object, so a saved one of its class may be rebuilt."""
+        if tag == "class" and not isinstance(obj, Tagged):
+            self.decoder.classes.add(obj)
+        elif tag and tag.partition(":")[2] == stored_name(type(obj)):
+            self.decoder.classes.add(type(obj))
+        elif tag:
+            self.tags.add(tag)
