@@ -19,6 +19,33 @@ pub fn slice(blob: &LazyBlob, bounds: Bounds) -> parablob::Result<LazyBlob> {
     blob.slice(&Vec::<Range<_>>::from_iter(bounds.into_iter().map(|(start, end)| start..end)))
 }
 
+/// The few boxes that make up a range of row-major positions, in order.
+#[pyfunction]
+pub fn boxes(shape: Vec<usize>, start: usize, stop: usize) -> Vec<Bounds> {
+    let mut found = Vec::new();
+    let mut at = start;
+    while at < stop {
+        // A box is whole rows of the outermost axis on which a row starts here and fits.
+        let mut bounds = Bounds::new();
+        let mut row: usize = shape.iter().product();
+        let mut count = row;
+        for &length in shape.iter().filter(|_| stop - start < shape.iter().product()) {
+            row /= length;
+            let index = at / row % length;
+            let rows =
+                if at.is_multiple_of(row) { (length - index).min((stop - at) / row) } else { 0 };
+            bounds.push((index, index + rows.max(1)));
+            count = rows * row;
+            if rows > 0 {
+                break;
+            }
+        }
+        found.push(bounds);
+        at += count;
+    }
+    found
+}
+
 pub fn with_strides(mut blob: LazyBlob, strides: &Option<Vec<usize>>) -> LazyBlob {
     if let Some(strides) = strides {
         // A view with gaps or repeats comes back row-major.

@@ -1,44 +1,62 @@
 //! The library's errors and warnings as the package's, and back.
 
-use std::path::PathBuf;
+use std::io;
 
 use parablob::{Error, ErrorKind, Warning};
+use pyo3::exceptions::{PyMemoryError, PyOSError};
 use pyo3::prelude::*;
 
-/// The kinds that have an exception of their own.
-const KINDS: [ErrorKind; 13] = {
-    use ErrorKind::*;
-    [
-        NotFound,
-        Missing,
-        AlreadyExists,
-        Io,
-        Damaged,
-        Truncated,
-        Foreign,
-        TooNew,
-        Unsupported,
-        Limit,
-        Mismatch,
-        InvalidInput,
-        OutOfMemory,
-    ]
-};
+/// The exception for each kind. A subclass comes before its base.
+const CLASSES: [(ErrorKind, &str); 13] = [
+    (ErrorKind::NotFound, "NotFoundError"),
+    (ErrorKind::AlreadyExists, "ExistsError"),
+    (ErrorKind::Io, "StorageError"),
+    (ErrorKind::Truncated, "TruncatedError"),
+    (ErrorKind::Damaged, "DamagedError"),
+    (ErrorKind::TooNew, "TooNewError"),
+    (ErrorKind::Foreign, "FormatError"),
+    (ErrorKind::Unsupported, "UnsupportedError"),
+    (ErrorKind::Limit, "LimitError"),
+    (ErrorKind::Mismatch, "MismatchError"),
+    (ErrorKind::Missing, "MissingError"),
+    (ErrorKind::InvalidInput, "InvalidError"),
+    (ErrorKind::OutOfMemory, "OutOfMemoryError"),
+];
+
+const ENOENT: i32 = 2;
 
 fn package(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     py.import("parablob._errors")
 }
 
+fn instance<'py>(py: Python<'py>, error: &Error, text: String) -> PyResult<Bound<'py, PyAny>> {
+    let cause = error.io_error();
+    let class = match CLASSES.iter().find(|(kind, _)| *kind == error.kind()) {
+        _ if cause.is_some_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied) => {
+            "DeniedError"
+        }
+        Some((_, class)) => class,
+        None => "Error",
+    };
+    let exception = package(py)?.getattr(class)?.call1((text,))?;
+    let file = error.file().map(|file| file.display().to_string());
+    exception.setattr("file", &file)?;
+    exception.setattr("name", error.blob())?;
+    exception.setattr("_cause", error.message())?;
+    if exception.is_instance_of::<PyOSError>() {
+        let code = cause.and_then(io::Error::raw_os_error);
+        exception.setattr("filename", file)?;
+        exception.setattr(
+            "errno",
+            if error.kind() == ErrorKind::NotFound { Some(ENOENT) } else { code },
+        )?;
+    }
+    Ok(exception)
+}
+
 /// An exception with the error's kind, file and blob, whose text is `text`.
 pub fn exception_saying(error: &Error, text: String) -> PyErr {
-    let file = error.file().map(|file| file.display().to_string());
-    let errno = error.io_error().and_then(std::io::Error::raw_os_error);
-    let kind = format!("{:?}", error.kind());
-    let parts = (kind, text, error.message(), file, error.blob(), errno);
-    Python::attach(|py| {
-        let made = package(py).and_then(|module| module.call_method1("from_native", parts));
-        made.map_or_else(|failure| failure, PyErr::from_value)
-    })
+    Python::attach(|py| instance(py, error, text).map_or_else(|failure| failure, PyErr::from_value))
 }
 
 pub fn to_exception(error: Error) -> PyErr {
@@ -51,18 +69,22 @@ pub fn exception(kind: ErrorKind, message: impl Into<String>) -> PyErr {
 
 /// An exception that Python raised inside the library's work, as an error of the nearest kind.
 pub fn to_error(py: Python<'_>, exception: &PyErr) -> Error {
-    let parts = package(py)
-        .and_then(|module| module.call_method1("to_native", (exception.value(py),)))
-        .and_then(|parts| parts.extract::<(String, String, Option<PathBuf>, Option<String>)>());
-    let Ok((kind, message, file, blob)) = parts else {
-        return Error::new(ErrorKind::Io, exception.to_string());
+    let value = exception.value(py);
+    let is_a = |class: &str| {
+        let class = package(py).and_then(|module| module.getattr(class));
+        class.and_then(|class| value.is_instance(&class)).unwrap_or(false)
     };
-    let kind = KINDS.into_iter().find(|known| format!("{known:?}") == kind);
-    let mut error = Error::new(kind.unwrap_or(ErrorKind::Io), message);
-    if let Some(file) = file {
-        error = error.in_file(file);
-    }
-    match blob {
+    let kind = match CLASSES.iter().find(|(_, class)| is_a(class)) {
+        Some((kind, _)) => *kind,
+        None if exception.is_instance_of::<PyMemoryError>(py) => ErrorKind::OutOfMemory,
+        None => ErrorKind::Io,
+    };
+    let text = |name| value.getattr(name).and_then(|text| text.extract::<String>()).ok();
+    let (Some(cause), Some(file)) = (text("_cause"), text("file")) else {
+        return Error::new(kind, value.to_string());
+    };
+    let error = Error::new(kind, cause).in_file(file);
+    match text("name") {
         Some(blob) => error.in_blob(&blob),
         None => error,
     }

@@ -5,69 +5,49 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use parablob::{
-    Change, Checkpoint, Format, LazyBlob, OpenOptions, SaveOptions, State, Value, Warning,
-    WarningKind,
+    Change, Checkpoint, Error, ErrorKind, Format, LazyBlob, OpenOptions, SaveOptions, State, Value,
 };
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::buffer::{Bounds, slice};
 use crate::errors::{Raise, WarningFields, fields_of, warn};
-use crate::from_python::{ChosenLimits, to_state};
-use crate::stream::Stream;
+use crate::from_python::to_state;
+use crate::settings::{self, Arguments};
+use crate::stream::Place;
 use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
 
 /// The tags that a part of a blob keeps, since they choose its framework.
 const ARRAYS: [&str; 3] = ["numpy.ndarray", "numpy.ml_dtypes", "parablob.jax.array"];
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct SaveSettings {
-    format: Option<String>,
-    metadata: BTreeMap<String, String>,
-    compress: bool,
-    durable: bool,
-    limits: ChosenLimits,
-}
-
-#[derive(FromPyObject)]
-pub enum Place {
-    Path(PathBuf),
-    /// A file object, and a name for it.
-    Stream(Py<PyAny>, PathBuf),
-}
-
 #[pyfunction]
+#[pyo3(signature = (object, hook, place, **named))]
 pub fn save(
     object: &Bound<'_, PyAny>,
     hook: &Bound<'_, PyAny>,
-    place: Place,
-    settings: SaveSettings,
+    place: &Bound<'_, PyAny>,
+    named: Option<Bound<'_, PyDict>>,
 ) -> PyResult<()> {
-    let SaveSettings { format, metadata, compress, durable, limits } = settings;
+    let named = named.unwrap_or_else(|| PyDict::new(object.py()));
+    let (named, place) = (Arguments(&named), Place::new(place, "write")?);
+    let format = named.any("format")?.extract::<Option<String>>()?;
     let format = format.as_deref().map(str::parse::<Format>).transpose().raise()?;
-    let mut state = to_state(object, hook, limits.0)?;
-    *state.metadata_mut() = metadata;
-    let progress = progress();
-    let options =
-        SaveOptions::new().compress(compress).durable(durable).limits(limits.0).progress(&progress);
-    let warnings = interruptible(object.py(), || {
-        let left_out = match (place, format) {
-            (Place::Path(path), None) => return options.save_with_warnings(&state, path),
-            (Place::Path(path), Some(format)) => options.export(&state, path, format),
-            (Place::Stream(file, _), _) => {
-                options.export_to(&state, Stream(file), format.unwrap_or(Format::Pblob))
-            }
-        }?
-        .left_out;
-        Ok(warning_of(&left_out))
+    let mut state = to_state(object, hook, named.limits()?)?;
+    *state.metadata_mut() = settings::metadata(&named.any("metadata")?)?;
+    let options = SaveOptions::new()
+        .compress(named.flag("compress")?)
+        .durable(named.flag("durable")?)
+        .limits(named.limits()?)
+        .progress(&progress());
+    let warnings = interruptible(object.py(), || match (place, format) {
+        (Place::Path(path), None) => options.save_with_warnings(&state, path),
+        (Place::Path(path), Some(format)) => Ok(options.export(&state, path, format)?.warnings),
+        (Place::Stream(file, _), _) => {
+            Ok(options.export_to(&state, file, format.unwrap_or(Format::Pblob))?.warnings)
+        }
     })?;
     warn(object.py(), &warnings)
-}
-
-pub fn warning_of(left_out: &[String]) -> Vec<Warning> {
-    let text = format!("the format cannot hold these, so they are left out: {left_out:?}");
-    Vec::from_iter((!left_out.is_empty()).then(|| Warning::new(WarningKind::LeftOut, text)))
 }
 
 /// A name, how it differs, and for elements their count, greatest and mean difference.
@@ -117,26 +97,33 @@ impl File {
 #[pymethods]
 impl File {
     #[new]
-    #[pyo3(signature = (place, *, format, verify, mmap, limits))]
+    #[pyo3(signature = (place, *, format = None, verify = true, mmap = false, limits = None))]
     fn new(
-        py: Python<'_>,
-        place: Place,
+        place: &Bound<'_, PyAny>,
         format: Option<&str>,
         verify: bool,
         mmap: bool,
-        limits: ChosenLimits,
+        limits: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let format = format.map(str::parse).transpose().raise()?;
-        let progress = progress();
-        let options = format.into_iter().fold(
-            OpenOptions::new().verify(verify).limits(limits.0).progress(&progress),
-            OpenOptions::format,
-        );
+        let (py, place) = (place.py(), Place::new(place, "read")?);
+        let mut options = OpenOptions::new().verify(verify).progress(&progress());
+        if let Some(limits) = limits {
+            options = options.limits(settings::limits(&limits)?);
+        }
+        if let Some(format) = format {
+            options = options.format(format.parse().raise()?);
+        }
+        let needs_a_copy = matches!(&place, Place::Stream(file, _) if !file.seeks_quickly(py)?);
         let checkpoint = interruptible(py, || match place {
             // SAFETY: `load` passes on to its caller the rule that a mapped file must not change.
             Place::Path(path) if mmap => unsafe { options.open_mapped(path) },
             Place::Path(path) => options.open(path),
-            Place::Stream(file, name) => options.open_reader(Stream(file), name),
+            Place::Stream(file, name) if needs_a_copy => {
+                let failed = |cause| Error::new(ErrorKind::Io, format!("cannot copy it: {cause}"));
+                let copy = file.spooled().map_err(|cause| failed(cause).in_file(&name))?;
+                options.open_reader(copy, name)
+            }
+            Place::Stream(file, name) => options.open_reader(file, name),
         })?;
         Ok(Self { checkpoint })
     }
@@ -181,6 +168,19 @@ impl File {
             .get::<LazyBlob>(name)
             .map(|blob| (blob.dtype().name(), blob.shape().to_vec()))
             .raise()
+    }
+
+    /// Writes a Trainer's step as a model's folder, or only its small files.
+    #[pyo3(signature = (folder, *, with_weights))]
+    fn write_model(&self, py: Python<'_>, folder: PathBuf, with_weights: bool) -> PyResult<()> {
+        let options = SaveOptions::new().durable(false).progress(&progress());
+        let warnings = interruptible(py, || {
+            if with_weights {
+                return self.checkpoint.write_model_folder(folder, None, None, &options);
+            }
+            self.checkpoint.write_model_files(folder, &options).map(|()| Vec::new())
+        })?;
+        warn(py, &warnings)
     }
 
     /// Verifies every `shares`th blob, from the one at `share` on.

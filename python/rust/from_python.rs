@@ -143,22 +143,6 @@ struct Encoder<'a, 'py> {
     index_bytes: usize,
 }
 
-/// A dict of the limits that differ from the defaults.
-#[derive(Clone, Copy)]
-pub struct ChosenLimits(pub Limits);
-
-impl FromPyObject<'_, '_> for ChosenLimits {
-    type Error = PyErr;
-
-    fn extract(object: pyo3::Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let mut limits = Limits::default();
-        for (name, value) in object.extract::<HashMap<String, usize>>()? {
-            limits.set(&name, value).raise()?;
-        }
-        Ok(Self(limits))
-    }
-}
-
 pub fn to_state(
     object: &Bound<'_, PyAny>,
     hook: &Bound<'_, PyAny>,

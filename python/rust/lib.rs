@@ -21,7 +21,7 @@ mod waiting;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::buffer::Buffer;
+    use crate::buffer::{Buffer, boxes};
     #[pymodule_export]
     use crate::file::{File, diff, save};
     #[pymodule_export]
@@ -37,7 +37,9 @@ mod _native {
     #[pymodule_export]
     use crate::resuming::Follower;
     #[pymodule_export]
-    use crate::series::{Averaged, average, health};
+    use crate::series::{average, health};
+    #[pymodule_export]
+    use crate::settings::{label, whole_number};
     #[pymodule_export]
     use crate::store::{Store, is_address, is_store, repair, split_step};
     #[pymodule_export]

@@ -2,70 +2,55 @@
 
 use std::path::PathBuf;
 
-use parablob::{
-    Averaging, Format, Gain, Health, Jump, Limits, OpenOptions, SaveOptions, Series, State,
-};
+use parablob::{Averaging, Gain, Health, Jump, OpenOptions, SaveOptions, Series};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::errors::warn;
-use crate::from_python::ChosenLimits;
+use crate::settings::{Arguments, invalid};
 use crate::store::texts;
 use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
 
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct Sources {
-    paths: Vec<PathBuf>,
-    last: Option<usize>,
-    key: Option<String>,
-    limits: ChosenLimits,
+fn open(paths: Vec<PathBuf>, named: &Arguments<'_, '_>) -> PyResult<Series> {
+    let options = OpenOptions::new().limits(named.limits()?).progress(&progress());
+    let (key, last) = (named.any("key")?.extract::<Option<String>>()?, named.number("last")?);
+    interruptible(named.0.py(), || {
+        let mut series = options.open_series(&paths)?;
+        if let Some(key) = key {
+            series = series.key(key);
+        }
+        match last {
+            Some(count) => series.last(count),
+            None => Ok(series),
+        }
+    })
 }
 
-impl Sources {
-    fn open(&self) -> parablob::Result<Series> {
-        let options = OpenOptions::new().limits(self.limits.0).progress(&progress());
-        let series = self.key.iter().fold(options.open_series(&self.paths)?, Series::key);
-        self.last.into_iter().try_fold(series, Series::last)
-    }
-}
-
+/// Writes the average to `output`, or with none returns it as `hook` decodes it.
 #[pyfunction]
-#[pyo3(signature = (sources, *, weights, ema))]
-pub fn average(
-    py: Python<'_>,
-    sources: Sources,
-    weights: Option<Vec<f64>>,
-    ema: Option<f64>,
-) -> PyResult<Averaged> {
-    let averaging = ema.map(Averaging::Ema).or(weights.map(Averaging::Weighted));
-    let averaging = averaging.unwrap_or(Averaging::Mean);
-    let (state, warnings) =
-        interruptible(py, || sources.open()?.average_with_warnings(&averaging))?;
+pub fn average<'py>(
+    paths: Vec<PathBuf>,
+    output: Option<PathBuf>,
+    hook: &Bound<'py, PyAny>,
+    named: &Bound<'py, PyDict>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let (py, named) = (hook.py(), Arguments(named));
+    let averaging = match (named.any("weights")?.extract()?, named.any("ema")?.extract()?) {
+        (Some(_), Some(_)) => return Err(invalid("give weights or ema, not both")),
+        (Some(weights), None) => Averaging::Weighted(weights),
+        (None, Some(decay)) => Averaging::Ema(decay),
+        (None, None) => Averaging::Mean,
+    };
+    let series = open(paths, &named)?;
+    if let Some(path) = output {
+        let options = SaveOptions::new().limits(named.limits()?).compress(named.flag("compress")?);
+        let report = interruptible(py, || series.export_average(&averaging, path, &options))?;
+        return warn(py, &report.warnings).map(|()| None);
+    }
+    let (state, warnings) = interruptible(py, || series.average_with_warnings(&averaging))?;
     warn(py, &warnings)?;
-    Ok(Averaged { state, limits: sources.limits.0 })
-}
-
-/// An average that has not been read yet.
-#[pyclass(frozen, module = "parablob._native")]
-pub struct Averaged {
-    state: State,
-    limits: Limits,
-}
-
-#[pymethods]
-impl Averaged {
-    fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        to_object(interruptible(hook.py(), || self.state.load())?.root(), hook)
-    }
-
-    #[pyo3(signature = (path, *, compress))]
-    fn export(&self, py: Python<'_>, path: PathBuf, compress: bool) -> PyResult<()> {
-        let format = Format::from_extension(&path).unwrap_or(Format::Pblob);
-        let options = SaveOptions::new().limits(self.limits).compress(compress);
-        let report = interruptible(py, || options.export(&self.state, path, format))?;
-        warn(py, &crate::file::warning_of(&report.left_out))
-    }
+    to_object(interruptible(py, || state.load())?.root(), hook).map(Some)
 }
 
 /// The arguments of Python's `Health`.
@@ -78,6 +63,7 @@ pub struct HealthFields {
     jumps: Vec<JumpFields>,
     unchanged: Vec<String>,
     damage: Vec<String>,
+    explosion: Option<JumpFields>,
 }
 
 #[derive(IntoPyObject)]
@@ -98,10 +84,15 @@ struct JumpFields {
 
 /// Also writes a report, if there is a `page` for it.
 #[pyfunction]
-pub fn health(py: Python<'_>, sources: Sources, page: Option<PathBuf>) -> PyResult<HealthFields> {
+pub fn health(
+    paths: Vec<PathBuf>,
+    page: Option<PathBuf>,
+    named: &Bound<'_, PyDict>,
+) -> PyResult<HealthFields> {
+    let (py, series) = (named.py(), open(paths, &Arguments(named))?);
     let health: Health = interruptible(py, || match page {
-        Some(page) => sources.open()?.report(page),
-        None => sources.open()?.health(),
+        Some(page) => series.report(page),
+        None => series.health(),
     })?;
     warn(py, &health.warnings)?;
     let gains = |gains: Vec<Gain>| {
@@ -116,6 +107,7 @@ pub fn health(py: Python<'_>, sources: Sources, page: Option<PathBuf>) -> PyResu
         last_good: health.last_good,
         from_the_start: gains(health.from_the_start),
         jumps: health.jumps.into_iter().map(jump).collect(),
+        explosion: health.explosion.map(jump),
         unchanged: health.unchanged,
         damage: texts(&health.damage),
     })

@@ -7,20 +7,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
-    CopyReport, ErrorKind, Limits, NewStep, Repair, Saved, State, Step, StepName, StoreOptions,
-    Warning,
+    CopyReport, Limits, NewStep, Repair, Saved, State, Step, StepName, StoreOptions, Warning,
+    WarningKind,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyDict, PyString};
 
-use crate::errors::{Raise, exception, to_error, warn};
+use crate::errors::{Raise, to_error, warn};
 use crate::file::File;
-use crate::from_python::{ChosenLimits, to_state};
+use crate::from_python::to_state;
 use crate::parts::Part;
 use crate::pending::{Pending, Save};
 use crate::process::{OfProcess, lose_a_save};
 use crate::resuming::{Attempts, Follower, ResumedFields};
-use crate::settings::{Label, Rules, StoreSettings, goal};
+use crate::settings::{self, Arguments, Label, goal, invalid, whole_number};
+use crate::stream::path_of;
 use crate::waiting::{interruptible, progress};
 
 thread_local! {
@@ -59,6 +61,7 @@ struct CopyFields {
     steps: Vec<u64>,
     added: Vec<u64>,
     dropped: Vec<u64>,
+    held: Vec<u64>,
     files: usize,
     bytes: u64,
 }
@@ -131,6 +134,21 @@ impl Store {
         outcome.and_then(|value| warned.map(|()| value))
     }
 
+    /// As `with`, for a step that is a number, or is named as after the `@` of `STORE@STEP`.
+    fn at<T: Send>(
+        &self,
+        step: &Bound<'_, PyAny>,
+        work: impl FnOnce(&parablob::Store, u64) -> parablob::Result<T> + Send,
+    ) -> PyResult<T> {
+        let name = match step.cast::<PyString>() {
+            Ok(text) => StepName::parse(text.to_str()?).ok_or_else(|| {
+                invalid(format!("a step is a number, 'latest' or 'best:METRIC:min', not {step:?}"))
+            })?,
+            Err(_) => StepName::Number(whole_number(step, "a step")?),
+        };
+        self.with(step.py(), |store| work(store, name.number(store)?))
+    }
+
     fn saved(&self, py: Python<'_>, saved: Saved) -> PyResult<StepFields> {
         self.handle()?.warn(py, saved.warnings)?;
         Ok(saved.step.into())
@@ -160,9 +178,11 @@ impl Drop for Store {
 #[pymethods]
 impl Store {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, settings: StoreSettings) -> PyResult<Self> {
-        let limits = settings.limits.0;
-        let options = StoreOptions::from(settings);
+    fn new(place: &Bound<'_, PyAny>, named: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let (py, named) = (place.py(), Arguments(named));
+        let refusal = || invalid(format!("a store is a folder or an address, not {place:?}"));
+        let path = path_of(place).ok_or_else(refusal)?;
+        let (options, limits) = (named.store_options()?, named.limits()?);
         // A later change of folder must not move the store.
         let is_local = !parablob::is_address(&path) && !path.as_os_str().is_empty();
         let location = if is_local { std::path::absolute(path)? } else { path };
@@ -279,23 +299,13 @@ impl Store {
         self.with(py, |store| Ok(store.latest()?.map(Step::into)))
     }
 
-    /// Of a step that is named as after the `@` of `STORE@STEP`.
-    fn number(&self, py: Python<'_>, name: &str) -> PyResult<u64> {
-        let Some(name) = StepName::parse(name) else {
-            let message =
-                format!("a step is a number, 'latest' or 'best:METRIC:min', not {name:?}");
-            return Err(exception(ErrorKind::InvalidInput, message));
-        };
-        self.with(py, |store| name.number(store))
-    }
-
-    fn open(&self, py: Python<'_>, step: u64) -> PyResult<File> {
-        self.with(py, |store| store.open_step(step)).map(|checkpoint| File { checkpoint })
+    fn open(&self, step: &Bound<'_, PyAny>) -> PyResult<File> {
+        self.at(step, |store, step| store.open_step(step)).map(|checkpoint| File { checkpoint })
     }
 
     /// As `open`, and does not count as a load from which the run may branch.
-    fn peek(&self, py: Python<'_>, step: u64) -> PyResult<File> {
-        self.with(py, |store| store.peek_step(step)).map(|checkpoint| File { checkpoint })
+    fn peek(&self, step: &Bound<'_, PyAny>) -> PyResult<File> {
+        self.at(step, |store, step| store.peek_step(step)).map(|checkpoint| File { checkpoint })
     }
 
     fn create(&self, py: Python<'_>) -> PyResult<()> {
@@ -319,35 +329,38 @@ impl Store {
     }
 
     fn copy_to(&self, py: Python<'_>, path: PathBuf) -> PyResult<CopyFields> {
-        let CopyReport { steps, added, dropped, files, bytes, .. } =
+        let CopyReport { steps, added, dropped, held, files, bytes, .. } =
             self.with(py, |store| store.copy_to(path))?;
-        Ok(CopyFields { steps, added, dropped, files, bytes })
+        if !held.is_empty() {
+            let text = format!(
+                "only the mirror has the steps {held:?}, which stay until you remove them there"
+            );
+            warn(py, &[Warning::new(WarningKind::NotPruned, text)])?;
+        }
+        Ok(CopyFields { steps, added, dropped, held, files, bytes })
     }
 
-    fn prune(&self, py: Python<'_>, rules: Rules) -> PyResult<Vec<u64>> {
-        self.with(py, |store| Ok(store.prune(&rules.into())?.pruned))
+    fn prune(&self, named: &Bound<'_, PyDict>) -> PyResult<Vec<u64>> {
+        let rules = Arguments(named).retention()?;
+        self.with(named.py(), |store| Ok(store.prune(&rules)?.pruned))
     }
 
-    fn rewind(&self, py: Python<'_>, step: u64) -> PyResult<Vec<u64>> {
-        self.with(py, |store| Ok(store.rewind(step)?.pruned))
+    fn rewind(&self, step: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+        self.at(step, |store, step| Ok(store.rewind(step)?.pruned))
     }
 
-    fn remove(&self, py: Python<'_>, step: u64) -> PyResult<()> {
-        self.with(py, |store| store.remove(step).map(drop))
+    fn remove(&self, step: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.at(step, |store, step| store.remove(step).map(drop))
     }
 
     #[pyo3(signature = (step, *, pinned))]
-    fn pin(&self, py: Python<'_>, step: u64, pinned: bool) -> PyResult<()> {
-        self.with(py, |store| store.pin(step, pinned))
+    fn pin(&self, step: &Bound<'_, PyAny>, pinned: bool) -> PyResult<()> {
+        self.at(step, |store, step| store.pin(step, pinned))
     }
 
-    fn set_metrics(
-        &self,
-        py: Python<'_>,
-        step: u64,
-        metrics: BTreeMap<String, f64>,
-    ) -> PyResult<()> {
-        self.with(py, |store| store.set_metrics(step, metrics))
+    fn set_metrics(&self, step: &Bound<'_, PyAny>, metrics: &Bound<'_, PyAny>) -> PyResult<()> {
+        let metrics = settings::metrics(metrics)?;
+        self.at(step, |store, step| store.set_metrics(step, metrics))
     }
 
     fn best(&self, py: Python<'_>, metric: &str, end: &str) -> PyResult<Option<StepFields>> {
@@ -361,8 +374,8 @@ impl Store {
         Ok(VerificationFields { steps, roots: texts(&found.roots), strays: texts(&found.strays) })
     }
 
-    fn export(&self, py: Python<'_>, step: u64, path: PathBuf) -> PyResult<()> {
-        warn(py, &self.with(py, |store| store.export_with_warnings(step, path))?)
+    fn export(&self, step: &Bound<'_, PyAny>, path: PathBuf) -> PyResult<()> {
+        warn(step.py(), &self.at(step, |store, step| store.export_with_warnings(step, path))?)
     }
 }
 
@@ -401,11 +414,14 @@ pub fn repair(
     path: PathBuf,
     root: Option<u64>,
     dry_run: bool,
-    limits: ChosenLimits,
+    limits: &Bound<'_, PyAny>,
 ) -> PyResult<RepairFields> {
     let progress = progress();
-    let repair = Repair::new().dry_run(dry_run).limits(limits.0).progress(&progress);
-    let repair = root.into_iter().fold(repair, Repair::root);
+    let mut repair =
+        Repair::new().dry_run(dry_run).limits(settings::limits(limits)?).progress(&progress);
+    if let Some(number) = root {
+        repair = repair.root(number);
+    }
     let report = interruptible(py, || repair.run(path))?;
     Ok(RepairFields {
         root: report.root,

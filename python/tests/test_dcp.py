@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from parablob.dcp import PerRank
-from support import EXAMPLES, assert_same, cli, everything
+from support import EXAMPLES, assert_same, cli, everything, python
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -369,3 +369,73 @@ def keep_each_ranks_statistics(path):
 
 def test_batch_norm_under_ddp_is_saved_per_rank_or_after_a_broadcast(tmp_path):
     succeed(2, keep_each_ranks_statistics, tmp_path)
+
+
+def save_experts(path):
+    rank = dist.get_rank()
+    for wrap in (torch.clone, torch.Tensor.numpy, torch.nn.Parameter):
+        values = large()
+        values[-1, -1] = rank
+        with pytest.raises(parablob.MismatchError, match=r"expert.*per rank"):
+            parablob.dcp.async_save({"expert": wrap(values)}, path, 1).result()
+    tied = torch.nn.Parameter(torch.ones(2))
+    parablob.dcp.async_save({"a": tied, "b": tied}, path, 1).result()
+
+
+def test_large_replicas_are_compared_and_small_ties_are_kept(tmp_path):
+    succeed(2, save_experts, tmp_path)
+    state = parablob.Store(tmp_path).load()
+    assert state["a"] is state["b"] and len(list(tmp_path.glob("part-*"))) == 2
+
+
+def resume_a_nest_of_shards(path):
+    def start(steps):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
+        model.idle = torch.nn.Parameter(torch.ones(4))
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        optimizer, generator = torch.optim.AdamW(model.parameters()), random.Random(dist.get_rank())
+        run = {"train": [model, optimizer], "rng": PerRank(generator)}
+        return run, [go_on(run) for _ in range(steps)]
+
+    def go_on(run):
+        model, optimizer = run["train"]
+        (loss := model(torch.full((3,), run["rng"].value.random())).sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    parablob.dcp.save(start(2)[0], path, 2)
+    fresh, _ = start(0)
+    parablob.dcp.load(fresh, path)
+    assert [go_on(fresh) for _ in range(2)] == start(4)[1][2:]
+
+
+def test_a_nested_model_and_its_fresh_optimizer_resume_as_shards(tmp_path):
+    succeed(2, resume_a_nest_of_shards, tmp_path)
+
+
+ENDING = """
+import os, sys, torch, torch.distributed as dist, parablob.dcp
+folder, runs = sys.argv[1], int(sys.argv[2])
+for run in range(runs):
+    children = []
+    for rank in range(2):
+        if child := os.fork():
+            children.append(child)
+            continue
+        dist.init_process_group("gloo", f"file://{folder}/meeting-{run}", rank=rank, world_size=2)
+        parablob.dcp.async_save({"w": torch.ones(99_999)}, f"{folder}/run", run).result()
+        if run % 2 == 0:
+            dist.destroy_process_group()
+            assert "gloo" not in os.popen(f"cat /proc/{os.getpid()}/task/*/comm").read()
+        sys.exit()
+    assert [os.waitpid(child, 0)[1] for child in children] == [0, 0], run
+"""
+
+
+@pytest.mark.parametrize("runs", [2, pytest.param(50, marks=pytest.mark.slow)])
+def test_a_rank_ends_cleanly_and_leaves_no_thread_of_gloo(runs, tmp_path, monkeypatch):
+    """Such a thread aborts the process if it frees a tensor while the interpreter ends."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    python("-c", ENDING, tmp_path, runs)

@@ -236,7 +236,7 @@ impl<'t> LoadPlan<'t> {
         let mut source = if ranges.is_empty() { saved.clone() } else { saved.slice(&ranges)? };
         let dtype = target.form().dtype;
         if self.allows_casts && dtype != saved.dtype() {
-            source = source.cast(name, dtype, None, &self.overflows)?;
+            source = source.cast(name, dtype, &self.overflows)?;
             self.cast.push((name.to_owned(), saved.clone()));
         }
         target.expect(&source.form).map_err(|error| saved.locate(error))?;

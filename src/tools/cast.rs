@@ -71,7 +71,7 @@ impl State {
             let form = Form::new(dtype, blob.shape())?;
             let storage = match storages.entry(blob.identity()) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => place.insert(blob.cast(&name, dtype, None, &overflows)?),
+                Entry::Vacant(place) => place.insert(blob.cast(&name, dtype, &overflows)?),
             };
             Ok(blob.derive_like(storage, form))
         };

@@ -108,7 +108,7 @@ class Checkpoint(Mapping[str, Any]):
         Only a hook that reads the weights has them written sooner.
         """
         choices = {"strict": strict, "key": key, "rename": rename, "cast": cast, "device": device}
-        with Restore(objects=target, is_resume=False, **choices) as restore:  # type: ignore[arg-type]
+        with Restore(objects=target, is_resume=False, **choices) as restore:
             return restore(self._file)
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """Warnings, and the exceptions. Each of those is also the built-in one that users would catch."""
 
-import errno
 import inspect
 import warnings
 
@@ -32,8 +31,8 @@ class ExistsError(StorageError, FileExistsError):
     """A step or a key is there already."""
 
 
-class _PermissionError(StorageError, PermissionError):
-    pass
+class DeniedError(StorageError, PermissionError):
+    """The system does not permit it."""
 
 
 class MissingError(Error, KeyError):
@@ -78,44 +77,6 @@ class InvalidError(Error, ValueError):
 
 class OutOfMemoryError(Error, MemoryError):
     """Memory could not be allocated."""
-
-
-_BY_KIND: dict[str, type[Error]] = {
-    "NotFound": NotFoundError,
-    "Missing": MissingError,
-    "AlreadyExists": ExistsError,
-    "Io": StorageError,
-    "Damaged": DamagedError,
-    "Truncated": TruncatedError,
-    "Foreign": FormatError,
-    "TooNew": TooNewError,
-    "Unsupported": UnsupportedError,
-    "Limit": LimitError,
-    "Mismatch": MismatchError,
-    "InvalidInput": InvalidError,
-    "OutOfMemory": OutOfMemoryError,
-}
-
-
-def from_native(
-    kind: str, message: str, cause: str, file: str | None, name: str | None, code: int | None
-) -> Error:
-    is_denied = code in (errno.EACCES, errno.EPERM)
-    error = (_PermissionError if is_denied else _BY_KIND.get(kind, Error))(message)
-    error.file, error.name, error._cause = file, name, cause
-    if isinstance(error, OSError):
-        error.filename = file
-        error.errno = errno.ENOENT if kind == "NotFound" else code
-    return error
-
-
-def to_native(error: BaseException) -> tuple[str, str, str | None, str | None]:
-    """The kind, the cause, the file and the name of an exception that crosses the library."""
-    kinds = {cls: kind for kind, cls in _BY_KIND.items()} | {MemoryError: "OutOfMemory"}
-    kind = next((kinds[cls] for cls in type(error).__mro__ if cls in kinds), "Io")
-    if isinstance(error, Error) and error.file and error._cause:
-        return kind, error._cause, error.file, error.name
-    return kind, str(error) or type(error).__name__, None, None
 
 
 def warn(kind: str, text: str, subject: str | None = None) -> None:

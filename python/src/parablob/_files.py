@@ -10,8 +10,7 @@ from ._decode import Decoder, Framework, device_for
 from ._encode import Encoder
 from ._errors import InvalidError
 from ._objects.restore import LoadReport, Rename
-from ._places import Place, open_file, to_write
-from ._settings import Limits, texts
+from ._types import Limits, Place
 
 _OF_PICKLE = {"pickle_module", "pickle_protocol", "_use_new_zipfile_serialization"}
 _OF_PICKLE |= {"_disable_byteorder_record", "encoding", "errors", "fix_imports"}
@@ -43,13 +42,8 @@ def save(
     Under another format's extension it writes that format if nothing is lost by it, and otherwise
     ours, with a warning. `format` names the one to write; what that cannot hold is warned of.
     """
-    settings: dict[str, Any] = {
-        "format": format,
-        "metadata": texts(metadata),
-        "limits": dict(limits or {}),
-    }
-    settings |= {"compress": bool(compress), "durable": bool(durable)}
-    _native.save(obj, Encoder(), to_write(_place(path, torch_arguments)), settings)
+    named = {"compress": compress, "durable": durable, "metadata": metadata, "limits": limits}
+    _native.save(obj, Encoder(), _place(path, torch_arguments), format=format, **named)
 
 
 def load(
@@ -76,7 +70,7 @@ def load(
     """
     decoder = Decoder(framework, device_for(map_location) if device is None else device)
     place = _place(path, torch_arguments)
-    file = open_file(place, format=format, verify=verify, mmap=bool(mmap), limits=limits)
+    file = _native.File(place, format=format, verify=verify, mmap=bool(mmap), limits=limits)
     decoder.warn_of(file)
     return load_whole(file, decoder, like, key)
 
@@ -92,7 +86,7 @@ def open(
 ) -> Checkpoint:
     """Opens a checkpoint, reading only its index."""
     return Checkpoint(
-        open_file(path, format=format, verify=verify, limits=limits), framework, device
+        _native.File(path, format=format, verify=verify, limits=limits), framework, device
     )
 
 

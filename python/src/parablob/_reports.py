@@ -42,13 +42,14 @@ class RepairReport:
 
 @dataclass(frozen=True)
 class CopyReport:
-    """The mirror's steps, those that it gained and lost, and the files that were copied."""
+    """The mirror's steps, those that it gained, lost or alone holds, and the files copied."""
 
     steps: list[int]
     added: list[int]
     dropped: list[int]
     files: int
     bytes: int
+    held: list[int]
 
 
 @dataclass(frozen=True)

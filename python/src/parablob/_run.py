@@ -11,11 +11,12 @@ from . import _native, _parts, _pending
 from ._checkpoint import Checkpoint
 from ._encode import Encoder
 from ._errors import ExistsError, warn
+from ._native import label
 from ._objects.restore import Restore
 from ._ranks import Ranks, outcome_of, results_of
 from ._reports import Resumed
-from ._settings import Metrics, label
 from ._store import Store, resumed
+from ._types import Metrics
 
 _FINISHED = "run_finished"
 """A metric of the last step of a run that came to its end."""
@@ -86,11 +87,11 @@ class Run:
         self.last_step = start or 0
 
     def _move_aside(self, start: int | None, advice: str) -> str | None:
-        path, latest = self.store._settled_location(), self.store._store.latest()
-        if latest is None or latest["step"] == start:
+        path, latest = self.store._settled_location(), self.store.latest()
+        if latest is None or latest.step == start:
             return None
-        if _native.is_address(path) or (start is None and _FINISHED not in latest["metrics"]):
-            raise ExistsError(f"{path} has a run that reached step {latest['step']}; {advice}")
+        if _native.is_address(path) or (start is None and _FINISHED not in latest.metrics):
+            raise ExistsError(f"{path} has a run that reached step {latest.step}; {advice}")
         os.rename(path, aside := unused_name(path))
         return aside
 
@@ -122,7 +123,7 @@ class Run:
         self.last_step, native = step, self.store._store
 
         def named() -> dict[str, Any]:
-            return label(step, metrics, replace=True, limit=limit)
+            return label(step, metrics=metrics, replace=True, limit=limit)
 
         if is_sharded:
             _parts.save_async(self.store, state(), step, named, None)
@@ -136,8 +137,8 @@ class Run:
     def finish(self) -> None:
         """Notes that the run came to its end, so that a new one may move it aside."""
         self.wait()
-        if self.ranks.rank == 0 and (latest := self.store._store.latest()):
-            self.store.set_metrics(latest["step"], {_FINISHED: 1})
+        if self.ranks.rank == 0 and (latest := self.store.latest()):
+            self.store.set_metrics(latest.step, {_FINISHED: 1})
 
 
 def is_sharded(model: Any) -> bool:

@@ -8,8 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 from . import _native
 from ._decode import Decoder, Framework
 from ._errors import InvalidError
-from ._places import PathLike
-from ._settings import Limits, optional_number
+from ._types import Limits, PathLike
 
 
 @runtime_checkable
@@ -46,6 +45,7 @@ class Health:
 
     `gains` has the first time that each blob gained NaN or infinity, and `last_good` is the step
     before them all. Blobs that had such values `from_the_start`, as masks do, are no news.
+    `explosion` is where the weights blew up with no NaN, which also moves `last_good` back.
     """
 
     steps: list[int]
@@ -55,25 +55,20 @@ class Health:
     jumps: list[Jump]
     unchanged: list[str]
     damage: list[str]
+    explosion: Jump | None = None
 
     @property
     def first_bad(self) -> Gain | None:
         return self.gains[0] if self.gains else None
 
 
-def _sources(
-    series: Series, last: int | None, key: str | None, limits: Limits | None
-) -> dict[str, Any]:
-    each: Any = [series] if isinstance(series, str | bytes | os.PathLike | _Store) else series
+def _paths(series: Any) -> list[str]:
     paths = []
-    for source in each:
+    for source in [series] if isinstance(series, str | bytes | os.PathLike | _Store) else series:
         if not isinstance(source, str | bytes | os.PathLike | _Store):
             raise InvalidError(f"a source is a path or a store, not {type(source).__name__}")
-        paths.append(
-            source._settled_location() if isinstance(source, _Store) else os.fsdecode(source)
-        )
-    last = optional_number(last, "last")
-    return {"paths": paths, "last": last, "key": key, "limits": dict(limits or {})}
+        paths.append(source._settled_location() if isinstance(source, _Store) else source)
+    return [os.fsdecode(path) for path in paths]
 
 
 def average(
@@ -95,17 +90,14 @@ def average(
     summed in f64 and rounded once; all else is the newest's. It is written to `output` in bounded
     memory, in the format of its extension, or else returned as `load` would.
     """
-    if weights is not None and ema is not None:
-        raise InvalidError("give weights or ema, not both")
-    factors = None if weights is None else [float(weight) for weight in weights]
-    averaged = _native.average(_sources(sources, last, key, limits), weights=factors, ema=ema)
-    if output is None:
-        return averaged.load(Decoder(framework, device))
-    averaged.export(output, compress=bool(compress))
-    return None
+    named: dict[str, Any] = {"last": last, "key": key, "limits": limits, "compress": compress}
+    named |= {"weights": None if weights is None else list(map(float, weights)), "ema": ema}
+    return _native.average(_paths(sources), output, Decoder(framework, device), named)
 
 
-def _health(fields: dict[str, Any]) -> Health:
+def _health(sources: Series, page: PathLike | None, **named: Any) -> Health:
+    fields = _native.health(_paths(sources), page, named)
+    fields["explosion"] = fields["explosion"] and Jump(**fields["explosion"])
     for name, kind in (("gains", Gain), ("from_the_start", Gain), ("jumps", Jump)):
         fields[name] = [kind(**each) for each in fields[name]]
     return Health(**fields)
@@ -119,7 +111,7 @@ def health(
     limits: Limits | None = None,
 ) -> Health:
     """Finds the first step with new NaNs or infinities, jumps in norm, and unchanging blobs."""
-    return _health(_native.health(_sources(sources, last, key, limits), None))
+    return _health(sources, None, last=last, key=key, limits=limits)
 
 
 def report(
@@ -131,4 +123,4 @@ def report(
     limits: Limits | None = None,
 ) -> Health:
     """Writes one HTML page about a run or a checkpoint, and returns the health that it shows."""
-    return _health(_native.health(_sources(sources, last, key, limits), output))
+    return _health(sources, output, last=last, key=key, limits=limits)

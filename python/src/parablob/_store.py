@@ -11,12 +11,12 @@ from ._decode import Decoder, Framework
 from ._encode import Encoder
 from ._errors import InvalidError, warn
 from ._files import Difference, diff
+from ._native import label
 from ._objects.restore import Rename, Restore
 from ._pending import PendingSave
-from ._places import PathLike
 from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Health, health
-from ._settings import Best, Limits, Metrics, figures, label, optional_number, rules, whole_number
+from ._types import Best, Limits, Metrics, PathLike
 
 
 def resumed(found: dict[str, Any]) -> Resumed:
@@ -50,27 +50,17 @@ class Store:
         verify_reused: bool | None = None,
         limits: Limits | None = None,
     ) -> None:
-        if not isinstance(path, str | bytes | os.PathLike):
-            raise InvalidError(f"a store is a folder or an address, not {path!r}")
-        settings = {
-            "rules": rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite),
-            "create": create,
-            "compress": compress,
-            "delta": delta,
-            "max_deltas": optional_number(max_deltas, "max_deltas"),
-            "reuse": reuse,
-            "verify_reused": verify_reused,
-            "memory_budget": optional_number(memory_budget, "memory_budget"),
-            "limits": dict(limits or {}),
-        }
-        self.__setstate__((os.fsdecode(path), os.fsdecode(path), settings))
+        # The native store takes these arguments by their names.
+        settings = {name: value for name, value in locals().items() if name not in ("self", "path")}
+        self.__setstate__((path, path, settings))
 
     def __getstate__(self) -> Any:
         return self.path, self._store.location, self._settings
 
-    def __setstate__(self, state: tuple[str, str, dict[str, Any]]) -> None:
-        self.path, location, self._settings = state
+    def __setstate__(self, state: tuple[PathLike, PathLike, dict[str, Any]]) -> None:
+        path, location, self._settings = state
         self._store = _native.Store(location, self._settings)
+        self.path = os.fsdecode(path)
 
     def _settled(self) -> _native.Store:
         """The native store, once the background saves are done. Its calls raise their failures."""
@@ -94,7 +84,7 @@ class Store:
         It deletes nothing. Of several runs in the folder it goes on with the one that saved last,
         or the one that has the root numbered `root`.
         """
-        fields = _native.repair(path, root=root, dry_run=dry_run, limits=dict(limits or {}))
+        fields = _native.repair(path, root=root, dry_run=dry_run, limits=limits)
         return RepairReport(**fields)
 
     def save(
@@ -108,7 +98,7 @@ class Store:
         pin: bool = False,
     ) -> Step:
         """Saves a step durably. A number that a good step has is refused, unless `replace`."""
-        named = label(step, metrics, metadata=metadata, replace=replace, pin=pin)
+        named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
         return Step(**self._settled().save(obj, Encoder(), named))
 
     def save_async(
@@ -122,7 +112,7 @@ class Store:
         pin: bool = False,
     ) -> PendingSave:
         """Copies the values into buffers that are reused, and saves them on another thread."""
-        named = label(step, metrics, metadata=metadata, replace=replace, pin=pin)
+        named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
         return _pending.start(self._store, lambda: self._store.save_async(obj, Encoder(), named))
 
     def wait(self) -> None:
@@ -132,6 +122,11 @@ class Store:
     def steps(self) -> list[int]:
         """The numbers of the committed steps, in ascending order."""
         return [step.step for step in self.history()]
+
+    def latest(self) -> Step | None:
+        """The step that the run has reached. After it has gone back, that is not the highest."""
+        fields = self._settled().latest()
+        return None if fields is None else Step(**fields)
 
     def history(self) -> list[Step]:
         """The committed steps, in ascending order."""
@@ -200,12 +195,6 @@ class Store:
 
         return turns()
 
-    def _number(self, step: int | str) -> int:
-        """Of a step that is named as after the `@` of `STORE@STEP`."""
-        return (
-            self._settled().number(step) if isinstance(step, str) else whole_number(step, "a step")
-        )
-
     def load(
         self,
         step: int | str | None = None,
@@ -229,7 +218,7 @@ class Store:
         self, step: int | str, *, device: Any = None, framework: Framework | None = None
     ) -> Checkpoint:
         """Opens a step, reading only its index."""
-        return Checkpoint(self._settled().open(self._number(step)), framework, device)
+        return Checkpoint(self._settled().open(step), framework, device)
 
     def best(self, metric: str, goal: Literal["min", "max"] = "min") -> Step | None:
         """The step with the best value of a metric, and of equals the earliest."""
@@ -238,7 +227,7 @@ class Store:
 
     def set_metrics(self, step: int | str, metrics: Metrics) -> None:
         """Adds figures to a step, such as those of a later evaluation."""
-        self._settled().set_metrics(self._number(step), figures(metrics))
+        self._settled().set_metrics(step, metrics)
 
     def verify(self) -> Verification:
         """Reads and checks every step. The result is true if nothing is damaged."""
@@ -258,9 +247,7 @@ class Store:
 
     def diff(self, a: int | str, b: int | str) -> list[Difference]:
         """How two steps differ."""
-        return diff(
-            *(Checkpoint(self._settled().peek(self._number(n)), None, None) for n in (a, b))
-        )
+        return diff(*(Checkpoint(self._settled().peek(n), None, None) for n in (a, b)))
 
     def prune(
         self,
@@ -271,28 +258,27 @@ class Store:
         keep_finite: bool = True,
     ) -> list[int]:
         """Drops the steps that these rules do not keep, and returns their numbers."""
-        return self._settled().prune(
-            rules(last=keep_last, every=keep_every, best=keep_best, finite=keep_finite)
-        )
+        rules = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
+        return self._settled().prune(rules | {"keep_finite": keep_finite})
 
     def rewind(self, step: int | str) -> list[int]:
         """Drops every step above this one, and returns their numbers."""
-        return self._settled().rewind(self._number(step))
+        return self._settled().rewind(step)
 
     def remove(self, step: int | str) -> None:
         """Drops one step."""
-        self._settled().remove(self._number(step))
+        self._settled().remove(step)
 
     def pin(self, step: int | str, pinned: bool = True) -> None:
         """Sets whether a step is kept whatever the rules say."""
-        self._settled().pin(self._number(step), pinned=pinned)
+        self._settled().pin(step, pinned=pinned)
 
     def export(self, step: int | str, path: PathLike) -> None:
         """Writes a step as a file that stands alone, in the format that the extension names.
 
         It warns of what that format cannot hold.
         """
-        self._settled().export(self._number(step), path)
+        self._settled().export(step, path)
 
     def __enter__(self) -> "Store":
         return self

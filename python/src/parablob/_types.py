@@ -1,14 +1,16 @@
-"""The classes that the program has registered.
+"""The types in our signatures, and the classes that the program has registered.
 
 A file chooses only among our own decoders and these, so loading never imports or calls anything
 that a file names.
 """
 
+import io
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import IO, Any, Literal, SupportsFloat, TypeVar
 
 from ._errors import InvalidError
 from ._native import Tagged
@@ -17,6 +19,12 @@ C = TypeVar("C", bound=Callable[..., Any])
 
 Encoders = dict[type, Callable[[Any], Any]]
 Decoders = dict[str, Callable[[Any], Any]]
+
+PathLike = str | os.PathLike[str]
+Place = str | bytes | os.PathLike[Any] | IO[bytes] | io.IOBase
+Best = tuple[str, Literal["min", "max"], int]
+Metrics = Mapping[str, SupportsFloat]
+Limits = Mapping[str, int]
 
 ENCODERS: Encoders = {}
 DECODERS: Decoders = {}

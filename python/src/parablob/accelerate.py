@@ -7,10 +7,11 @@ import accelerate
 
 from ._errors import MismatchError, UnsupportedError
 from ._loader import Resumable
+from ._native import whole_number
 from ._random import capture_rng, restore_rng
 from ._run import Run, is_sharded, optimizer_state, weights_of
-from ._settings import Metrics, whole_number
 from ._store import Store
+from ._types import Metrics
 
 __all__ = ["load_state", "save_state"]
 
@@ -68,8 +69,8 @@ def save_state(
     prepared, run = _Prepared(accelerator), Run(store)
     if store not in _BEGUN:
         # A script that has loaded a step by other means goes on from there.
-        latest = run.ranks.on_first(store._store.latest)
-        if latest is None or latest["step"] > whole_number(step, "a step"):
+        latest = run.ranks.on_first(store.latest)
+        if latest is None or latest.step > whole_number(step, "a step"):
             run.begin(None, is_own=False, advice=_ADVICE)
         _BEGUN.add(store)
     own = [each.state_dict() for each in prepared.of_this_rank()]

@@ -17,11 +17,10 @@ import torch
 from . import _native
 from ._errors import UnsupportedError
 from ._files import load, save
-from ._places import PathLike
 from ._random import capture_rng, restore_rng
 from ._run import Run
 from ._store import Store
-from ._types import register
+from ._types import PathLike, register
 
 __all__ = ["CheckpointIO", "StoreCheckpoint", "load_from_checkpoint"]
 
@@ -114,8 +113,8 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         """For `ckpt_path="best"`. With nothing monitored it is the last step, as in Lightning."""
         self.store.wait()
         best = self.store.best(self._monitor, self._mode) if self._monitor else None
-        fields = vars(best) if best else self.store._store.latest()
-        return f"{self.store.path}@{fields['step']}" if fields else ""
+        chosen = best or self.store.latest()
+        return f"{self.store.path}@{chosen.step}" if chosen else ""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
@@ -161,8 +160,8 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
     def _begin(self, trainer: Any) -> None:
         step, path = trainer.global_step, trainer.ckpt_path
-        named = path and _native.split_step(path)
-        is_own = bool(named) and Store(named[0])._store.location == self.store._store.location
+        named = _native.split_step(path) if path else None
+        is_own = named is not None and Store(named[0])._store.location == self.store._store.location
         advice = "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
         self._run.begin(step if path or step else None, is_own=is_own, advice=advice)
 

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-pub(crate) use losses::Caveat;
 pub use losses::Overflows;
 pub(crate) use rounding::Rounding;
 pub(crate) use scales::{Scales, split_name};
@@ -22,25 +21,19 @@ use crate::types::dtype::DType;
 use crate::types::numbers::{BLOCK_BYTES, widen};
 use crate::types::shape::Form;
 use kinds::{across_kinds, can_cast};
-use losses::Counts;
+use losses::{Caveat, Counts};
 
 impl LazyBlob {
     /// The same values in another type. A float is rounded to the nearest, and `overflows` counts
     /// what that loses under `name`. A value that an integer type cannot hold fails the read.
-    pub(crate) fn cast(
-        &self,
-        name: &str,
-        dtype: DType,
-        caveat: Option<Caveat>,
-        overflows: &Overflows,
-    ) -> Result<Self> {
+    pub(crate) fn cast(&self, name: &str, dtype: DType, overflows: &Overflows) -> Result<Self> {
         let from = self.dtype();
         ensure!(can_cast(from, dtype), Mismatch, "no cast turns {from} into {dtype}");
         let (name, overflows) = (name.to_owned(), overflows.clone());
         let is_scalar = self.count() == 1;
         Ok(self.derive(Form::new(dtype, self.shape())?, move |source| {
             let (name, overflows) = (name.clone(), overflows.clone());
-            Arc::new(Cast { name, source, from, dtype, is_scalar, caveat, overflows })
+            Arc::new(Cast { name, source, from, dtype, is_scalar, overflows })
         }))
     }
 }
@@ -51,7 +44,6 @@ struct Cast {
     from: DType,
     dtype: DType,
     is_scalar: bool,
-    caveat: Option<Caveat>,
     overflows: Overflows,
 }
 
@@ -61,7 +53,7 @@ impl Reader for Cast {
         let source = &self.source;
         let [start, len] =
             [offset, to.len()].map(|bytes| from.bytes_for(self.dtype.count_in(bytes)));
-        let mut caveat = self.caveat;
+        let mut caveat = None;
         let counts = scratch.with_buffer(len?, |values, scratch| {
             source.read_at(start?, values, scratch)?;
             if !(from.is_float() && self.dtype.is_float()) {
@@ -79,7 +71,7 @@ impl Reader for Cast {
                 widen(from, values, &mut numbers);
                 widen(self.dtype, to, &mut after);
                 if numbers != after && numbers.iter().all(|number| number.fract() == 0.0) {
-                    caveat = caveat.or(Some(Caveat::RoundedWholeNumber));
+                    caveat = Some(Caveat::RoundedWholeNumber);
                 }
             }
             Ok(counts)

@@ -66,8 +66,8 @@ def parts_of(obj: Any, encoder: Encoder, decoder: Decoder) -> tuple[Parts | None
 
         if jax_types.is_node(obj):
             return Parts(inner, False, lambda new: jax_types.rebuilt(obj, new), True), tag
-    sequences = list | tuple | collections.deque | collections.UserList
-    holds_objects = isinstance(obj, (Mapping, Tagged, sequences, *_NAMESPACES))
+    sequences = (list, tuple, collections.deque, collections.UserList)
+    holds_objects = isinstance(obj, (Mapping, Tagged, *sequences, *_NAMESPACES))
     holds_objects |= tag.startswith("parablob.object:") or type(obj) in ENCODERS
     if holds_objects and type(inner) in (dict, list, tuple) and tag != "torch.Size":
         return _listed(inner, lambda new: decoder(tag, type(inner)(new))), tag
@@ -121,9 +121,9 @@ def assign(obj: Any, new: Any) -> None:
     elif isinstance(obj, np.random.RandomState):
         obj.set_state(new.get_state(legacy=False))
     elif isinstance(obj, np.random.Generator | np.random.BitGenerator):
-        bits, saved = (getattr(each, "bit_generator", each) for each in (obj, new))
+        bits: list[Any] = [getattr(each, "bit_generator", each) for each in (obj, new)]
         # The seed counts the generators that have been spawned, and comes only with the state.
-        bits.__setstate__(saved.__getstate__())
+        bits[0].__setstate__(bits[1].__getstate__())
     elif is_generator(obj):
         obj.set_state(new.get_state())
     elif isinstance(obj, io.BytesIO | io.StringIO):

@@ -8,7 +8,7 @@ import torch
 from .._errors import MismatchError
 from .._native import uncompiled
 from .._values.dtypes import THEIRS
-from .walker import Mode, Walker, cannot_be_sharded, joined
+from .walker import Later, Mode, Walker, cannot_be_sharded, joined
 
 _OF_PARAMETERS = ("params", "param_names")
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
@@ -64,7 +64,8 @@ def _new_tensor(walker: Walker, parameter: Any, name: str, device: Any) -> torch
 
 def _state_of(walker: Walker, optimizer: Any, group: Any, parameter: Any, name: str) -> Any:
     """Gives the action that makes one parameter's state."""
-    live, entries = optimizer.state.get(parameter, {}), {}
+    live = optimizer.state.get(parameter, {})
+    entries: dict[Any, tuple[Any, Later]] = {}
     for key in walker.plan.keys(name):
         child, old = joined(name, key), live.get(key)
         # torch counts steps on the host, unless a kernel or a captured graph reads them.

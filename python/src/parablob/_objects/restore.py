@@ -105,15 +105,18 @@ class Restore:
 
     def __post_init__(self) -> None:
         self._walker: Walker | None = None
+        self._survey: Survey | None = None
         self._has_written = False
 
     def survey(self) -> Survey:
-        """Raises what no checkpoint could restore."""
-        survey = Survey(is_resume=self.is_resume, takes_state_dicts=self.ranks is not None)
-        for model in self.models:
-            survey.add_module(model)
-        survey.of(self.objects, None)
-        return survey
+        """Raises what no checkpoint could restore. It holds until a restore has finished."""
+        if self._survey is None:
+            survey = Survey(is_resume=self.is_resume, takes_state_dicts=self.ranks is not None)
+            for model in self.models:
+                survey.add_module(model)
+            survey.of(self.objects, None)
+            self._survey = survey
+        return self._survey
 
     def _plan_for(self, file: _native.File) -> _native.Plan:
         rename = dict(self.rename) if isinstance(self.rename, Mapping) else self.rename
@@ -159,7 +162,7 @@ class Restore:
         self._walker.targets.run()
 
     def finish(self, report: LoadReport) -> None:
-        walker, self._walker = self._walker, None
+        walker, self._walker, self._survey = self._walker, None, None
         assert walker is not None
         for action in (*walker.actions, *walker.last_actions):
             action()

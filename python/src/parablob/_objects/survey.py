@@ -7,9 +7,14 @@ from .._decode import Decoder
 from .._encode import Encoder, is_a, is_stateful
 from .._errors import InvalidError, UnsupportedError
 from .._native import Tagged
+from .._random import GlobalRandom
 from .._types import ENCODERS, PerRank, stored_name
 from . import kinds
 from .kinds import SCALARS, Parts
+
+
+def is_stateful_loader(obj: Any) -> bool:
+    return is_a(obj, "torchdata.stateful_dataloader", "StatefulDataLoader")
 
 
 def is_optimizer_state(obj: Any) -> bool:
@@ -31,6 +36,7 @@ class Survey:
         self._is_resume, self._takes_state_dicts = is_resume, takes_state_dicts
         self._encoder, self.decoder = Encoder(), Decoder(None, None)
         self._found: dict[int, Found] = {}
+        self._states: dict[int, Any] = {}
         self.tags = {"attribute"}
         """Those of the objects that were met, which may therefore load as data."""
 
@@ -85,6 +91,20 @@ class Survey:
         found.is_firm = any(holds_firm) or kinds.is_generator(obj) or isinstance(obj, PerRank)
         found.is_firm |= is_own and kinds.is_tensor(obj)
         return found
+
+    def state_of(self, obj: Any) -> Any:
+        """Its `state_dict`, or None if it is restored from the saved one alone."""
+        if id(obj) not in self._states:
+            # Asked for its state, such a loader starts its workers and draws random numbers.
+            is_opaque = is_stateful_loader(obj) or isinstance(obj, GlobalRandom)
+            self._states[id(obj)] = None if is_opaque else obj.state_dict()
+        return self._states[id(obj)]
+
+    def ask_for_states(self) -> None:
+        """A `state_dict` may use collectives, so every rank asks, before any looks at a step."""
+        for obj in [found.obj for found in self._found.values() if is_stateful(found.obj)]:
+            if not (is_a(obj, "torch.nn", "Module") or is_a(obj, "torch.optim", "Optimizer")):
+                self.state_of(obj)
 
     def _learn(self, obj: Any, tag: str | None) -> None:
         """The program has handed us this object, so a saved one of its class may be rebuilt."""

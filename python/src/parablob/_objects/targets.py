@@ -5,7 +5,7 @@ its values into host memory, and the target's own framework copies them from the
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,15 +37,6 @@ class _StagedArray:
         self._window: Any = None
         self._first = 0
 
-    def _boxes(self) -> Iterator[tuple[Any, Any]]:
-        """Each box of the target that the window covers, and the window's values for it."""
-        rest = self._window
-        for bounds in windows.boxes(self._values.shape, self._first, self._first + len(rest)):
-            box = windows.part(self._values, bounds)
-            count = int(np.prod(box.shape))
-            yield box, rest[:count].reshape(box.shape)
-            rest = rest[count:]
-
     def _allocate(self, count: int) -> object:
         self._window = np.empty(count, self._values.dtype.newbyteorder("="))
         return arrays.memory(self._window)
@@ -56,12 +47,14 @@ class _StagedArray:
     def stage(self, start: int, stop: int, with_values: bool) -> object:
         self._first = start // self._values.itemsize
         memory = self._allocate((stop - start) // self._values.itemsize)
-        for box, staged in self._boxes() if with_values else ():
+        for box, staged in (
+            windows.parts(self._values, self._first, self._window) if with_values else ()
+        ):
             self._copy(staged, box)
         return memory
 
     def take(self) -> None:
-        for box, staged in self._boxes():
+        for box, staged in windows.parts(self._values, self._first, self._window):
             self._copy(box, staged)
         self._window = None
 

@@ -23,7 +23,7 @@ from .._ranks import Ranks
 from .._types import ENCODERS, PerRank, RankValues
 from . import kinds
 from .kinds import SCALARS
-from .survey import Found, Survey, is_optimizer_state
+from .survey import Found, Survey, is_optimizer_state, is_stateful_loader
 from .targets import Targets, is_dense
 
 Later = Callable[[], Any] | None
@@ -102,9 +102,11 @@ class Walker:
             if is_a(obj, "jax", "Array"):
                 return self._jax_array(obj, name, mode)
             if is_stateful(obj):
-                return self._stateful(obj, name)
+                self._stateful(obj, name)
+                return None
         if isinstance(obj, PerRank) and self._ranks:
-            return self._own(obj, name or "", self._ranks)
+            self._own(obj, name or "", self._ranks)
+            return None
         if is_captured(obj) and self._is_resume and Mode.IN_STATE not in mode:
             self.last_actions.append(lambda: restore_rng(obj))
             return self._value(obj, name, mode)
@@ -297,9 +299,7 @@ class Walker:
         if not self.plan.kind(name) and not self.plan.names_left(f"{name}."):
             self.plan.claim(name)
             return
-        is_loader = is_a(obj, "torchdata.stateful_dataloader", "StatefulDataLoader")
-        # Asked for its state, such a loader starts its workers and draws random numbers.
-        state = None if is_loader or isinstance(obj, GlobalRandom) else obj.state_dict()
+        state = self.survey.state_of(obj)
         is_firm = state is not None and self.survey.of(state, name, in_state=True).is_firm
         # Among several ranks, a state may show only this rank's share of what was saved.
         is_strict |= is_firm and (
@@ -308,7 +308,7 @@ class Walker:
         later = self.restore(state, name, Mode.IN_STATE if is_strict else Mode.STATE)
         actions = self.last_actions if isinstance(obj, GlobalRandom) else self.actions
         actions.append(lambda: obj.load_state_dict(later() if later else state))
-        if is_loader:
+        if is_stateful_loader(obj):
             # It makes its iterator now, and so draws before the global generators are restored.
             actions.append(obj.state_dict)
 

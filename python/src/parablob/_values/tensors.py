@@ -117,11 +117,8 @@ def _through_pinned(tensor: torch.Tensor, views: Views) -> Read:
     def read(start: int, stop: int) -> object:
         with module.device(device), module.stream(stream):
             host = torch.empty(stop - start, dtype=torch.uint8, device="cpu", pin_memory=True)
-            rest = host.view(values.dtype)
-            for bounds in windows.boxes(values.shape, start // size, stop // size):
-                box = windows.part(values, bounds)
-                rest[: box.numel()].view(box.shape).copy_(box, non_blocking=True)
-                rest = rest[box.numel() :]
+            for box, place in windows.parts(values, start // size, host.view(values.dtype)):
+                place.copy_(box, non_blocking=True)
             copied = stream.record_event()
         copied.synchronize()
         return windows.capsule(host.numpy())

@@ -2,12 +2,13 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-Bounds = list[tuple[int, int]]
+from .._native import boxes
+
 Array = np.ndarray[Any, Any]
 Read = Callable[[int, int], object]
 """Gives a capsule of the bytes from a start to an end. The library calls it on several threads."""
@@ -19,39 +20,19 @@ def capsule(array: Array) -> object:
     return array.__dlpack__(max_version=(1, 0))
 
 
-def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Bounds]:
-    """The few boxes that make up a range of row-major positions, in order."""
-    if start >= stop:
-        return
-    if stop - start == math.prod(shape):
-        yield []
-        return
-    row = math.prod(shape[1:])
-    (first, skipped), (last, extra) = divmod(start, row), divmod(stop, row)
-
-    def within(at: int, start: int, stop: int) -> Iterator[Bounds]:
-        return ([(at, at + 1), *inner] for inner in boxes(shape[1:], start, stop))
-
-    if skipped:
-        yield from within(first, skipped, extra if first == last else row)
-        first += 1
-    if first < last:
-        yield [(first, last)]
-    if first <= last:
-        yield from within(last, 0, extra)
-
-
-def part(values: Any, bounds: Bounds) -> Any:
-    return values[tuple(slice(*pair) for pair in bounds)] if bounds else values
+def parts(values: Any, start: int, flat: Any) -> Iterator[tuple[Any, Any]]:
+    """Pairs the boxes of `values`, from a row-major position on, with their places in `flat`."""
+    for bounds in boxes(values.shape, start, start + len(flat)):
+        box = values[tuple(slice(*pair) for pair in bounds)] if bounds else values
+        count = math.prod(box.shape)
+        yield box, flat[:count].reshape(box.shape)
+        flat = flat[count:]
 
 
 def gather(values: Any, start: int, to: Array, fetch: Callable[[Any], Array] = np.asarray) -> Array:
     """Fills a flat array with the values from a row-major position on."""
-    at = 0
-    for bounds in boxes(values.shape, start, start + to.size):
-        box = fetch(part(values, bounds))
-        to[at : at + box.size].reshape(box.shape)[...] = box
-        at += box.size
+    for box, place in parts(values, start, to):
+        place[...] = fetch(box)
     return to
 
 

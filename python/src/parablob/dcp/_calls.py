@@ -9,13 +9,13 @@ from typing import Any
 from .. import _native, _parts
 from .._decode import Decoder
 from .._errors import FormatError, InvalidError, NotFoundError, warn
+from .._native import label, whole_number
 from .._objects.restore import Restore
 from .._pending import PendingSave
-from .._places import PathLike, open_file
 from .._ranks import Ranks
 from .._run import Run
-from .._settings import Metrics, label, whole_number
 from .._store import Store
+from .._types import Metrics, PathLike
 
 _CHECKPOINT = re.compile(r".*\.(metadata|distcp|pbroot|pblob|safetensors|pth?|ckpt)|.*model\.bin")
 _last_store: list[Store] = []
@@ -49,7 +49,7 @@ def save(
     process_group: Any = None,
 ) -> None:
     """Saves one step from all the ranks. Pass a `Store` for retention, compression or deltas."""
-    named = functools.partial(label, step, metrics, replace=replace, pin=pin)
+    named = functools.partial(label, step, metrics=metrics, replace=replace, pin=pin)
     _parts.save(
         Ranks(process_group).on_each(lambda: _store_at(path)), state_dict, named, process_group
     )
@@ -71,7 +71,7 @@ def async_save(
     the CPU, and nothing else may use it meanwhile. Ask for the last result before ending the
     process group.
     """
-    named = functools.partial(label, step, metrics, replace=replace, pin=pin)
+    named = functools.partial(label, step, metrics=metrics, replace=replace, pin=pin)
     return _parts.save_async(
         _store_at(path), state_dict, whole_number(step, "a step"), named, process_group
     )
@@ -103,9 +103,11 @@ def load(
         else:
             store = ranks.on_each(lambda: _store_at(path))
             if step is None:
+                if ranks.on_first(store.latest):
+                    ranks.on_each(lambda: restore.survey().ask_for_states())
                 found = Run(store, process_group).resume(restore)
                 return found.step if found else None
-            file = ranks.on_each(lambda: store._settled().open(whole_number(step, "a step")))
+            file = ranks.on_each(lambda: store._settled().open(step))
         Decoder(None, None).warn_of(file)
         restore(file)
         return file.step or 0
@@ -128,7 +130,7 @@ def other_source(place: Store | PathLike) -> _native.File | None:
         return None
     path = os.fspath(place)
     try:
-        return open_file(path)
+        return _native.File(path)
     except (NotFoundError, FormatError, InvalidError):
         if os.path.isfile(path) or _native.split_step(path):
             raise

@@ -14,11 +14,11 @@ from .. import _native, _parts
 from .._decode import Decoder
 from .._encode import Encoder
 from .._errors import InvalidError
+from .._native import label
 from .._objects.restore import Restore, judge
-from .._places import PathLike, open_file
 from .._ranks import Ranks, outcome_of
-from .._settings import Metrics, label
 from .._store import Store
+from .._types import Metrics, PathLike
 
 _PAIRED = "parablob's planners go with parablob's storage writer and reader"
 
@@ -79,7 +79,7 @@ class StorageWriter(_Storage, dcp.StorageWriter):
         replace: bool = False,
         pin: bool = False,
     ) -> None:
-        self._place, self._label = store, label(step, metrics, replace=replace, pin=pin)
+        self._place, self._label = store, label(step, metrics=metrics, replace=replace, pin=pin)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -159,7 +159,7 @@ class StorageReader(_Storage, dcp.StorageReader):
         ):
             self._file = self._store().open("latest" if self._step is None else self._step)._file
         else:
-            self._file = open_file(self._place)
+            self._file = _native.File(self._place)
             Decoder(None, None).warn_of(self._file)
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
