@@ -2,13 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use parablob::{Blob, DType, Retention, State, Store, Value};
+use parablob::{Blob, DType, NewStep, Retention, State, Store, Value, bf16};
 
 use crate::codecs::{features, training_step};
 use crate::support::*;
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn copy_of(store: &str) -> Folder {
+    let folder = Folder::new();
+    for name in names_in(&fixture(store)) {
+        std::fs::copy(fixture(store).join(&name), folder.join(&name)).unwrap();
+    }
+    folder
 }
 
 /// Steps 1 and 2 of the store. The second reuses one blob, and has the other as a delta.
@@ -53,10 +61,7 @@ fn files_of_format_1_open_whole() {
 
 #[test]
 fn a_store_of_format_1_opens_whole_and_can_be_continued() {
-    let folder = Folder::new();
-    for name in names_in(&fixture("format-1/store")) {
-        std::fs::copy(fixture("format-1/store").join(&name), folder.join(&name)).unwrap();
-    }
+    let folder = copy_of("format-1/store");
     let store = Store::open(folder.path()).unwrap();
     let steps = store.steps().unwrap();
     assert_eq!(
@@ -113,4 +118,41 @@ fn what_release_1_1_wrote_opens_whole() {
     assert!(mirror.verify().unwrap().is_whole());
     let root = std::fs::read(mirror.path().join("root-0000000056.pbroot")).unwrap();
     assert!(root.windows(11).any(|bytes| bytes == b"need-ranges"));
+}
+
+#[test]
+fn a_step_that_has_no_counts_is_kept_as_the_last_finite_one() {
+    let folder = copy_of("format-1-codecs");
+    let store = Store::open(folder.path()).unwrap();
+    let ruined = state_of([("dense", Blob::from(vec![bf16::NAN; 40_001]))]);
+    for step in 3..6 {
+        store.save(NewStep::new(step).retention(Retention::new().last(1)), &ruined).unwrap();
+    }
+    assert_eq!(crate::store::numbers(&store), [2, 5]);
+}
+
+#[test]
+fn a_mirror_of_release_1_1_takes_a_copy_of_a_run_that_has_gone_on() {
+    let [run, mirror] = [(); 2].map(|()| copy_of("release-1.1/mirror"));
+    let source = Store::open(run.path()).unwrap();
+    source.save(NewStep::new(56).retention(Retention::new().last(2)), &experts(56)).unwrap();
+    assert_eq!(source.copy_to(mirror.path()).unwrap().steps, [55, 56]);
+    Store::open(mirror.path()).unwrap().verify().unwrap();
+}
+
+/// The run saved 10, 20 and 30, went back to 10, and saved 15 with a NaN.
+#[test]
+fn a_store_with_steps_set_aside_and_counts_opens_whole_and_can_be_continued() {
+    let folder = copy_of("format-1-branches");
+    let store = Store::open(folder.path()).unwrap();
+    let steps: Vec<_> = store.verify().unwrap().steps.into_iter().map(|(step, _)| step).collect();
+    let flags: Vec<_> = steps.iter().map(|step| (step.step, step.set_aside)).collect();
+    assert_eq!(flags, [(10, false), (15, false), (20, true), (30, true)]);
+    assert_eq!(
+        store.peek_step(30).unwrap().get::<Blob<f32>>("w").unwrap().to_vec().unwrap(),
+        [30.0]
+    );
+    assert_eq!(store.resume().unwrap().unwrap().step.step, 15);
+    assert!(store.prune(&Retention::new().last(1)).unwrap().pruned.is_empty());
+    assert_eq!(store.prune(&Retention::new().last(1).keep_finite(false)).unwrap().pruned, [10]);
 }
