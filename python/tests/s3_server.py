@@ -26,6 +26,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.random = random.Random(0)
         self.fault = lambda method, path: None
         self.ignores_conditions = False
+        self.region = None
         self.translate = lambda headers: headers
         self.requests, self.faults, self.bytes_read = [], [], 0
         self.part_sizes = []
@@ -49,6 +50,8 @@ class Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
         proxy, length = self.server, int(self.headers.get("Content-Length", 0))
         fault = proxy.fault(self.command, self.path)
+        if proxy.region and f"/{proxy.region}/s3/" not in self.headers["Authorization"]:
+            fault = "moved"
         proxy.requests.append((self.command, self.path))
         proxy.faults.append(fault)
         self.close_connection = fault in ("cut request", "lost reply", "cut reply")
@@ -63,6 +66,9 @@ class Relay(http.server.BaseHTTPRequestHandler):
             status, code = ERRORS[fault]
             text = f"<Error><Code>{code}</Code></Error>".encode()
             return self.answer(status, [("Content-Length", str(len(text)))], text)
+        if fault == "moved":
+            headers = [("x-amz-bucket-region", proxy.region), ("Content-Length", "0")]
+            return self.answer(301, headers, b"")
         if fault in ("busy", "refused"):
             return self.answer(503 if fault == "busy" else 400, [("Content-Length", "0")], b"")
         if proxy.ignores_conditions and "If-None-Match" in self.headers:
@@ -143,6 +149,8 @@ def variables(proxy):
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_ENDPOINT_URL": address,
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_METADATA_ENDPOINT": address,
         "AWS_EC2_METADATA_DISABLED": "true",
         "NO_PROXY": "127.0.0.1",

@@ -16,6 +16,7 @@ import pytest
 import s3_server
 import torch
 from support import PROJECT, assert_same, cli, everything
+from web_server import Site, serving
 
 ACCOUNT, KEY = "parablob", base64.b64encode(b"a key for tests").decode()
 
@@ -110,6 +111,24 @@ def test_files_and_steps_come_back(bucket):
     assert_same(state | {"step": 3}, store.load())
     cli("verify", f"{bucket}/a run")
     assert "absent" in cli("inspect", f"{bucket}/absent.pblob", status=2)
+
+
+def test_azures_connection_string_is_understood_and_never_printed(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AZURE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving(Site()) as site:
+        account = f"AccountName={ACCOUNT};BlobEndpoint={site.address}/{ACCOUNT}"
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", f"{account};AccountKey={KEY};")
+        assert "no such object" in cli("inspect", "az://tests/a.pblob", status=2)
+        path, signature = site.requests[0]
+        assert path == f"/{ACCOUNT}/tests/a.pblob" and signature.startswith(f"SharedKey {ACCOUNT}:")
+
+        site.busy, site.refusal = 99, (400, {})
+        signed = f"{account};SharedAccessSignature=sv=1&sig=hush"
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", signed)
+        said = cli("inspect", "az://tests/a.pblob", status=2)
+        assert "sig=hush" in site.requests[-1][0] and "400" in said and "hush" not in said
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 import io
+import json
 import multiprocessing
 import os
 import socket
 import subprocess
+import sys
 import time
 import uuid
 
@@ -85,7 +87,7 @@ def test_a_lost_reply_to_a_commit_is_still_one_commit(proxy, url, target):
     store = parablob.Store(url)
 
     def lose_once(method, path):
-        is_commit = target in path and method == ("PUT" if target == "root-" else "POST")
+        is_commit = target in path and "root-0000000000" not in path and method == ("PUT" if target == "root-" else "POST")
         return "lost reply" if is_commit and "lost reply" not in proxy.faults else None
 
     proxy.fault = lose_once
@@ -220,6 +222,82 @@ def test_half_of_a_source_of_credentials_asks_nobody(proxy, url, monkeypatch, gi
     with pytest.raises(parablob.StorageError, match=f"incomplete: AWS_{given}"):
         parablob.load(url)
     assert not proxy.requests
+
+
+@pytest.fixture
+def config(monkeypatch, tmp_path):
+    """Writes the profile "work", which is then the only source of credentials and of the endpoint."""
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    for name in ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "work")
+
+    def write(*lines):
+        other = "[default]\naws_access_key_id = other\naws_secret_access_key = other\n"
+        services = f"[services local]\ns3 =\n  endpoint_url = {endpoint}\n"
+        own = "\n".join(["[profile work]", "services = local", *lines])
+        (tmp_path / "config").write_text(f"{other}{services}{own}\n")
+
+    return write
+
+
+def program_that_gives_keys(path, seconds):
+    """Each run of it adds its arguments to the file `runs` beside it."""
+    keys = {"Version": 1, "AccessKeyId": s3_server.KEY, "SecretAccessKey": s3_server.SECRET}
+    path.write_text(
+        f"#!{sys.executable}\nimport datetime as d, json, sys\n"
+        f"print(*sys.argv[1:], file=open({str(path.parent / 'runs')!r}, 'a'))\n"
+        f"end = d.datetime.now(d.timezone.utc) + d.timedelta(seconds={seconds})\n"
+        f"print(json.dumps({json.dumps(keys)} | {{'Expiration': end.isoformat()}}))\n"
+    )
+    path.chmod(0o755)
+    return lambda: (path.parent / "runs").read_text().splitlines()
+
+
+def test_a_profile_gives_keys_and_an_endpoint(config, url, tmp_path, monkeypatch):
+    config()
+    keys = f"aws_access_key_id={s3_server.KEY}\naws_secret_access_key={s3_server.SECRET}"
+    (tmp_path / "credentials").write_text(f"# Keys\n[work]\n{keys}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    parablob.save(7, url)
+    assert parablob.load(url) == 7
+    monkeypatch.setenv("AWS_PROFILE", "wrok")
+    assert "no such profile" in cli("inspect", url, status=2)
+
+
+def test_credentials_are_renewed_before_they_expire(config, url, tmp_path):
+    runs = program_that_gives_keys(tmp_path / "keys", seconds=6)
+    config(f"credential_process = {tmp_path / 'keys'}")
+    parablob.save(7, url)
+    assert parablob.load(url) == 7 and len(runs()) == 1
+    time.sleep(3.1)
+    assert parablob.load(url) == 7 and len(runs()) == 2
+
+
+def test_a_role_is_left_to_amazons_command(config, url, tmp_path, monkeypatch):
+    config("role_arn = arn:aws:iam::1:role/trainer", "source_profile = default")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "version 2 of the AWS CLI" in cli("inspect", url, status=2)
+    runs = program_that_gives_keys(tmp_path / "aws", seconds=3600)
+    parablob.save(torch.ones(3 << 20), url)
+    assert runs() == ["configure export-credentials --format process --profile work"]
+
+
+def test_what_a_failing_program_prints_is_not_repeated(config, url):
+    config("credential_process = echo hush")
+    said = cli("inspect", url, status=2)
+    assert "did not print credentials" in said and "hush" not in said
+
+
+def test_a_bucket_in_another_region_is_followed(proxy, url):
+    proxy.region = "eu-west-1"
+    # Other variables make another client, which has not heard of the region.
+    with pytest.MonkeyPatch.context() as env:
+        env.setenv("AWS_REGION", "us-west-2")
+        parablob.save(torch.ones(3 << 20), url)
+        assert parablob.load(url).sum() == 3 << 20
+    assert proxy.faults.count("moved") == 1
 
 
 def test_a_resume_of_small_reused_tensors_reads_little_more_than_them(proxy, url):

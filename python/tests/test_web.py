@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import time
 from pathlib import Path
 
 import parablob
@@ -169,6 +170,42 @@ def test_an_open_model_stays_at_its_commit(hub, downloads):
     assert_same(-WEIGHTS["layer1"], parablob.open("hf://team/model")["layer1"])
 
 
+SHARD = "model-00002-of-00002.safetensors"
+
+
+def test_a_file_is_resolved_once_with_no_range_and_again_when_its_address_expires(hub, downloads):
+    file = parablob.open(f"hf://models/team/model/{SHARD}")
+    first, *others = file
+    assert_same(WEIGHTS[first], file[first])
+    assert hub.ranges == [None]
+
+    pinned = f"/team/model/resolve/{FIRST}/{SHARD}"
+    expired = hub.redirects[pinned].removeprefix(downloads.address)
+    downloads.files["/renewed"] = downloads.files.pop(expired)
+    hub.publish("team/model", SECOND, sharded({k: -v for k, v in WEIGHTS.items()}), downloads)
+    hub.redirects[pinned] = f"{downloads.address}/renewed"
+    for name in others:
+        assert_same(WEIGHTS[name], file[name])
+    assert hub.ranges == [None, None] and hub.requests[1][0] == pinned
+
+
+@pytest.mark.parametrize("route", ["resolve", "blob"])
+def test_a_link_from_the_hubs_pages_is_read_as_its_hf_address(hub, monkeypatch, route):
+    hub.token = "hf_secret"
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    link = f"{hub.address}/team/model/{route}/main/model.safetensors.index.json?download=true"
+    assert_same(WEIGHTS, parablob.load(link))
+    assert set(hub.ranges) == {None}
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": 2}, {"RateLimit": '"resolvers";r=0;t=2'}])
+def test_a_rate_limit_is_waited_out_with_a_message(hub, headers):
+    hub.busy, hub.refusal = 1, (429, headers)
+    start = time.monotonic()
+    assert "waiting 2 seconds" in cli("inspect", f"hf://team/model/{SHARD}")
+    assert time.monotonic() - start >= 2 and len(hub.requests) == 2
+
+
 def test_the_token_goes_to_the_hub_and_to_no_other_host(hub, downloads, monkeypatch):
     hub.token = "hf_secret"
     assert "private" in cli("inspect", "hf://team/model", status=2)
@@ -195,7 +232,8 @@ def test_what_the_hubs_own_client_has_cached_is_not_fetched_again(hub, downloads
     assert hub.requests == []
 
 
-def test_a_hub_that_does_not_answer_leaves_the_cache_and_a_warning(hub, monkeypatch):
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_hub_that_is_down_or_refuses_leaves_the_cache_and_a_warning(hub, monkeypatch, is_gated):
     cache = Path("home/hub/models--team--model")
     for name, contents in {
         "refs/main": FIRST.encode(),
@@ -203,7 +241,11 @@ def test_a_hub_that_does_not_answer_leaves_the_cache_and_a_warning(hub, monkeypa
     }.items():
         (cache / name).parent.mkdir(parents=True)
         (cache / name).write_bytes(contents)
-    with serving(Site()) as stopped:
-        monkeypatch.setenv("HF_ENDPOINT", stopped.address)
+    if is_gated:
+        hub.busy, hub.refusal = 99, (401, {"X-Error-Code": "GatedRepo"})
+        assert "accept its terms" in cli("inspect", "hf://team/other", status=2)
+    else:
+        with serving(Site()) as stopped:
+            monkeypatch.setenv("HF_ENDPOINT", stopped.address)
     said = cli("inspect", "hf://team/model")
     assert "layer7" in said and f"using the cached commit {FIRST}" in said

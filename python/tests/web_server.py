@@ -16,10 +16,11 @@ class Site(http.server.ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.files, self.redirects, self.headers = {}, {}, {}
         self.files_after_a_drop = {}
-        self.requests, self.bytes_sent = [], 0
+        self.requests, self.ranges, self.bytes_sent = [], [], 0
         self.has_ranges = self.has_tags = self.tells_length = True
         self.token = self.drops_after = None
         self.busy = 0
+        self.refusal = (503, {})
 
     def publish(self, name, commit, files, downloads):
         """A model on the Hub's main branch, whose bytes another site serves."""
@@ -48,9 +49,10 @@ class Answer(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         site, path = self.server, unquote(urlsplit(self.path).path)
         site.requests.append((self.path, self.headers.get("Authorization")))
+        site.ranges.append(self.headers.get("Range"))
         if site.busy > 0:
             site.busy -= 1
-            return self.send(503)
+            return self.send(*site.refusal)
         if site.token and self.headers.get("Authorization") != f"Bearer {site.token}":
             return self.send(401)
         if path in site.redirects:

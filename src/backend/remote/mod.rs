@@ -1,16 +1,15 @@
 //! Directories that are reached over a network.
 
 mod bucket;
+mod retry;
+mod task;
 mod web;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::runtime::Runtime;
-
 use super::Directory;
-use crate::base::error::{IoContext, Result, err};
-use crate::base::sync::PerProcess;
+use crate::base::error::{Result, err};
 use bucket::{Prefix, Service};
 
 pub(super) fn directory(scheme: &str, rest: &str) -> Result<Arc<dyn Directory>> {
@@ -28,23 +27,6 @@ pub(super) fn directory(scheme: &str, rest: &str) -> Result<Arc<dyn Directory>> 
 /// As `backend::resolve`, for an address whose query may hold slashes.
 pub(super) fn on_the_web(address: &Path) -> Result<(Arc<dyn Directory>, PathBuf)> {
     web::site(&address.to_string_lossy())
-}
-
-/// Our own, so that blocking on it is harmless inside the caller's. A forked child has none of its
-/// parent's threads, so it makes another.
-fn runtime() -> Result<&'static Runtime> {
-    static RUNTIME: PerProcess<Option<&'static Runtime>> = PerProcess::new();
-    let mut started = RUNTIME.lock();
-    if let Some(runtime) = *started {
-        return Ok(runtime);
-    }
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(crate::base::parallel::threads_for(0, usize::MAX).min(8))
-        .thread_name("parablob-net")
-        .enable_all()
-        .build()
-        .cannot("start threads")?;
-    Ok(started.insert(Box::leak(runtime.into())))
 }
 
 /// The variables that are set and not empty.

@@ -1,16 +1,27 @@
-//! A blocking way to make requests, from any thread, runtime or forked child.
+//! Making a request to a bucket, through outages and into the right region.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::AtomicBool;
-use std::sync::{OnceLock, mpsc};
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use tokio::runtime::Runtime;
+use object_store::ObjectStoreExt;
+use tokio::time::{sleep, timeout};
 
-use super::retry::Retries;
-use super::services::{Connect, Service, Store};
-use crate::backend::remote::{runtime, variables};
-use crate::base::error::{Error, ErrorKind, Result, err};
-use crate::base::sync::PerProcess;
+use super::answers::with_refusal;
+use super::failure::Failure;
+use super::services::{Connections, Service, Store};
+use crate::backend::remote::retry::{IMPATIENCE, PATIENCE, Tries};
+use crate::backend::remote::task::Task;
+use crate::backend::remote::variables;
+use crate::base::error::Result;
+use crate::base::sync::{PerProcess, lock};
+
+/// How long a server that has never answered may keep a request, and then a trivial one, waiting.
+const SILENCE: Duration = Duration::from_secs(5);
+/// The requests that clean up after a failure do not wait out the same outage again.
+const AFTERMATH: Duration = Duration::from_secs(20);
 
 /// A bucket, and its service's variables as they were when it was named.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -20,56 +31,120 @@ pub(super) struct Bucket {
     pub variables: BTreeMap<String, String>,
 }
 
+/// object_store's own retries are off: they give up after a count, know nothing of earlier
+/// requests, and pass over a 400 that asks for another try.
 pub(super) struct Client {
-    store: Store,
-    /// With no read timeout, which would run while a request is still being sent.
-    /// It is made on first use, since a client takes a while to load its certificates.
-    for_uploads: OnceLock<Store>,
-    connect_for_uploads: Connect,
-    retries: Retries,
-    runtime: &'static Runtime,
+    bucket: Bucket,
+    /// Replaced if the bucket turns out to be in another region.
+    connections: Mutex<Arc<Connections>>,
+    /// The user's choice, which takes the place of our patience.
+    attempts: Option<usize>,
+    has_answered: AtomicBool,
+    gave_up: Mutex<Option<Instant>>,
     pub has_conditional_puts: AtomicBool,
 }
 
-/// A request that sends more than this may take long on a slow link.
-const SMALL_BODY: usize = 64 << 10;
-
 /// A request that is under way.
-pub(super) struct Reply<T>(mpsc::Receiver<object_store::Result<T>>);
-
-impl<T> Reply<T> {
-    pub fn wait(self) -> object_store::Result<T> {
-        let panicked = |_| {
-            Err(object_store::Error::Generic {
-                store: "bucket",
-                source: "the request could not be made".into(),
-            })
-        };
-        self.0.recv().unwrap_or_else(panicked)
-    }
-}
+pub(super) type Reply<T> = Task<Result<T, Failure>>;
 
 impl Client {
-    fn for_uploads(&self) -> &Store {
-        // The same settings have given `store`, so this fails only for a passing reason.
-        self.for_uploads
-            .get_or_init(|| (self.connect_for_uploads)().unwrap_or_else(|_| self.store.clone()))
-    }
-
     /// Starts a request that is safe to repeat, and that sends about this many bytes.
     pub fn start<T: Send + 'static, F>(
         &'static self,
         sent: usize,
         request: impl Fn(Store) -> F + Send + 'static,
-    ) -> Reply<T>
+    ) -> Result<Reply<T>>
     where
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let (sender, receiver) = mpsc::channel();
-        let store = if sent > SMALL_BODY { self.for_uploads() } else { &self.store };
-        self.runtime
-            .spawn(async move { drop(sender.send(self.retries.run(store, request).await)) });
-        Reply(receiver)
+        Task::start(async move {
+            let mut tries = Tries::new();
+            let mut has_moved = false;
+            loop {
+                let connections = lock(&self.connections).clone();
+                let store = connections.for_sending(sent);
+                let failure = match self.attempt(&store, request(store.clone())).await {
+                    Ok(done) => return Ok(done),
+                    Err(failure) => failure,
+                };
+                if !has_moved && self.follow_region(&failure, &connections) {
+                    has_moved = true;
+                    continue;
+                }
+                match self.pause_after(&failure, &mut tries) {
+                    Some(pause) => sleep(pause).await,
+                    None => return Err(failure),
+                }
+            }
+        })
+    }
+
+    /// Whether the request was signed for the wrong region, and the next one will not be.
+    fn follow_region(&self, failure: &Failure, used: &Connections) -> bool {
+        let Some(region) = failure.right_region().filter(|region| *region != used.region) else {
+            return false;
+        };
+        let mut current = lock(&self.connections);
+        if current.region != region {
+            let Ok(moved) = self.bucket.connect(Some(region)) else { return false };
+            *current = Arc::new(moved);
+        }
+        true
+    }
+
+    fn pause_after(&self, failure: &Failure, tries: &mut Tries) -> Option<Duration> {
+        if !failure.may_pass() || self.attempts.is_some_and(|most| tries.failures() + 1 >= most) {
+            return None;
+        }
+        let mut gave_up = lock(&self.gave_up);
+        let is_aftermath = gave_up.is_some_and(|at| at.elapsed() < AFTERMATH);
+        let patience = match self.attempts {
+            Some(_) => Duration::MAX,
+            None if self.has_answered.load(Relaxed) && !is_aftermath => PATIENCE,
+            None => IMPATIENCE,
+        };
+        let asked = failure.refusal.as_ref().and_then(|refusal| refusal.asked_wait);
+        let pause = tries.pause(asked, patience, &format!("the bucket {}", self.bucket.name));
+        if pause.is_none() && patience == PATIENCE {
+            *gave_up = Some(Instant::now());
+        }
+        pause
+    }
+
+    async fn attempt<T>(
+        &self,
+        store: &Store,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, Failure> {
+        let mut request = pin!(self.noting_an_answer(request));
+        if self.has_answered.load(Relaxed) {
+            return request.await;
+        }
+        if let Ok(outcome) = timeout(SILENCE, &mut request).await {
+            return outcome;
+        }
+        // The request may only be long, as an upload or a listing can be.
+        let name = "parablob-probe".into();
+        let probe = timeout(SILENCE, self.noting_an_answer(store.head(&name)));
+        // A program that gives credentials may be slow too, and the server has not been asked then.
+        if probe.await.is_ok() || lock(&self.connections).is_waiting_for_credentials() {
+            return request.await;
+        }
+        // The request was not polled meanwhile, and may have finished.
+        timeout(Duration::from_millis(50), request)
+            .await
+            .unwrap_or_else(|_| Err(Failure::silence()))
+    }
+
+    async fn noting_an_answer<T>(
+        &self,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, Failure> {
+        let (outcome, refusal) = with_refusal(request).await;
+        if outcome.is_ok() || refusal.is_some() {
+            self.has_answered.store(true, Relaxed);
+        }
+        outcome.map_err(|error| Failure { error, refusal })
     }
 }
 
@@ -87,15 +162,12 @@ impl Bucket {
         if let Some(client) = clients.get(self) {
             return Ok(client);
         }
-        let (store, connect_for_uploads) = self.connect()?;
         let client = Client {
-            store,
-            for_uploads: OnceLock::new(),
-            connect_for_uploads,
-            retries: Retries::new(
-                self.variable("MAX_ATTEMPTS").and_then(|count| count.parse().ok()),
-            ),
-            runtime: runtime()?,
+            bucket: self.clone(),
+            connections: Mutex::new(self.connect(None)?.into()),
+            attempts: self.variable("MAX_ATTEMPTS").and_then(|count| count.parse().ok()),
+            has_answered: false.into(),
+            gave_up: Mutex::default(),
             has_conditional_puts: false.into(),
         };
         Ok(clients.entry(self.clone()).or_insert(Box::leak(client.into())))
@@ -103,51 +175,5 @@ impl Bucket {
 
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.variables.get(&format!("{}{name}", self.service.prefix())).map(String::as_str)
-    }
-
-    pub fn failure(&self, action: &str, error: object_store::Error) -> Error {
-        use object_store::Error::*;
-        let mut text = error.to_string();
-        // A server may echo a request's headers in its complaint.
-        let is_secret = |key: &str| {
-            ["SECRET", "TOKEN", "_KEY"].iter().any(|word| key.contains(word))
-                && !key.ends_with("_ID")
-        };
-        for (_, secret) in self.variables.iter().filter(|(key, _)| is_secret(key)) {
-            text = text.replace(secret, "(hidden)");
-        }
-        // Azure's shared signature is in the address, in another spelling.
-        if let Some((before, signature)) = text.split_once("sig=") {
-            text = format!("{before}sig=(hidden){}", signature.trim_start_matches(|c| c != ' '));
-        }
-        let code = text
-            .split_once("<Code>")
-            .and_then(|(_, rest)| rest.split_once('<'))
-            .map(|(code, _)| code);
-        let (kind, cause) = match (&error, code) {
-            (_, Some("NoSuchBucket" | "ContainerNotFound")) => {
-                (ErrorKind::NotFound, format!("there is no bucket \"{}\"", self.name))
-            }
-            (NotFound { .. }, _) => {
-                (ErrorKind::NotFound, "there is no such object, or no such bucket".into())
-            }
-            (AlreadyExists { .. }, _) => (ErrorKind::AlreadyExists, "the name is taken".into()),
-            (Precondition { .. }, _) => {
-                (ErrorKind::Io, "the object was replaced while it was open".into())
-            }
-            (PermissionDenied { .. } | Unauthenticated { .. }, _)
-            | (_, Some("AccessDenied" | "InvalidAccessKeyId" | "SignatureDoesNotMatch")) => (
-                ErrorKind::Io,
-                format!("the server refused the credentials ({})", code.unwrap_or("access denied")),
-            ),
-            (_, Some("NotImplemented")) => (
-                ErrorKind::Unsupported,
-                "the server lacks something that is needed, such as conditional puts".into(),
-            ),
-            (_, Some(code)) => (ErrorKind::Io, format!("the server answered {code}")),
-            (InvalidPath { .. }, _) => return err!(InvalidInput, "{text}"),
-            _ => (ErrorKind::Io, text.clone()),
-        };
-        Error::new(kind, format!("cannot {action}: {cause}"))
     }
 }

@@ -1,7 +1,9 @@
 //! A prefix of a bucket of S3, Google Cloud Storage or Azure, as a directory.
 
+mod answers;
 mod client;
-mod retry;
+mod failure;
+mod profile;
 mod services;
 mod upload;
 
@@ -97,11 +99,11 @@ impl Object {
     {
         let key = self.key.clone();
         let client = self.bucket.client().map_err(|error| error.in_file(&self.url))?;
-        Ok(client.start(sent, move |store| request(store, key.clone())))
+        client.start(sent, move |store| request(store, key.clone()))
     }
 
-    fn wait<T>(&self, action: &str, reply: Reply<T>) -> Result<T> {
-        reply.wait().map_err(|error| self.bucket.failure(action, error).in_file(&self.url))
+    fn wait<T: Send + 'static>(&self, action: &str, reply: Reply<T>) -> Result<T> {
+        reply.wait()?.map_err(|failure| self.bucket.explain(action, &failure).in_file(&self.url))
     }
 
     fn request<T: Send + 'static, F>(

@@ -1,6 +1,6 @@
 //! How each service's client is made, from that service's own variables.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
@@ -8,7 +8,9 @@ use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::multipart::MultipartStore;
 use object_store::{ObjectStore, RetryConfig};
 
+use super::answers::NotingConnector;
 use super::client::Bucket;
+use super::profile::{Profile, ProfileCredentials};
 use crate::backend::remote::is_yes;
 use crate::base::error::{Result, ensure};
 
@@ -17,7 +19,37 @@ pub(super) trait Objects: ObjectStore + MultipartStore {}
 impl<T: ObjectStore + MultipartStore> Objects for T {}
 
 pub(super) type Store = Arc<dyn Objects>;
-pub(super) type Connect = Box<dyn Fn() -> object_store::Result<Store> + Send + Sync>;
+type Connect = Box<dyn Fn() -> object_store::Result<Store> + Send + Sync>;
+
+/// A request that sends more than this may take long on a slow link.
+const SMALL_BODY: usize = 64 << 10;
+
+pub(super) struct Connections {
+    usual: Store,
+    /// With no read timeout, which would run while a request is still being sent.
+    /// It is made on first use, since a client takes a while to load its certificates.
+    for_uploads: OnceLock<Store>,
+    connect_for_uploads: Connect,
+    /// The region that the server has told us, or else empty.
+    pub region: String,
+    credentials: Option<Arc<ProfileCredentials>>,
+}
+
+impl Connections {
+    /// The client for a request that sends about this many bytes.
+    pub fn for_sending(&self, bytes: usize) -> Store {
+        if bytes <= SMALL_BODY {
+            return self.usual.clone();
+        }
+        // The same settings have given `usual`, so this fails only for a passing reason.
+        let connect = || (self.connect_for_uploads)().unwrap_or_else(|_| self.usual.clone());
+        self.for_uploads.get_or_init(connect).clone()
+    }
+
+    pub fn is_waiting_for_credentials(&self) -> bool {
+        self.credentials.as_ref().is_some_and(|credentials| credentials.is_renewing())
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::backend::remote) enum Service {
@@ -51,15 +83,16 @@ impl Service {
 
 /// The three builders have the same methods, and no trait.
 macro_rules! connect {
-    ($bucket:ident, $builder:ty, $named:ident) => {{
-        let mut builder =
-            <$builder>::new().with_retry(RetryConfig { max_retries: 0, ..Default::default() });
-        for (key, value) in $bucket.settings() {
+    ($bucket:ident, $builder:expr, $settings:ident, $named:ident($name:ident)) => {{
+        let mut builder = $builder
+            .with_retry(RetryConfig { max_retries: 0, ..Default::default() })
+            .with_http_connector(NotingConnector);
+        for (key, value) in $settings {
             if let Ok(key) = key.parse() {
                 builder = builder.with_config(key, value);
             }
         }
-        let builder = builder.$named(&$bucket.name);
+        let builder = builder.$named($name);
         let read_timeout = $bucket.variable("READ_TIMEOUT").unwrap_or("2m");
         let usual = builder.clone().with_config("read_timeout".parse()?, read_timeout).build()?;
         let for_uploads = builder.with_credentials(usual.credentials().clone());
@@ -67,10 +100,69 @@ macro_rules! connect {
     }};
 }
 
+/// In object_store's spelling. A later one wins.
+type Settings = Vec<(String, String)>;
+
 impl Bucket {
+    /// `region` is what the server has said, and overrides the user's settings.
+    pub(super) fn connect(&self, region: Option<&str>) -> Result<Connections> {
+        let mut settings = Settings::new();
+        let mut credentials = None;
+        match self.service {
+            Service::S3 => credentials = self.apply_aws_profile(&mut settings)?,
+            Service::Azure => self.apply_connection_string(&mut settings),
+            Service::Google => {}
+        }
+        self.apply_variables(&mut settings);
+        settings.extend(region.map(|region| ("aws_region".into(), region.into())));
+        let is_plain = settings.iter().any(|(key, value)| {
+            (key.contains("endpoint") || key.ends_with("base_url")) && value.starts_with("http://")
+        });
+        // The client's own 30 seconds are too few for a large part on a slow link.
+        let defaults =
+            [("timeout".into(), "30m".into()), ("allow_http".into(), is_plain.to_string())];
+        settings.splice(..0, defaults);
+
+        let (usual, connect_for_uploads) = self
+            .build(settings, credentials.clone())
+            .map_err(|error| self.explain("configure the client", &error.into()))?;
+        let region = region.unwrap_or_default().into();
+        Ok(Connections {
+            usual,
+            for_uploads: OnceLock::new(),
+            connect_for_uploads,
+            region,
+            credentials,
+        })
+    }
+
+    /// Adds the profile's region and endpoint. Returns its credentials, unless the variables have some.
+    fn apply_aws_profile(
+        &self,
+        settings: &mut Settings,
+    ) -> Result<Option<Arc<ProfileCredentials>>> {
+        let profile = Profile::chosen(self)?;
+        if let Some(profile) = &profile {
+            for (name, key) in [("region", "aws_default_region"), ("endpoint_url", "aws_endpoint")]
+            {
+                settings.extend(profile.setting(name).map(|value| (key.into(), value.into())));
+            }
+        }
+        // object_store would let the profile's region stand, being the first default that it sees.
+        if self.variable("DEFAULT_REGION").is_some() {
+            settings.retain(|(key, _)| key != "aws_default_region");
+        }
+        let comes_first = ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "WEB_IDENTITY_TOKEN_FILE"];
+        let has_others = comes_first.iter().any(|name| self.variable(name).is_some());
+        match profile.filter(|profile| profile.gives_credentials() && !has_others) {
+            Some(profile) => Ok(Some(Arc::new(ProfileCredentials::new(profile)))),
+            None => self.check_aws_variables().map(|()| None),
+        }
+    }
+
     /// object_store asks the instance whenever no other source is complete. A job that was given
     /// half of one would then run under the machine's role.
-    fn check_aws_credentials(&self) -> Result<()> {
+    fn check_aws_variables(&self) -> Result<()> {
         const PAIRS: [[&str; 2]; 3] = [
             ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"],
             ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
@@ -95,21 +187,28 @@ impl Bucket {
         ensure!(
             !is_on("EC2_METADATA_DISABLED"),
             Io,
-            "there are no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            "there are no credentials: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         );
         Ok(())
     }
 
-    /// In object_store's spelling, and without the read timeout. A later one wins.
-    fn settings(&self) -> Vec<(String, &str)> {
-        let is_plain = self.variables.iter().any(|(key, value)| {
-            (key.contains("ENDPOINT") || key.ends_with("BASE_URL")) && value.starts_with("http://")
-        });
-        // The client's own 30 seconds are too few for a large part on a slow link.
-        let mut settings = vec![
-            ("timeout".into(), "30m"),
-            ("allow_http".into(), if is_plain { "true" } else { "false" }),
-        ];
+    /// Azure's own tools take all their settings from this one variable.
+    fn apply_connection_string(&self, settings: &mut Settings) {
+        let items = self.variable("STORAGE_CONNECTION_STRING").unwrap_or_default().split(';');
+        for (name, value) in items.filter_map(|item| item.split_once('=')) {
+            let key = match &name.trim().to_ascii_lowercase()[..] {
+                "accountname" => "azure_storage_account_name",
+                "accountkey" => "azure_storage_account_key",
+                "sharedaccesssignature" => "azure_storage_sas_token",
+                "blobendpoint" => "azure_storage_endpoint",
+                _ => continue,
+            };
+            settings.push((key.into(), value.trim().into()));
+        }
+    }
+
+    /// The read timeout is left out, since uploads have none.
+    fn apply_variables(&self, settings: &mut Settings) {
         for (key, value) in self.variables.iter().filter(|(key, _)| !key.ends_with("_READ_TIMEOUT"))
         {
             let key = match &key[..] {
@@ -118,24 +217,30 @@ impl Bucket {
                 "AZURE_STORAGE_KEY" => "AZURE_STORAGE_ACCOUNT_KEY",
                 other => other,
             };
-            settings.push((key.to_ascii_lowercase(), value));
+            settings.push((key.to_ascii_lowercase(), value.clone()));
         }
-        settings
     }
 
-    fn build(&self) -> object_store::Result<(Store, Connect)> {
+    fn build(
+        &self,
+        settings: Settings,
+        credentials: Option<Arc<ProfileCredentials>>,
+    ) -> object_store::Result<(Store, Connect)> {
+        let name = &self.name;
         match self.service {
-            Service::S3 => connect!(self, AmazonS3Builder, with_bucket_name),
-            Service::Google => connect!(self, GoogleCloudStorageBuilder, with_bucket_name),
-            Service::Azure => connect!(self, MicrosoftAzureBuilder, with_container_name),
+            Service::S3 => {
+                let mut builder = AmazonS3Builder::new();
+                if let Some(credentials) = credentials {
+                    builder = builder.with_credentials(credentials);
+                }
+                connect!(self, builder, settings, with_bucket_name(name))
+            }
+            Service::Google => {
+                connect!(self, GoogleCloudStorageBuilder::new(), settings, with_bucket_name(name))
+            }
+            Service::Azure => {
+                connect!(self, MicrosoftAzureBuilder::new(), settings, with_container_name(name))
+            }
         }
-    }
-
-    /// The usual client, and a way to make that for uploads.
-    pub(super) fn connect(&self) -> Result<(Store, Connect)> {
-        if self.service == Service::S3 {
-            self.check_aws_credentials()?;
-        }
-        self.build().map_err(|error| self.failure("configure the client", error))
     }
 }

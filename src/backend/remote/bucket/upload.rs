@@ -163,10 +163,11 @@ impl Drop for ObjectUpload {
         // A part that arrives after the abort would be kept, and paid for.
         self.in_flight.drain(..).for_each(|reply| drop(reply.wait()));
         if let Some(id) = self.id.take() {
-            drop(self.object.request("abort the upload", move |store, key| {
+            let abort = self.object.start(0, move |store, key| {
                 let id = id.clone();
                 async move { store.abort_multipart(&key, &id).await }
-            }));
+            });
+            drop(abort.and_then(|reply| reply.detached().wait()));
         }
     }
 }

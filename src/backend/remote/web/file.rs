@@ -58,37 +58,84 @@ fn wrong_bytes() -> Error {
     err!(Io, "cannot read: the server sent other bytes than were asked for")
 }
 
-struct Opened {
+/// The way to a file's bytes.
+pub(super) struct Route {
     resource: Resource,
+    /// Whether the resource is a file of one commit on the Hub.
+    is_on_the_hub: bool,
+    /// Where the redirects last led. Such an address may expire.
+    url: Mutex<Url>,
+}
+
+impl Route {
+    pub fn new(resource: Resource) -> Self {
+        Self { url: resource.url.clone().into(), is_on_the_hub: false, resource }
+    }
+
+    /// `url` is where the resource has been resolved to.
+    pub fn on_the_hub(resource: Resource, url: Url) -> Self {
+        Self { resource, is_on_the_hub: true, url: url.into() }
+    }
+
+    fn get(&self, range: Option<Range<usize>>) -> Result<Answer, Failure> {
+        let last = lock(&self.url).clone();
+        let (asked, answer) = match self.resource.get(last.clone(), range.clone()) {
+            Err(Failure::Refused(_)) if last != self.resource.url => {
+                let renewed = self.renew(&last)?;
+                (renewed.clone(), self.resource.get(renewed, range)?)
+            }
+            outcome => (last, outcome?),
+        };
+        if answer.url != asked {
+            lock(&self.url).clone_from(&answer.url);
+        }
+        Ok(answer)
+    }
+
+    /// The address to ask in place of one that has expired.
+    fn renew(&self, expired: &Url) -> Result<Url, Failure> {
+        if !self.is_on_the_hub {
+            return Ok(self.resource.url.clone());
+        }
+        // The lock is held meanwhile, so that all the threads spend one request of the rate limit.
+        let mut url = lock(&self.url);
+        if *url == *expired {
+            *url = self.resource.resolve()?.url;
+        }
+        Ok(url.clone())
+    }
+}
+
+struct Opened {
+    route: Route,
     version: Version,
 }
 
 impl Opened {
-    fn get(&self, url: Url, range: Option<Range<usize>>) -> Result<(usize, Answer), Failure> {
-        let answer = self.resource.get(url, range)?;
+    /// The answer, and where in the file its body starts.
+    fn get(&self, range: Option<Range<usize>>) -> Result<(usize, Answer), Failure> {
+        let answer = self.route.get(range)?;
         let (start, Version { len, tag }) = describe(&answer)?;
-        let differs = len.zip(self.version.len).is_some_and(|(now, then)| now != then)
-            || self.version.tag.is_some() && tag != self.version.tag;
-        if differs {
+        let has_another_length = len.zip(self.version.len).is_some_and(|(now, then)| now != then);
+        let has_another_tag = self.version.tag.is_some() && tag != self.version.tag;
+        if has_another_length || has_another_tag {
             return Err(replaced());
         }
         Ok((start, answer))
     }
 }
 
-/// `note` is shown the first answer.
-pub(super) fn open(resource: Resource, note: impl FnOnce(&Answer)) -> Result<Input> {
-    let (mut answer, version) = resource.retrying(|_| {
-        let answer = resource.get(resource.url.clone(), Some(0..BLOCK))?;
+pub(super) fn open(route: Route) -> Result<Input> {
+    let (mut answer, version) = route.resource.retrying(|_| {
+        let answer = route.get(Some(0..BLOCK))?;
         let (_, version) = describe(&answer)?;
         Ok((answer, version))
     })?;
-    note(&answer);
-    let path = resource.shown.clone();
-    let opened = Opened { resource, version };
+    let path = route.resource.shown.clone();
+    let opened = Opened { route, version };
     // A file of one commit on the Hub never changes, and neither does one that the answer holds whole.
     let is_steady =
-        |len: &usize| opened.version.tag.is_some() || answer.commit.is_some() || *len <= BLOCK;
+        |len: &usize| opened.version.tag.is_some() || opened.route.is_on_the_hub || *len <= BLOCK;
     let has_ranges = answer.status != 200;
     if let Some(len) = opened.version.len.filter(|len| has_ranges && is_steady(len)) {
         let mut head = Vec::new();
@@ -99,13 +146,7 @@ pub(super) fn open(resource: Resource, note: impl FnOnce(&Answer)) -> Result<Inp
         {
             head.extend(bytes);
         }
-        let file = Ranged {
-            opened,
-            len,
-            url: answer.url.into(),
-            block: Mutex::new((0, head.clone())),
-            head,
-        };
+        let file = Ranged { opened, len, block: Mutex::new((0, head.clone())), head };
         return Ok(Input::new(Box::new(file), len, path));
     }
     let mut copy = Download::new().map_err(|error| error.in_file(&path))?;
@@ -123,31 +164,16 @@ pub(super) fn open(resource: Resource, note: impl FnOnce(&Answer)) -> Result<Inp
 struct Ranged {
     opened: Opened,
     len: usize,
-    /// Where the redirects last led. Such an address may expire.
-    url: Mutex<Url>,
     head: Vec<u8>,
     /// The last small read, after its offset.
     block: Mutex<(usize, Vec<u8>)>,
 }
 
 impl Ranged {
-    fn get(&self, range: Range<usize>) -> Result<(usize, Answer), Failure> {
-        let first = &self.opened.resource.url;
-        let last = lock(&self.url).clone();
-        match self.opened.get(last.clone(), Some(range.clone())) {
-            Err(Failure::Final(_)) if last != *first => {
-                let found = self.opened.get(first.clone(), Some(range))?;
-                lock(&self.url).clone_from(&found.1.url);
-                Ok(found)
-            }
-            outcome => outcome,
-        }
-    }
-
     /// After a lost connection, it asks for the rest.
     fn fetch(&self, mut offset: usize, mut to: &mut [u8]) -> Result<()> {
-        self.opened.resource.retrying(|has_advanced| {
-            let (start, mut answer) = self.get(offset..offset + to.len())?;
+        self.opened.route.resource.retrying(|has_advanced| {
+            let (start, mut answer) = self.opened.get(Some(offset..offset + to.len()))?;
             let mut unwanted = offset.checked_sub(start).ok_or_else(wrong_bytes)?;
             while !to.is_empty() {
                 let bytes = answer
@@ -225,7 +251,7 @@ impl Download {
     }
 
     fn extend_to(&mut self, opened: &Opened, end: usize) -> Result<()> {
-        opened.resource.retrying(|has_advanced| {
+        opened.route.resource.retrying(|has_advanced| {
             let longest = self.seen.map_or(self.len, |(len, _)| len);
             while self.len < end || self.seen.is_some() {
                 match self.take_more(opened) {
@@ -248,7 +274,7 @@ impl Download {
     fn take_more(&mut self, opened: &Opened) -> Result<bool, Failure> {
         let (answer, hasher) = match &mut self.body {
             Some(body) => body,
-            empty => match opened.get(opened.resource.url.clone(), self.range.clone())? {
+            empty => match opened.get(self.range.clone())? {
                 (0, answer) => empty.insert((answer, Hasher::new())),
                 _ => return Err(wrong_bytes().into()),
             },

@@ -1,7 +1,6 @@
-//! `hf://OWNER/NAME[@REVISION][/FOLDER]`, with the settings of the `huggingface_hub` package.
-//! Its cache is read, and never written.
+//! `hf://[KIND/]OWNER/NAME[@REVISION][/FOLDER]`. The cache of `huggingface_hub` is read, and never written.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -9,25 +8,26 @@ use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use serde::Deserialize;
 
+use super::file::Route;
+use super::hub_settings::Settings;
 use super::request::Resource;
 use super::{ReadOnly, Readable, extended, file};
-use crate::backend::remote::{is_yes, variables};
 use crate::backend::{self, Directory, Input};
-use crate::base::error::{Error, Result, ensure, err, print_unheard};
+use crate::base::error::{Error, ErrorKind, Result, ensure, err, print_unheard};
 
+const KINDS: [&str; 4] = ["models", "datasets", "spaces", "kernels"];
 const LONGEST_LISTING: usize = 256 << 20;
 
 struct Repository {
     /// As the user wrote it.
     address: String,
-    /// `models`, `datasets` or `spaces`.
+    /// One of [`KINDS`].
     kind: &'static str,
     name: String,
     revision: String,
-    endpoint: Url,
-    token: Option<String>,
+    settings: Settings,
+    /// Its own folder in the cache.
     cache: PathBuf,
-    is_offline: bool,
     /// Once it is known, every file is of this commit, however the branch moves.
     commit: OnceLock<String>,
     files: OnceLock<Vec<String>>,
@@ -64,7 +64,42 @@ fn split_revision(text: &str) -> (String, &str) {
 
 impl Folder {
     pub fn new(address: &str) -> Result<Self> {
-        let (kind, rest) = ["datasets", "spaces"]
+        Self::with_settings(address, Settings::read()?)
+    }
+
+    /// The folder of the file that a link copied from the Hub's pages leads to, if `url` is one.
+    /// Read as a plain address, such a link would get no token and be resolved for every range.
+    pub fn of_link(url: &Url) -> Option<Self> {
+        let mut settings = Settings::read().ok()?;
+        let is_plain =
+            url.username().is_empty() && url.query().is_none_or(|it| it == "download=true");
+        if url.origin() != settings.endpoint.origin() || !is_plain {
+            return None;
+        }
+        let path = url.path().strip_prefix(settings.endpoint.path().trim_end_matches('/'))?;
+        let segments: Vec<_> = path.strip_prefix('/')?.split('/').collect();
+        let name_segments = if KINDS.contains(segments.first()?) { 3 } else { 2 };
+        let (name, ["resolve" | "blob", revision, folders @ .., _]) =
+            segments.split_at_checked(name_segments)?
+        else {
+            return None;
+        };
+        let mut address = format!("{}@{revision}", name.join("/"));
+        for folder in folders {
+            address += &format!("/{}", percent_decode_str(folder).decode_utf8_lossy());
+        }
+        // The user has named a server, and not a model.
+        settings.is_offline = false;
+        Self::with_settings(&address, settings).ok()
+    }
+
+    fn with_settings(address: &str, settings: Settings) -> Result<Self> {
+        ensure!(
+            !address.starts_with("buckets/"),
+            Unsupported,
+            "the Hub's buckets are not supported; models, datasets, spaces and kernels are"
+        );
+        let (kind, rest) = KINDS
             .into_iter()
             .find_map(|kind| Some((kind, address.strip_prefix(kind)?.strip_prefix('/')?)))
             .unwrap_or(("models", address));
@@ -80,38 +115,14 @@ impl Folder {
             "an address on the Hub is hf://OWNER/NAME[@REVISION][/FILE]"
         );
 
-        let set: HashMap<_, _> = variables().collect();
-        let user = std::env::home_dir().unwrap_or_default();
-        let folder = |key: &str| {
-            set.get(key)
-                .map(|path| path.strip_prefix("~/").map_or(path.into(), |rest| user.join(rest)))
-        };
-        let is_on = |key: &str| set.get(key).is_some_and(|value| is_yes(value));
-        let caches = folder("XDG_CACHE_HOME").unwrap_or_else(|| user.join(".cache"));
-        let home = folder("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
-        let cache = folder("HF_HUB_CACHE")
-            .or(folder("HUGGINGFACE_HUB_CACHE"))
-            .unwrap_or_else(|| home.join("hub"));
-        let saved_token = || {
-            std::fs::read_to_string(folder("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token")))
-                .ok()
-        };
-        let token =
-            set.get("HF_TOKEN").or(set.get("HUGGING_FACE_HUB_TOKEN")).cloned().or_else(saved_token);
-        let endpoint = set.get("HF_ENDPOINT").map_or("https://huggingface.co", |endpoint| endpoint);
         let repository = Repository {
             address: format!("hf://{}", &address[..address.len() - path.len()]),
             kind,
             name: format!("{owner}/{name}"),
             commit: if is_commit(&revision) { revision.clone().into() } else { OnceLock::new() },
             revision,
-            endpoint: Url::parse(endpoint)
-                .map_err(|cause| err!(InvalidInput, "HF_ENDPOINT is no address: {cause}"))?,
-            token: token
-                .map(|token| token.trim().to_owned())
-                .filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            cache: cache.join(format!("{kind}--{owner}--{name}")),
-            is_offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+            cache: settings.cache.join(format!("{kind}--{owner}--{name}")),
+            settings,
             files: OnceLock::new(),
         };
         let prefix = path
@@ -125,11 +136,35 @@ impl Folder {
 
 impl Repository {
     fn resource(&self, before: &str, after: &str, shown: PathBuf) -> Resource {
-        let mut url = extended(self.endpoint.clone(), before);
+        let mut url = extended(self.settings.endpoint.clone(), before);
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.push(self.commit.get().unwrap_or(&self.revision));
         }
-        Resource { url: extended(url, after), token: self.token.clone(), shown }
+        let mut resource = Resource::new(extended(url, after), shown);
+        resource.token.clone_from(&self.settings.token);
+        resource.silence = self.settings.download_timeout;
+        resource
+    }
+
+    /// A file of the commit, or of the revision while the commit is not known.
+    fn file(&self, path: &str, shown: &Path) -> Resource {
+        let kind = if self.kind == "models" { "" } else { self.kind };
+        self.resource(&format!("{kind}/{}/resolve", self.name), path, shown.into())
+    }
+
+    /// Asks the Hub where a file's bytes are, which spends one request of the user's rate limit.
+    fn route(&self, path: &str, shown: &Path) -> Result<Route> {
+        let mut asked = self.file(path, shown);
+        asked.silence = self.settings.metadata_timeout;
+        let resolved = asked.retrying(|_| asked.resolve())?;
+        self.pin(resolved.commit.as_ref());
+        let pinned = self.file(path, shown);
+        let Some(commit) = self.commit.get() else { return Ok(Route::new(pinned)) };
+        // An address that was not redirected names the branch, which may move.
+        let is_of_the_commit =
+            resolved.commit.as_ref() == Some(commit) && resolved.url != asked.url;
+        let url = if is_of_the_commit { resolved.url } else { pinned.url.clone() };
+        Ok(Route::on_the_hub(pinned, url))
     }
 
     fn pin(&self, commit: Option<&String>) {
@@ -194,9 +229,10 @@ impl Repository {
     }
 }
 
-/// A server that refused is an answer. One that cannot be reached leaves the cache.
-fn is_unreachable(error: &Error) -> bool {
-    error.io_error().is_some_and(|cause| cause.kind() == std::io::ErrorKind::HostUnreachable)
+/// Whether the cache may stand in for the Hub. As for `huggingface_hub`, it may unless the Hub has
+/// said that there is no such thing. A gated model that was downloaded once thus needs no token.
+fn leaves_the_cache(error: &Error) -> bool {
+    error.kind() == ErrorKind::Io
 }
 
 impl Readable for Folder {
@@ -211,29 +247,26 @@ impl Readable for Folder {
         let shown = self.locate(name);
         let path = format!("{}{}", self.prefix, name.display());
         let inside = backend::confined(&path).map_err(|error| error.in_file(&shown))?;
-        if repository.is_offline {
+        if repository.settings.is_offline {
             repository.pin_from_cache();
         }
         if let Some(cached) = repository.cached(inside) {
             return cached;
-        } else if repository.is_offline {
+        } else if repository.settings.is_offline {
             return Err(repository.not_cached().in_file(shown));
         }
-        let kind = if repository.kind == "models" { "" } else { repository.kind };
-        let resource =
-            repository.resource(&format!("{kind}/{}/resolve", repository.name), &path, shown);
-        let remote = file::open(resource, |answer| repository.pin(answer.commit.as_ref()));
-        match &remote {
-            Err(error) if is_unreachable(error) => repository.fall_back_on_cache(error),
-            Err(_) => return remote,
+        let route = repository.route(&path, &shown);
+        match &route {
+            Err(error) if leaves_the_cache(error) => repository.fall_back_on_cache(error),
+            Err(error) => return Err(error.clone()),
             Ok(_) => {}
         }
-        repository.cached(inside).unwrap_or(remote)
+        repository.cached(inside).unwrap_or_else(|| file::open(route?))
     }
 
     fn list(&self) -> Result<Vec<String>> {
         let repository = &self.repository;
-        let failure = match (!repository.is_offline).then(|| repository.files()) {
+        let failure = match (!repository.settings.is_offline).then(|| repository.files()) {
             Some(Ok(files)) => {
                 let inside = files
                     .iter()
@@ -244,7 +277,7 @@ impl Readable for Folder {
                     .map(str::to_owned)
                     .collect());
             }
-            Some(Err(error)) if !is_unreachable(&error) => return Err(error),
+            Some(Err(error)) if !leaves_the_cache(&error) => return Err(error),
             Some(Err(error)) => {
                 repository.fall_back_on_cache(&error);
                 error

@@ -2,6 +2,7 @@
 
 mod file;
 mod hub;
+mod hub_settings;
 mod request;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use reqwest::Url;
 
 use crate::backend::{Directory, Input, Upload, WriterLock};
 use crate::base::error::{Error, Result, err};
+use file::Route;
 use request::Resource;
 
 /// The half of a `Directory` that reads.
@@ -33,6 +35,9 @@ pub(super) fn site(address: &str) -> Result<(Arc<dyn Directory>, PathBuf)> {
         .map_err(|cause| err!(InvalidInput, "this is no web address: {cause}"))?;
     let last = url.path().rsplit('/').next().unwrap_or("");
     let name = PathBuf::from(&*percent_decode_str(last).decode_utf8_lossy());
+    if let Some(folder) = hub::Folder::of_link(&url) {
+        return Ok((Arc::new(ReadOnly(folder)), name));
+    }
     Ok((Arc::new(ReadOnly(Site { url, name: name.clone() })), name))
 }
 
@@ -76,8 +81,7 @@ impl Readable for Site {
     }
 
     fn open(&self, name: &Path) -> Result<Input> {
-        let resource = Resource { url: self.url(name), token: None, shown: self.locate(name) };
-        file::open(resource, |_| ())
+        file::open(Route::new(Resource::new(self.url(name), self.locate(name))))
     }
 
     fn list(&self) -> Result<Vec<String>> {
