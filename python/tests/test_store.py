@@ -12,9 +12,9 @@ def test_steps_are_saved_kept_and_resumed(tmp_path):
     for step, loss in enumerate([3, torch.tensor(1.0), 2, 2, 2]):
         store.save(step, everything(), metrics={"loss": loss})
     assert pickle.loads(pickle.dumps(store)).steps() == [1, 3, 4]
-    assert_same(everything(), store.load(1))
     with pytest.raises(FileExistsError):
         store.save(4, 0)
+    assert_same(everything(), store.load(1))
     with pytest.raises(KeyError, match="no step 2"):
         store.load(2)
     max((tmp_path / "run").glob("step-*")).write_bytes(b"")

@@ -118,19 +118,35 @@ impl Engine {
         }
     }
 
-    /// Marks the steps that a save of `step` sets aside in the root that is to list it.
-    /// Returns their numbers.
-    pub fn set_aside_for(&self, step: u64, next: &mut Root) -> Vec<u64> {
-        let Some(loaded) = self.branching_load(step, next) else { return Vec::new() };
-        let mut numbers = Vec::new();
-        for entry in &mut next.steps {
-            let is_later = entry.number() > loaded.step.min(step) && entry.number() != step;
-            if is_later && !entry.info.set_aside {
+    /// If a save of `step` begins a branch, marks the steps that it sets aside in the root that is
+    /// to list it, and returns the one warning.
+    pub fn begin_branch(&self, step: u64, next: &mut Root) -> Option<Warning> {
+        let loaded = self.branching_load(step, next)?;
+        let mut set_aside = Vec::new();
+        let mut replaces = false;
+        for entry in next.steps.iter_mut().filter(|entry| !entry.info.set_aside) {
+            if entry.number() == step {
+                replaces = step > loaded.step && !entry.is_damaged;
+            } else if entry.number() > loaded.step.min(step) {
                 entry.info.set_aside = true;
-                numbers.push(entry.number());
+                set_aside.push(entry.number());
             }
         }
-        numbers
+        let replaced = if replaces { ", which replaces the old one" } else { "" };
+        let steps = match set_aside[..] {
+            [] if !replaces => return None,
+            [] => "no other step is".into(),
+            [only] => format!("step {only} is"),
+            [first, .., last] => {
+                format!("the {} steps from {first} to {last} are", set_aside.len())
+            }
+        };
+        let warning = warning!(
+            Branch,
+            "the run has gone back to step {}, and goes on with step {step}{replaced}; {steps} set aside; such a step loads by number until that number is saved again, or `rewind` deletes it",
+            loaded.step
+        );
+        Some(warning.context(self.log.path.display()))
     }
 
     pub fn pinned_in_the_way(&self, pinned: &Entry) -> Error {
@@ -140,22 +156,6 @@ impl Engine {
             pinned.number()
         );
         error.in_file(&self.log.path)
-    }
-
-    /// The one warning of a save that has begun a branch.
-    pub fn went_back(&self, saved: u64, set_aside: &[u64]) -> Option<Warning> {
-        let steps = match set_aside {
-            [] => return None,
-            [only] => format!("step {only} is"),
-            [first, .., last] => {
-                format!("the {} steps from {first} to {last} are", set_aside.len())
-            }
-        };
-        let warning = warning!(
-            Branch,
-            "the run has gone back, and goes on from step {saved}; {steps} set aside, and each still loads by number until that number is saved again; `rewind` deletes such steps"
-        );
-        Some(warning.context(self.log.path.display()))
     }
 
     /// For a lower step that was saved after a higher one, with no load to make it a branch.

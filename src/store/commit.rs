@@ -153,8 +153,7 @@ impl Engine {
         let with_step = || {
             let mut change = Change::new(self, view);
             change.spare_what_damaged_roots_may_list(Some(&entry));
-            let set_aside = self.set_aside_for(entry.number(), &mut change.next);
-            change.warnings.extend(self.went_back(entry.number(), &set_aside));
+            change.warnings.extend(self.begin_branch(entry.number(), &mut change.next));
             change.taken.extend(change.next.put(entry.clone(), &draft.needs));
             lock(&self.seen_whole).extend(entry.own_files().cloned());
             change

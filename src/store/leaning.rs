@@ -30,7 +30,7 @@ impl Engine {
         for entry in &mut next.steps {
             entry.is_damaged = self.is_damaged(entry);
         }
-        self.set_aside_for(step.step, &mut next);
+        self.begin_branch(step.step, &mut next);
         let as_given = step.entry(String::new(), Vec::new(), view.next_number());
         // A metric may be given only with the commit, or later, and then push out an older best.
         let mut as_the_best = as_given.clone();

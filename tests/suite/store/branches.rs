@@ -118,6 +118,10 @@ fn a_look_at_a_later_step_does_not_undo_going_on_from_an_earlier_one() {
     store.open_step(30).unwrap();
     store.save(20, &named("second")).unwrap();
     assert_eq!(set_aside(&store), [30]);
+
+    // A branch that only replaces the latest step is not silent either.
+    store.open_step(10).unwrap();
+    assert_mentions(&store.save(20, &named("third")).unwrap().warnings[0], &["replaces"]);
 }
 
 #[test]
