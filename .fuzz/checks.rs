@@ -43,16 +43,23 @@ fn is_small(state: &State) -> bool {
         <= MOST_BYTES
 }
 
-/// Whatever loads must survive our own format unchanged.
+/// Whatever loads must survive each of our files unchanged.
 fn read_and_save(state: &State) {
     for (_, blob) in state.blobs().iter().take(4) {
         drop(blob.read_box(&blob.shape().iter().map(|&dim| dim / 2..dim).collect::<Vec<_>>()));
     }
-    let (Ok(loaded), mut saved) = (state.load(), Vec::new()) else { return };
-    if SaveOptions::new().threads(1).export_to(&loaded, &mut saved, Pblob).is_ok() {
+    let Ok(loaded) = state.load() else { return };
+    for format in [Pblob, Pytorch, Safetensors] {
+        let mut saved = Vec::new();
+        let Ok(report) = SaveOptions::new().threads(1).export_to(&loaded, &mut saved, format)
+        else {
+            continue;
+        };
         let again = OpenOptions::new().threads(1).open_bytes(saved).unwrap().load().unwrap();
-        let listed = |state: &State| format!("{:?} {:?}", state.root(), state.metadata());
-        assert_eq!(listed(&loaded), listed(&again));
+        if format != Safetensors && report.left_out.is_empty() {
+            let listed = |state: &State| format!("{:?} {:?}", state.root(), state.metadata());
+            assert_eq!(listed(&loaded), listed(&again));
+        }
         for ((_, a), (_, b)) in loaded.blobs().into_iter().zip(again.blobs()) {
             assert!(
                 *a.read().unwrap().cpu_data().unwrap() == *b.read().unwrap().cpu_data().unwrap()
@@ -94,6 +101,35 @@ pub fn with_index_resealed(file: &[u8]) -> Vec<u8> {
     ]
     .concat();
     [&body[..offset], &index, &delimited(6, &footer)].concat()
+}
+
+/// Gives a mutated safetensors header its right length and hash, so that the fuzzer gets to the
+/// rest of the seal. The header ends with the last run of eight spaces, which is its padding.
+pub fn with_header_resealed(file: &[u8]) -> Vec<u8> {
+    const HASH_DIGITS: std::ops::Range<usize> = 68..100;
+    let mut file = file.to_vec();
+    let end = file.windows(8).rposition(|run| run == [b' '; 8]).map_or(0, |start| start + 8);
+    if end >= HASH_DIGITS.end {
+        file[..8].copy_from_slice(&(end - 8).to_le_bytes());
+        let covered = [&file[..HASH_DIGITS.start], &file[HASH_DIGITS.end..end]].concat();
+        let digits: String = hash(&covered).iter().map(|byte| format!("{byte:02x}")).collect();
+        file[HASH_DIGITS].copy_from_slice(digits.as_bytes());
+    }
+    file
+}
+
+/// Opens an archive whose own record is `record`, and whose storages are those of the seed.
+pub fn torch_record(record: &[u8]) {
+    const PICKLE: &[u8] = b"\x80\x02N.";
+    // Of a repeated field, protobuf takes the last.
+    let record = [record, &delimited(2, &hash(PICKLE))].concat();
+    let entries: [(_, &[u8]); 4] = [
+        ("a/data.pkl", PICKLE),
+        ("a/parablob.tree", &record),
+        ("a/data/0", &[1; 2400]),
+        ("a/data/1", &[1; 2000]),
+    ];
+    open(&zipped(&entries), &[Pytorch]);
 }
 
 pub fn zipped(entries: &[(&str, &[u8])]) -> Vec<u8> {

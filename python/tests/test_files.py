@@ -374,7 +374,7 @@ def test_a_restored_state_outlasts_a_queued_seed_on_mock_devices(path, monkeypat
     assert_same([saved.states, on_mps[:1] * 2], [fresh.states, on_mps])
 
 
-def test_another_formats_extension_gets_that_format_if_nothing_is_lost(tmp_path):
+def test_another_formats_extension_gets_that_format_and_a_save_loses_nothing(tmp_path):
     path = tmp_path / "model.safetensors"
     weights = torch.nn.BatchNorm1d(2).state_dict()
     arrays = {"b": np.ones(2), "a": np.arange(3)}
@@ -389,10 +389,12 @@ def test_another_formats_extension_gets_that_format_if_nothing_is_lost(tmp_path)
         assert_same(arrays, dict(np.load(tmp_path / "a.npz")))
         parablob.save(weights, tmp_path / "a.ckpt", format="pblob")
     mixed = {"a": np.ones(1), "b": torch.ones(1)}
-    for lossy in (mixed, {"w": torch.ones(2, 3).T}, {"w": torch.nn.Parameter(torch.ones(1))}):
-        with pytest.warns(UserWarning, match="not as safetensors"):
-            parablob.save(lossy, path)
-        assert_same(lossy, parablob.load(path))
+    for richer in (mixed, {"w": torch.ones(2, 3).T}, {"w": torch.nn.Parameter(torch.ones(1))}):
+        parablob.save(richer, path)
+        assert safetensors.torch.load_file(path).keys() == richer.keys()
+        assert_same(richer, parablob.load(path))
+    with pytest.raises(parablob.UnsupportedError, match="no place for epoch"):
+        parablob.save({"epoch": 1}, tmp_path / "a.npz")
     store = parablob.Store(tmp_path / "run")
     store.save(1, {"w": torch.ones(1), "epoch": 1})
     for write in (

@@ -320,6 +320,14 @@ impl Upload for Pending {
         self.file().write_block(block)
     }
 
+    fn can_replace_start(&self) -> bool {
+        true
+    }
+
+    fn replace_start(&mut self, start: Vec<u8>) {
+        self.file().new_start = start;
+    }
+
     fn finish(&mut self) -> Result<()> {
         let mut park = || {
             self.complete()?;

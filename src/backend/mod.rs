@@ -130,6 +130,16 @@ pub(crate) trait Upload: Write + Send {
         self.write_all(block.bytes())
     }
 
+    /// Whether the first bytes can be written again at the end, as a local file's can.
+    fn can_replace_start(&self) -> bool {
+        false
+    }
+
+    /// Gives the bytes that take the place of the first ones before the file is synced.
+    fn replace_start(&mut self, _start: Vec<u8>) {
+        unreachable!("the caller has asked `can_replace_start`")
+    }
+
     /// For a replacement: does the slow part of the commit, and frees the buffers and the
     /// descriptor. Nothing more may be written.
     fn finish(&mut self) -> Result<()> {

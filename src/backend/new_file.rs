@@ -17,6 +17,8 @@ pub(super) struct NewFile {
     /// The name that the file is yet to be given.
     unnamed: Option<PathBuf>,
     durable: bool,
+    /// What is written over the first bytes, once all the rest is there.
+    pub new_start: Vec<u8>,
 }
 
 enum Writer {
@@ -57,7 +59,7 @@ impl NewFile {
             true => Writer::Direct(DirectWriter::new(file.clone())),
             false => Writer::Cached(BufWriter::with_capacity(256 << 10, Extent::new(file.clone()))),
         };
-        Ok(Self { writer: Some(writer), file, unnamed, durable })
+        Ok(Self { writer: Some(writer), file, unnamed, durable, new_start: Vec::new() })
     }
 
     pub fn file(&self) -> &dyn DiskFile {
@@ -70,6 +72,9 @@ impl NewFile {
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
         writer.plain().flush()?;
         drop(writer);
+        if !self.new_start.is_empty() {
+            self.file.write_at(0, &std::mem::take(&mut self.new_start))?;
+        }
         let sync = || if self.durable { self.file.sync() } else { Ok(()) };
         sync()?;
         self.file.close_duplicate()?;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 pub use verify::Verification;
 
+use crate::base::error::{Error, Result};
 use crate::base::warning::Warning;
 use crate::flow::ReadSettings;
 use crate::format::PblobFile;
@@ -28,6 +29,8 @@ pub struct Checkpoint {
     step: Option<u64>,
     /// Every file that was opened for it, but for a store's.
     files: Vec<PathBuf>,
+    /// Why each damaged file beside the weights is not in the state.
+    damage: Vec<Error>,
 }
 
 impl Checkpoint {
@@ -57,11 +60,21 @@ impl Checkpoint {
             parts: Vec::new(),
             step: None,
             files: Vec::new(),
+            damage: Vec::new(),
         }
     }
 
     pub(crate) fn read_from(self, files: Vec<PathBuf>) -> Self {
         Self { files, ..self }
+    }
+
+    pub(crate) fn lacking(self, damage: Vec<Error>) -> Self {
+        Self { damage, ..self }
+    }
+
+    /// Fails if a file beside the weights was too damaged to open.
+    pub(crate) fn expect_all_files(&self) -> Result<()> {
+        self.damage.first().cloned().map_or(Ok(()), Err)
     }
 
     pub(crate) fn files(&self) -> &[PathBuf] {
@@ -77,7 +90,7 @@ impl Checkpoint {
         self.pblob.iter().flat_map(|file| file.needs())
     }
 
-    pub(crate) fn hold_needs(&self) -> crate::Result<()> {
+    pub(crate) fn hold_needs(&self) -> Result<()> {
         self.pblob.iter().try_for_each(|file| file.hold_needs())
     }
 
@@ -95,7 +108,7 @@ impl Checkpoint {
         &self.path
     }
 
-    /// The number of the step, if this was opened as one of a store's.
+    /// The number of the step, if this was opened as one of a run's.
     pub fn step(&self) -> Option<u64> {
         self.step
     }
@@ -103,6 +116,21 @@ impl Checkpoint {
     /// What you should know that did not stop the opening, such as an unknown pickled class.
     pub fn warnings(&self) -> &[Warning] {
         &self.imported.warnings
+    }
+
+    /// As [`State::subtree`]. In a `checkpoint-N` folder that was opened as a step of its run,
+    /// `model` is all the weights, as it is in a step of a store.
+    pub fn subtree(&self, name: &str) -> Result<State> {
+        self.part_of(self, name)
+    }
+
+    /// As [`subtree`](Self::subtree), of what is left of this checkpoint's state.
+    pub(crate) fn part_of(&self, state: &State, name: &str) -> Result<State> {
+        let is_folder_of_a_step = self.step.is_some() && self.pblob.is_none();
+        if is_folder_of_a_step && name == "model" {
+            return Ok(state.without_companions().into_owned());
+        }
+        state.subtree(name)
     }
 
     /// The state alone. Its blobs keep the file open.

@@ -47,7 +47,8 @@ pub(crate) fn damaged_blobs(blobs: &[Named<'_>], threads: usize) -> Result<BTree
 
 impl Checkpoint {
     /// Reads and checks every blob, in bounded memory. In a `.pblob` file the framing and the
-    /// padding are checked too, so no byte goes unchecked.
+    /// padding are checked too, and in a sealed safetensors file the header was checked when it was
+    /// opened, so no byte of either goes unchecked.
     ///
     /// Damage, and a sector that the disk cannot read, are reported in the result. An error means that the check could not be made.
     pub fn verify(&self) -> Result<Verification> {
@@ -58,7 +59,7 @@ impl Checkpoint {
         );
         let (blobs, _) = flow::distinct(self.blobs());
         let bytes = flow::total_bytes(&blobs);
-        let damage = match &self.pblob {
+        let mut damage = match &self.pblob {
             Some(file) => {
                 let mut damage = file.verify(bytes)?;
                 if damage.is_empty() {
@@ -71,6 +72,7 @@ impl Checkpoint {
             }
             None => damaged_blobs(&blobs, self.settings.threads)?.into_values().collect(),
         };
+        damage.extend(self.damage.iter().cloned());
         Ok(Verification {
             blobs: blobs.len(),
             bytes: bytes as u64,

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
-use crate::{Averaging, Format, Progress, Result, SaveOptions};
+use crate::{Averaging, Progress, Result, SaveOptions};
 use serde_json::json;
 
 use super::bar::with_bar;
 use super::convert::named_format;
-use super::source::{Sources, total_bytes};
+use super::source::{Sources, written_bytes};
 use super::{Outcome, text};
 
 /// Write the mean of several checkpoints, or of a store's steps
@@ -49,7 +49,7 @@ impl Average {
             .limits(super::limits::chosen())
             .compress(self.compress)
             .progress(&progress);
-        let bytes = total_bytes(&averaged.state, format == Format::Pblob);
+        let bytes = written_bytes(&averaged.state, format);
         let report =
             with_bar(&progress, bytes, || averaged.export(&self.output, format, &options))?;
         text::warn(&report.warnings);

@@ -9,7 +9,7 @@ use crate::{
 
 use super::bar::with_bar;
 use super::patterns::Patterns;
-use super::source::{Reading, total_bytes};
+use super::source::{Reading, written_bytes};
 use super::{Outcome, text};
 
 /// Write a checkpoint again, in another format or compressed
@@ -60,12 +60,15 @@ fn usage(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+/// The format that a name asks for. On a command line, an unknown extension may well be a slip.
 pub fn named_format(path: &Path) -> Result<Format> {
-    Format::from_extension(path).ok_or_else(|| no_format(path, ""))
-}
-
-fn no_format(path: &Path, remedy: &str) -> Error {
-    usage(format!("{}: the extension names no format; end it in .pblob{remedy}", path.display()))
+    if Format::from_extension(path).is_none() {
+        let path = text::path(path);
+        text::note(format_args!(
+            "warning: {path}: the extension names no format, so this is a .pblob file"
+        ));
+    }
+    Format::for_output(path)
 }
 
 impl Convert {
@@ -117,9 +120,11 @@ impl Convert {
         if to_stdout && io::stdout().is_terminal() {
             return Err(usage("a checkpoint is not for a terminal; redirect the output".into()));
         }
-        let format =
-            format.or(Format::from_extension(&self.dst)).or(to_stdout.then_some(Format::Pblob));
-        let format = format.ok_or_else(|| no_format(&self.dst, ", or give --to"))?;
+        let format = match format {
+            Some(format) => format,
+            None if to_stdout => Format::Pblob,
+            None => named_format(&self.dst)?,
+        };
         if self.shard_size.is_some() && (to_stdout || format != Format::Safetensors) {
             return Err(usage("only safetensors files are written in shards".into()));
         }
@@ -134,9 +139,9 @@ impl Convert {
             options = options.template(template);
         }
         let (state, lost) =
-            if self.salvage { source.salvage()? } else { (source.into_state(), Vec::new()) };
+            if self.salvage { source.salvage()? } else { (State::clone(&source), Vec::new()) };
         let state = match &self.key {
-            Some(key) => state.subtree(key).map_err(|error| self.in_source(&error))?,
+            Some(key) => source.part_of(&state, key).map_err(|error| self.in_source(&error))?,
             None => state,
         };
         lost.iter().for_each(|error| text::note(format_args!("left out: {error}")));
@@ -145,14 +150,12 @@ impl Convert {
         }
         let (state, overflows) = self.changed(state)?;
         let report =
-            with_bar(&progress, total_bytes(&state, format == Format::Pblob), || {
-                match self.shard_size {
-                    Some(size) => options.export_shards(&state, &self.dst, size as usize),
-                    None if to_stdout => {
-                        options.export_to(&state, BufWriter::new(io::stdout().lock()), format)
-                    }
-                    None => options.export(&state, &self.dst, format),
+            with_bar(&progress, written_bytes(&state, format), || match self.shard_size {
+                Some(size) => options.export_shards(&state, &self.dst, size as usize),
+                None if to_stdout => {
+                    options.export_to(&state, BufWriter::new(io::stdout().lock()), format)
                 }
+                None => options.export(&state, &self.dst, format),
             })?;
         text::warn(&overflows.warnings());
         text::warn(&report.warnings);

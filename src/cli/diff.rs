@@ -1,6 +1,7 @@
+use std::collections::HashSet;
 use std::path::PathBuf;
 
-use crate::{Change, Checkpoint, Difference, ErrorKind, Progress, Result, State, Value, escape};
+use crate::{Change, Checkpoint, Difference, Progress, Result, State, Value, escape};
 use serde_json::json;
 
 use super::bar::with_bar;
@@ -27,20 +28,15 @@ pub struct Diff {
 }
 
 impl Diff {
-    /// A step's `model` is most often compared with a file that holds nothing else.
-    fn parts(&self, sides: [&Checkpoint; 2]) -> Result<[State; 2]> {
-        let Some(key) = &self.key else { return Ok(sides.map(|side| State::clone(side))) };
-        let parts = sides.map(|side| side.subtree(key).map_err(|error| error.in_file(side.path())));
-        let whole = |side: &Checkpoint| {
-            let path = text::path(side.path());
-            text::note(format_args!("warning: {path} has no such key, so all of it is compared"));
-            State::clone(side)
-        };
-        match parts {
-            [Ok(a), Err(error)] if error.kind() == ErrorKind::Missing => Ok([a, whole(sides[1])]),
-            [Err(error), Ok(b)] if error.kind() == ErrorKind::Missing => Ok([whole(sides[0]), b]),
-            [a, b] => Ok([a?, b?]),
-        }
+    fn parts(&self, a: &Checkpoint, b: &Checkpoint) -> Result<(State, State)> {
+        let Some(key) = &self.key else { return Ok((State::clone(a), State::clone(b))) };
+        let part = |side: &Checkpoint| side.subtree(key).map_err(|e| e.in_file(side.path()));
+        let has_key = |side: &Checkpoint| side.step().is_some() || side.value(key).is_ok();
+        Ok(match (has_key(a), has_key(b)) {
+            (true, false) => part(a).map(|own| (own.clone(), counterpart(&own, b, key)))?,
+            (false, true) => part(b).map(|own| (counterpart(&own, a, key), own))?,
+            _ => (part(a)?, part(b)?),
+        })
     }
 
     pub fn run(self) -> Result<Outcome> {
@@ -53,7 +49,7 @@ impl Diff {
         };
         let flat = [&a, &b].into_iter().find(is_flat).map(Checkpoint::format);
         let flat = flat.filter(|_| a.format() != b.format());
-        let [a, b] = self.parts([&a, &b])?;
+        let (a, b) = self.parts(&a, &b)?;
         let mut differences = with_bar(&progress, total_bytes(&a, false), || crate::diff(&a, &b))?;
         if let Some(flat) = flat {
             let all = differences.len();
@@ -86,6 +82,20 @@ impl Diff {
         };
         Ok(Outcome { text, is_negative: !differences.is_empty() })
     }
+}
+
+/// What to compare a part with in a flat file. That may hold the part under a prefix, or nothing
+/// but the part, whose own names may start with the key too, as LLaMA's do with `model`.
+fn counterpart(part: &State, flat: &Checkpoint, key: &str) -> State {
+    let names: HashSet<_> = part.blobs().into_iter().map(|(name, _)| name).collect();
+    let shared =
+        |state: &State| state.blobs().iter().filter(|(name, _)| names.contains(name)).count();
+    if let Some(under_key) = flat.subtree(key).ok().filter(|found| shared(found) >= shared(flat)) {
+        return under_key;
+    }
+    let path = text::path(flat.path());
+    text::note(format_args!("warning: {path} has no such key, so all of it is compared"));
+    State::clone(flat)
 }
 
 fn describe(found: &Difference) -> String {

@@ -27,7 +27,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "A checkpoint is a file in any supported format, or STORE@STEP, STORE@latest or STORE@best:METRIC:min (or max).\n\nExit status: 0 for success; 1 if diff finds a difference, verify finds damage or store health finds a bad step; 2 for any other failure."
+    after_help = "A checkpoint is a file in any supported format, or RUN@STEP, RUN@latest or RUN@best:METRIC:min (or max). A run is a store, or a Trainer's output folder.\n\nExit status: 0 for success; 1 if diff finds a difference, verify finds damage or store health finds a bad step; 2 for any other failure."
 )]
 struct Arguments {
     #[command(subcommand)]

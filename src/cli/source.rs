@@ -35,7 +35,7 @@ impl Reading {
 
 #[derive(clap::Args)]
 pub struct Sources {
-    /// The checkpoints, from the oldest. A store stands for all its steps
+    /// The checkpoints, from the oldest. A store, or a Trainer's output folder, stands for all its steps
     #[arg(required = true)]
     src: Vec<PathBuf>,
     /// Take only the last N
@@ -62,4 +62,9 @@ pub fn total_bytes(state: &State, tied_once: bool) -> u64 {
     let counted =
         state.blobs().into_iter().filter(|(_, blob)| !tied_once || seen.insert(blob.storage_id()));
     counted.fold(0, |total, (_, blob)| total.saturating_add(blob.size() as u64))
+}
+
+/// The size of the values that a file of this format gets.
+pub fn written_bytes(state: &State, format: Format) -> u64 {
+    total_bytes(state, matches!(format, Format::Pblob | Format::Pytorch))
 }

@@ -24,8 +24,7 @@ pub(crate) use footer::{check_footer, is_pblob};
 pub(crate) use history::{History, Sharing};
 pub(crate) use merge::Merger;
 pub(crate) use recent::Recent;
-pub(crate) use records::WriteBlock;
-pub(crate) use tree::{check_limits, size_hint};
+pub(crate) use tree::{TreeWriter, check_limits, read_tree, size_hint};
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -87,7 +87,7 @@ pub(crate) fn size_hint(state: &State, limits: &Limits) -> usize {
 }
 
 /// Appends nodes. `storage_of` gives each blob's storage in turn, with that storage's shape.
-pub(super) struct TreeWriter<'a, F> {
+pub(crate) struct TreeWriter<'a, F> {
     pub out: &'a mut Vec<u8>,
     pub storage_of: F,
 }
@@ -147,7 +147,7 @@ impl<'s, F: FnMut() -> (usize, &'s [usize])> TreeWriter<'_, F> {
 }
 
 /// Builds the tree from encoded nodes. `storage` gives a blob over the storage at a position.
-pub(super) fn read_tree(
+pub(crate) fn read_tree(
     nodes: &[&[u8]],
     storages: usize,
     limits: &Limits,

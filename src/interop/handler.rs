@@ -1,12 +1,14 @@
 //! What a format's module provides, and the calls that go through it.
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use super::detect::Probe;
 use super::protobuf::Signature;
-use super::{Flat, Format, Imported, Opening};
+use super::{Flat, Format, Imported, Opening, Output, safetensors};
 use crate::base::error::{ErrorKind, Result, ensure, err};
-use crate::format::{WriteSettings, is_pblob};
+use crate::format::{Encoder, WriteSettings, check_limits, is_pblob};
+use crate::state::State;
 
 pub(super) struct Handler {
     pub known_by: KnownBy,
@@ -31,6 +33,8 @@ pub(super) enum KnownBy {
 
 pub(super) enum Writing {
     No,
+    /// It keeps the whole tree, so that we read back what was saved.
+    AnyState(fn(&State, &mut Output<'_>, &WriteSettings) -> Result<()>),
     Plain(fn(&Flat<'_>, &mut dyn Write, &WriteSettings) -> Result<()>),
     FromTemplate(TemplateWriter),
 }
@@ -64,15 +68,21 @@ impl Handler {
     }
 }
 
-/// Our own file is only recognised here. The module `format` reads and writes it.
+/// The module `format` reads and writes our own file.
 pub(super) const PBLOB: Handler = Handler {
+    compresses: true,
     holds_plain_values: true,
     ..Handler::new(
         KnownBy::Contents(|probe| is_pblob(probe.input, &probe.head)),
         |_| Err(err!(Unsupported, "a .pblob file cannot be a part of another format's checkpoint")),
-        Writing::No,
+        Writing::AnyState(write_pblob),
     )
 };
+
+fn write_pblob(state: &State, out: &mut Output<'_>, settings: &WriteSettings) -> Result<()> {
+    let encoder = Encoder::new(out, settings)?.handing_over(|out, block| out.write_block(block));
+    encoder.write_state(state, None).map(drop)
+}
 
 pub(crate) fn read(format: Format, opening: &Opening<'_>) -> Result<Imported> {
     (format.handler().read)(opening).map_err(|error| match error.kind() {
@@ -81,19 +91,48 @@ pub(crate) fn read(format: Format, opening: &Opening<'_>) -> Result<Imported> {
     })
 }
 
-/// Writes blobs in a foreign format. Returns the template's blobs that kept their values.
+/// What an export in this format holds of a state, and the names of what it leaves out. People
+/// publish what they export, so that is only what the format itself has a place for.
+pub(crate) fn for_export<'a>(
+    format: Format,
+    state: &'a State,
+    settings: &WriteSettings,
+) -> Result<(Cow<'a, State>, Vec<String>)> {
+    check_limits(state, &settings.limits)?;
+    Ok(match format {
+        Format::Pblob => (Cow::Borrowed(state), Vec::new()),
+        // An optimizer beside the weights would be in the way of `load_state_dict`.
+        Format::Pytorch => {
+            let companions = state.companions().into_iter().map(|(key, _)| key.to_string());
+            (state.without_companions(), companions.collect())
+        }
+        Format::Safetensors => {
+            let flat = Flat::new(state, settings)?;
+            (Cow::Owned(safetensors::flattened(&flat)?), flat.left_out(format))
+        }
+        _ => (Cow::Borrowed(state), Flat::new(state, settings)?.left_out(format)),
+    })
+}
+
+/// Writes as much as the format can hold of a state that is within the limits. Returns the
+/// template's blobs that kept their values.
 pub(crate) fn write(
     format: Format,
-    flat: &Flat<'_>,
+    state: &State,
     template: Option<&Opening<'_>>,
-    out: &mut dyn Write,
+    out: &mut Output<'_>,
     settings: &WriteSettings,
 ) -> Result<Vec<String>> {
     let handler = format.handler();
     ensure!(!settings.compress || handler.compresses, Unsupported, "{format} has no compression");
     match (&handler.write, template) {
-        (Writing::Plain(write), _) => write(flat, out, settings).map(|()| Vec::new()),
-        (Writing::FromTemplate(write), Some(template)) => write(flat, template, out, settings),
+        (Writing::AnyState(write), _) => write(state, out, settings).map(|()| Vec::new()),
+        (Writing::Plain(write), _) => {
+            write(&Flat::new(state, settings)?, out, settings).map(|()| Vec::new())
+        }
+        (Writing::FromTemplate(write), Some(template)) => {
+            write(&Flat::new(state, settings)?, template, out, settings)
+        }
         (Writing::FromTemplate(_), None) => Err(err!(
             InvalidInput,
             "a .{format} also describes its layers, so writing one needs a template"

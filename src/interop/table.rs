@@ -61,8 +61,8 @@ formats! {
     Npy = "npy", ["npy"], numpy::NPY;
     /// A zip archive of NumPy arrays.
     Npz = "npz", ["npz"], numpy::NPZ;
-    /// What `torch.save` writes. It is only read.
-    Pytorch = "pytorch", ["pt", "pth", "ckpt", "torch"], pytorch::HANDLER;
+    /// What `torch.save` writes.
+    Pytorch = "pytorch", ["pt", "pth", "bin", "ckpt", "torch"], pytorch::HANDLER;
     /// An ONNX model's weights. They are only read.
     Onnx = "onnx", ["onnx"], onnx::HANDLER;
     /// A TorchScript module's state dict. It is only read.
@@ -84,7 +84,12 @@ formats! {
 impl Format {
     /// The format that a file's extension suggests. Readers go by the contents instead.
     pub fn from_extension(path: impl AsRef<Path>) -> Option<Self> {
-        let extension = path.as_ref().extension()?;
+        let path = path.as_ref();
+        // torch's own examples name its files so, though they are no tar archives.
+        if path.as_os_str().as_encoded_bytes().ends_with(b".pth.tar") {
+            return Some(Self::Pytorch);
+        }
+        let extension = path.extension()?;
         Self::ALL.iter().copied().find(|format| {
             format.extensions().iter().any(|known| extension.eq_ignore_ascii_case(known))
         })
@@ -100,9 +105,8 @@ impl Format {
         Self::ALL.iter().find_map(|&format| Some((format, (format.handler().in_folder)(names)?)))
     }
 
-    /// Whether this other format can be written from a state alone, with no template.
     pub(crate) fn can_be_written(self) -> bool {
-        matches!(self.handler().write, Writing::Plain(_))
+        !matches!(self.handler().write, Writing::No)
     }
 
     pub(crate) fn compresses(self) -> bool {

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::run_folder::{TRAINER_STATE, step_number};
 use super::{OpenOptions, weights};
 use crate::backend::{self, Directory};
 use crate::base::error::{Error, ErrorKind, Result, err};
@@ -33,7 +34,8 @@ pub(super) struct Folder<'a> {
 /// Puts a part into the whole, under a key.
 fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> Result<()> {
     whole.warnings.extend(part.warnings.iter().map(|warning| warning.context(key)));
-    whole.has_checksums &= part.has_checksums;
+    // A text file has no checksum, and no blob that would need one.
+    whole.has_checksums &= part.has_checksums || part.state.blobs().is_empty();
     let value =
         tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
     entries(&mut whole.state)?.insert(key, value)
@@ -115,7 +117,7 @@ impl<'a> Folder<'a> {
                 some_of(&others)
             ));
         }
-        Ok(if self.has("trainer_state.json") { self.with_companions(weights) } else { weights })
+        Ok(if self.has(TRAINER_STATE) { self.with_companions(weights) } else { weights })
     }
 
     /// The folders in which PEFT has put adapters that have names.
@@ -224,6 +226,13 @@ impl<'a> Folder<'a> {
             unread("a folder whose weights are HDF5")
         } else if self.has("saved_model.pb") {
             unread("a SavedModel of TensorFlow")
+        } else if self.names.iter().any(|name| step_number(name).is_some() || name == "checkpoints")
+        {
+            err!(
+                Foreign,
+                "this is a run's folder, with no weights of its own; name a step, as in {}@latest",
+                self.path().display()
+            )
         } else if self.names.is_empty() {
             err!(Foreign, "this is an empty folder")
         } else {
@@ -306,6 +315,7 @@ impl<'a> Folder<'a> {
         let format = weights.format();
         let path = weights.path().to_owned();
         let mut whole = weights.into_imported();
+        let mut damage = Vec::new();
         for (name, key) in
             self.names.iter().filter_map(|name| Some((name, weights::companion(name)?)))
         {
@@ -317,10 +327,13 @@ impl<'a> Folder<'a> {
                         "{name} is not read, since the state has a \"{key}\" already"
                     ))
                 }
-                Err(error) => whole.warnings.push(warning!(NotRead, "{name} is not read: {error}")),
+                Err(error) => {
+                    whole.warnings.push(warning!(NotRead, "{name} is not read: {error}"));
+                    damage.extend(Some(error.foreign_as_damage()).filter(Error::is_damage));
+                }
                 Ok(()) => {}
             }
         }
-        Checkpoint::from_import(whole, format, &path, &self.options.settings)
+        Checkpoint::from_import(whole, format, &path, &self.options.settings).lacking(damage)
     }
 }

@@ -15,12 +15,13 @@ use crate::flow::ReadSettings;
 use crate::format::PblobFile;
 use crate::interop::{self, FilesRead, Format, Opening};
 use crate::state::State;
-use crate::store::{StepName, StoreOptions};
 
 /// Opens a checkpoint, whose format is told from its contents. Only its index is read.
 ///
 /// `path` may also be the folder of a model or of a distributed checkpoint, or a step of a
 /// [`Store`](crate::Store), written `STORE@STEP`, `STORE@latest` or `STORE@best:METRIC:min` (or `max`).
+/// A Trainer's output folder may stand in the store's place, whether it holds a store or
+/// `checkpoint-N` folders.
 /// With the feature `remote` it may start with `s3://`, `gs://`, `az://`, `hf://` or `https://`.
 ///
 /// ```
@@ -164,12 +165,6 @@ impl OpenOptions {
         name: impl Into<PathBuf>,
     ) -> Result<Checkpoint> {
         self.open_input(Input::from_reader(reader, name.into())?, None)
-    }
-
-    /// Opens `STORE@STEP` and the like. A file that really has such a name comes first.
-    fn open_step(&self, path: &Path) -> Result<Option<Checkpoint>> {
-        let Some((store, step)) = StepName::split(path) else { return Ok(None) };
-        step.open(&StoreOptions::reading(&self.settings).open(store)?).map(Some)
     }
 
     fn open_input(

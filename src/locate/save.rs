@@ -3,25 +3,25 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::extension::{misnamed, other_format};
 use super::{Guard, Spared, shards};
 use crate::backend;
-use crate::base::error::{ErrorKind, IoContext, Result, ensure};
+use crate::base::error::{IoContext, Result, ensure};
 use crate::base::limits::Limits;
 use crate::base::listing::some_of;
 use crate::base::progress::Progress;
 use crate::base::warning::{Warning, print_warnings, warning};
 use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
-use crate::format::{Encoder, WriteBlock, WriteSettings, check_limits, size_hint};
-use crate::interop::{self, Flat, Format, Opening};
+use crate::format::{WriteSettings, size_hint};
+use crate::interop::{self, Format, Opening, Output};
 use crate::state::State;
 
-/// Saves a state as a `.pblob` file.
+/// Saves all of a state, in the format that [the name asks for](Format::for_output).
 ///
-/// Under another format's extension, such as `.safetensors`, it writes that format if the state
-/// would come back from it as it is. If not, it writes ours, and says so on standard error.
-/// [`SaveOptions::export`] writes the format that you name.
+/// `.pblob`, `.safetensors` and `.pt` files hold any state, and we read it back as it was, verified.
+/// Other tools open the last two as their own. A format that would lose part of the state, as
+/// `.npz` may, is [`Unsupported`](crate::ErrorKind::Unsupported): [`SaveOptions::export`] leaves
+/// that part out.
 ///
 /// The save is atomic and durable. Whenever the process or the machine stops, `path` holds all
 /// of the old file or all of the new, and once this returns it holds the new one. An error leaves
@@ -97,7 +97,8 @@ impl SaveOptions {
     }
 
     /// Whether to compress, without loss. Trained bf16 shrinks to about 67%, and f32 to 83%.
-    /// Compressed blobs cannot be mapped.
+    /// Compressed blobs cannot be mapped. Only `.pblob` and `.npz` files have compression: a save
+    /// in another format warns, and an export fails.
     pub fn compress(mut self, compress: bool) -> Self {
         self.settings.compress = compress;
         self
@@ -162,28 +163,33 @@ impl SaveOptions {
         path: impl AsRef<Path>,
     ) -> Result<Vec<Warning>> {
         let path = path.as_ref();
-        let Some(format) = other_format(path) else {
-            return self.export(state, path, Format::Pblob).map(|report| report.warnings);
-        };
-        // A writer refuses types, names and sizes before its first byte.
-        let written = interop::without_loss(state, format, &self.settings)
-            .and_then(|state| self.export(&state, path, format));
-        match written {
-            Err(cause) if matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Limit) => {
-                self.export(state, path, Format::Pblob)?;
-                Ok(vec![misnamed(path, format, cause)])
-            }
-            other => other.map(|report| report.warnings),
+        let format = Format::for_output(path)?;
+        let mut options = self.clone();
+        let mut warnings = Vec::new();
+        if self.settings.compress && !format.compresses() {
+            options.settings.compress = false;
+            warnings.push(warning!(
+                LeftOut,
+                "{} is not compressed, since {format} has no compression; end the name in .pblob for that",
+                path.display()
+            ));
         }
+        let report = interop::expect_no_loss(state, format, &self.settings)
+            .and_then(|()| options.write_file(state, Vec::new(), path, format))
+            .map_err(|error| error.in_file(path))?;
+        warnings.extend(report.warnings);
+        Ok(warnings)
     }
 
-    /// Saves in any format that can be written, as atomically as [`save`].
+    /// Saves what other tools see of a state, in any format that can be written, as atomically as
+    /// [`save`].
     ///
     /// A flat format gets each blob under its flat name, tied ones under each of theirs. Other
-    /// values are left out and reported. A blob that it cannot hold is an error, never a cast.
+    /// values are left out and reported, even from a safetensors file, since people publish those.
+    /// A blob that the format cannot hold is an error, never a cast.
     ///
     /// After writing `NAME.safetensors`, it removes the index and the shards of an earlier
-    /// [sharded export](Self::export_shards) under that name.
+    /// [sharded export](Self::export_shards) under that name, unless the state is read from them.
     pub fn export(
         &self,
         state: &State,
@@ -191,24 +197,9 @@ impl SaveOptions {
         format: Format,
     ) -> Result<ExportReport> {
         let path = path.as_ref();
-        let write = || -> Result<_> {
-            check_limits(state, &self.settings.limits)?;
-            let is_partial = format != Format::Pblob
-                && !Flat::new(state, &self.settings)?.left_out(format).is_empty();
-            let guard = Guard::of_state(&self.inputs, state, is_partial);
-            let mut upload = guard.create(path, self.settings.durable)?;
-            upload.expect(&|| size_hint(state, &self.settings.limits));
-            let mut report =
-                self.write(state, &mut upload, |upload, block| upload.write_block(block), format)?;
-            upload.commit()?;
-            if format == Format::Safetensors {
-                let kept = shards::remove_those_of(path, &guard)
-                    .map_err(|error| error.context("it is saved, but its old shards remain"))?;
-                report.warnings.extend(kept);
-            }
-            Ok(report)
-        };
-        write().map_err(|error| error.in_file(path))
+        interop::for_export(format, state, &self.settings)
+            .and_then(|(held, left_out)| self.write_file(&held, left_out, path, format))
+            .map_err(|error| error.in_file(path))
     }
 
     /// As [`export`](Self::export), front to back into any sink, such as a pipe.
@@ -218,33 +209,45 @@ impl SaveOptions {
         mut sink: impl Write,
         format: Format,
     ) -> Result<ExportReport> {
-        self.write(
-            state,
-            &mut sink as &mut dyn Write,
-            |sink, block| sink.write_all(block.bytes()),
-            format,
-        )
+        let (held, left_out) = interop::for_export(format, state, &self.settings)?;
+        let kept = self.write(&held, &mut Output::Stream(&mut sink), format)?;
+        Ok(ExportReport::new(format, left_out, kept))
     }
 
-    fn write<W: Write>(
+    /// `left_out` is what the caller knows that the file will lack.
+    fn write_file(
         &self,
         state: &State,
-        mut sink: W,
-        write_block: WriteBlock<W>,
+        left_out: Vec<String>,
+        path: &Path,
         format: Format,
     ) -> Result<ExportReport> {
+        let guard = Guard::of_state(&self.inputs, state, !left_out.is_empty());
+        let mut upload = guard.create(path, self.settings.durable)?;
+        upload.expect(&|| size_hint(state, &self.settings.limits));
+        let kept = self.write(state, &mut Output::File(&mut *upload), format)?;
+        upload.commit()?;
+        let mut report = ExportReport::new(format, left_out, kept);
+        if format == Format::Safetensors {
+            let spared = shards::remove_those_of(path, &guard)
+                .map_err(|error| error.context("it is saved, but its old shards remain"))?;
+            report.warnings.extend(spared);
+        }
+        Ok(report)
+    }
+
+    /// Returns the template's blobs that kept their values.
+    pub(super) fn write(
+        &self,
+        state: &State,
+        out: &mut Output<'_>,
+        format: Format,
+    ) -> Result<Vec<String>> {
         ensure!(
             self.template.is_none() || format == Format::CaffeModel,
             InvalidInput,
             "only a .caffemodel is written from a template"
         );
-        if format == Format::Pblob {
-            Encoder::new(sink, &self.settings)?
-                .handing_over(write_block)
-                .write_state(state, None)?;
-            return Ok(ExportReport::default());
-        }
-        let flat = Flat::new(state, &self.settings)?;
         let template = self
             .template
             .as_deref()
@@ -253,9 +256,8 @@ impl SaveOptions {
         let settings = ReadSettings { limits: self.settings.limits, ..ReadSettings::DEFAULT };
         let template =
             template.as_ref().map(|input| Opening { input, settings: &settings, directory: None });
-        let kept_from_template =
-            interop::write(format, &flat, template.as_ref(), &mut sink, &self.settings)?;
-        sink.flush().cannot("write")?;
-        Ok(ExportReport::new(format, flat.left_out(format), kept_from_template))
+        let kept = interop::write(format, state, template.as_ref(), out, &self.settings)?;
+        out.flush().cannot("write")?;
+        Ok(kept)
     }
 }

@@ -12,8 +12,8 @@ use crate::backend::{self, Directory};
 use crate::base::error::{IoContext, Result, ensure, err};
 use crate::base::warning::{Warning, warning};
 use crate::flow::total_bytes;
-use crate::interop::{Flat, Format};
-use crate::state::State;
+use crate::interop::{self, Format, Output};
+use crate::state::{Map, State};
 
 #[derive(serde::Serialize)]
 struct Index {
@@ -84,17 +84,17 @@ impl ModelFiles {
 }
 
 /// Fills shards in the state's order. A blob that is larger than a shard gets one of its own.
-fn split(flat: &Flat<'_>, shard_bytes: usize) -> Result<Vec<State>> {
-    let empty = || flat.state.with_root(crate::state::Map::new());
+fn split(flat: &State, shard_bytes: usize) -> Result<Vec<State>> {
+    let empty = || flat.with_root(Map::new());
     let mut shards = vec![empty()];
     let mut filled = 0usize;
-    for (name, blob) in &flat.blobs {
+    for (name, blob) in flat.blobs() {
         if filled > 0 && filled.saturating_add(blob.size()) > shard_bytes {
             shards.push(empty());
             filled = 0;
         }
         filled += blob.size();
-        shards.last_mut().expect("there is one").insert(name, (*blob).clone())?;
+        shards.last_mut().expect("there is one").insert(name, blob.clone())?;
     }
     Ok(shards)
 }
@@ -126,8 +126,7 @@ impl SaveOptions {
         let name = name.ok_or_else(|| err!(InvalidInput, "the name of a shard must be UTF-8"))?;
         let stem = name.trim_end_matches(".index.json").trim_end_matches(".safetensors").into();
         let model = ModelFiles { directory, stem };
-        let flat = Flat::new(state, &self.settings)?;
-        let left_out = flat.left_out(Format::Safetensors);
+        let (flat, left_out) = interop::for_export(Format::Safetensors, state, &self.settings)?;
         super::background::wait_for_earlier(path);
         let (_, old_shards) = model.sharded_form();
         let guard = Guard::of_state(&self.inputs, state, !left_out.is_empty());
@@ -143,11 +142,11 @@ impl SaveOptions {
             weight_map.extend(shard.blobs().into_iter().map(|(name, _)| (name, file.clone())));
             let mut upload = model.directory.replace(file.as_ref(), self.settings.durable)?;
             upload.expect(&|| total_bytes(&shard.blobs()));
-            self.export_to(shard, &mut upload, Format::Safetensors)?;
+            self.write(shard, &mut Output::File(&mut *upload), Format::Safetensors)?;
             upload.finish()?;
             uploads.push(upload);
         }
-        let metadata = json!({"total_size": total_bytes(&flat.blobs)});
+        let metadata = json!({"total_size": total_bytes(&flat.blobs())});
         let index = serde_json::to_string_pretty(&Index { metadata, weight_map });
         let mut upload = model.directory.replace(model.index().as_ref(), self.settings.durable)?;
         writeln!(upload, "{}", index.expect("its keys are text")).cannot("write")?;

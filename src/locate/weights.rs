@@ -66,8 +66,19 @@ fn is_shard(name: &str) -> bool {
 fn may_be_weights(name: &str) -> bool {
     let is_known = is_index(name)
         || Format::from_extension(name).is_some()
-        || [".bin", ".pt2", ".pkl", ".pth.tar"].iter().any(|ending| name.ends_with(ending));
+        || [".pt2", ".pkl"].iter().any(|ending| name.ends_with(ending));
     is_known && !name.starts_with('.') && companion(name).is_none()
+}
+
+/// Whether a file in a Trainer's step belongs beside the weights in a model's folder, as a config
+/// or a tokenizer does. Weights do not, nor does what only a resume needs.
+pub(crate) fn describes_a_model(name: &str) -> bool {
+    let is_of_the_run = companion(name).is_some()
+        || super::run_folder::step_number(name).is_some()
+        || name.starts_with(['.', '_'])
+        || name.starts_with("parablob")
+        || ["latest", "zero_to_fp32.py"].contains(&name);
+    !is_of_the_run && !may_be_weights(name)
 }
 
 /// The one file to open, or `None` if there are no weights.

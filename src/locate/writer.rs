@@ -5,12 +5,11 @@ use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::extension::{misnamed, other_format};
 use super::{Guard, SaveOptions};
 use crate::backend::Upload;
 use crate::base::error::{Error, Result, err};
-use crate::base::warning::print_warnings;
 use crate::format::Encoder;
+use crate::interop::Format;
 use crate::state::{Key, Value};
 
 /// Writes a `.pblob` file entry by entry, so that only one blob at a time need be in memory.
@@ -65,13 +64,21 @@ impl fmt::Debug for FileSink {
 impl Writer {
     /// Writes to a file, as atomically as [`save`](crate::save): the file appears, or replaces
     /// the old one, at [`finish`](Writer::finish).
+    ///
+    /// A name that [asks for](Format::for_output) another format than `.pblob` is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), since those start with a list of all they hold.
     pub fn create(path: impl AsRef<Path>, options: &SaveOptions) -> Result<Self> {
         let path = path.as_ref();
+        let format = Format::for_output(path)?;
+        if format != Format::Pblob {
+            let error = err!(
+                Unsupported,
+                "the name promises {format}, and a Writer writes only .pblob files; end the name in .pblob, or save a whole State"
+            );
+            return Err(error.in_file(path));
+        }
         let upload = Guard::new(&options.inputs).create(path, options.settings.durable)?;
         let writer = Writer::new(FileSink(upload), options).map_err(|error| error.in_file(path))?;
-        let warning =
-            other_format(path).map(|format| misnamed(path, format, "a Writer writes no other"));
-        print_warnings(warning);
         let encoder = writer
             .encoder
             .map(|encoder| encoder.handing_over(|sink, block| sink.0.write_block(block)));

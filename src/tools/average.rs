@@ -104,7 +104,8 @@ impl Series {
         self.averaged(averaging).map(|Averaged { state, warnings, .. }| (state, warnings))
     }
 
-    /// Writes the [average](Self::average) in bounded memory, in the format that the name asks for.
+    /// Writes the [average](Self::average) in bounded memory, in the format that
+    /// [the name asks for](Format::for_output).
     /// The report's warnings start with those of the checkpoints.
     ///
     /// # Errors
@@ -116,7 +117,7 @@ impl Series {
         path: impl AsRef<Path>,
         options: &SaveOptions,
     ) -> Result<ExportReport> {
-        let format = Format::from_extension(&path).unwrap_or(Format::Pblob);
+        let format = Format::for_output(&path)?;
         self.averaged(averaging)?.export(path.as_ref(), format, options)
     }
 

@@ -14,7 +14,7 @@ use crate::state::State;
 /// Weights drift, and Adam's moments wander by a factor of two or three.
 pub(super) const JUMP: f64 = 5.0;
 
-/// What [`Series::health`] found. A file that is no step of a store counts as the step of its
+/// What [`Series::health`] found. A file that is no step of a run counts as the step of its
 /// position, from 0.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -115,10 +115,9 @@ fn numbered(blobs: &[Named<'_>]) -> Vec<(String, usize)> {
 impl Visit<'_> {
     /// The metric `loss`, or else the first that has that word in its name.
     fn loss(&self) -> Option<f64> {
-        let Member::Step(listed) = self.member else { return None };
-        let step = listed.step();
-        let named = step.metrics.iter().find(|(name, _)| name.to_lowercase().contains("loss"));
-        step.metrics.get("loss").or(named.map(|(_, loss)| loss)).copied()
+        let metrics = self.member.metrics()?;
+        let named = metrics.iter().find(|(name, _)| name.to_lowercase().contains("loss"));
+        metrics.get("loss").or(named.map(|(_, loss)| loss)).copied()
     }
 
     /// `tracks` has a track for each of this step's blobs.
@@ -237,7 +236,7 @@ impl Series {
                 });
             let Err(error) = read else { continue };
             let is_lost =
-                error.is_damage() || error.is_loss() && matches!(member, Member::Step(..));
+                error.is_damage() || error.is_loss() && !matches!(member, Member::File(_));
             match error.kind() {
                 ErrorKind::Missing | ErrorKind::NotFound if member.has_gone()? => {}
                 _ if is_lost => health.damage.push(error.clone().context(member.name().display())),

@@ -1,26 +1,30 @@
-//! The folder that transformers' `save_pretrained` would have written, from a step of our Trainer.
+//! The folder that transformers' `save_pretrained` would have written, from a Trainer's step.
 //!
-//! Such a step has `files`, from a name to its bytes, and `weights`, from the name of a safetensors
+//! A step is a `checkpoint-N` folder, or is in a store. There it has `files`, from a name to its bytes, and `weights`, from the name of a safetensors
 //! file to a map from each name in it to a flat name of the step.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::backend;
+use crate::backend::{self, Directory};
 use crate::base::error::{IoContext, Result, ensure, err};
 use crate::base::warning::Warning;
 use crate::checkpoint::Checkpoint;
 use crate::flow::{LazyBlob, Overflows};
 use crate::interop::{Format, json};
-use crate::locate::{Guard, SaveOptions};
+use crate::locate::{Guard, SaveOptions, describes_a_model};
 use crate::state::{Key, State, Value};
 use crate::types::dtype::DType;
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const CONFIG: &str = "config.json";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// If one of these is left from another model, transformers may load that.
-const DECISIVE: [&str; 3] = [WEIGHTS, INDEX, "adapter_config.json"];
+const DECISIVE: [&str; 3] = [WEIGHTS, INDEX, ADAPTER_CONFIG];
 
 const TORCH_NAMES: [(DType, &str); 4] = [
     (DType::F64, "float64"),
@@ -30,8 +34,8 @@ const TORCH_NAMES: [(DType, &str); 4] = [
 ];
 
 impl Checkpoint {
-    /// Writes a step of our Trainer as a folder that transformers' `from_pretrained` opens, and
-    /// returns the warnings.
+    /// Writes a Trainer's step, or another model's folder, as a folder that transformers'
+    /// `from_pretrained` opens, and returns the warnings. What only a resume needs is left behind.
     ///
     /// With `dtype` the weights are [cast](State::cast), except those that the model keeps in
     /// `f32`, and the config names that type. With `shard_bytes` they are written
@@ -85,6 +89,14 @@ fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     Ok(backend::join(folder, name))
 }
 
+/// The subfolder of this name and what is in it, or `None` for a file.
+fn listed(directory: &dyn Directory, name: &str) -> Option<(Arc<dyn Directory>, Vec<String>)> {
+    let subfolder = directory.subfolder(name).ok()?;
+    let names = subfolder.list().ok()?;
+    // A bucket lists nothing under a file's name, and gives no error.
+    (subfolder.is_local() || !names.is_empty()).then_some((subfolder, names))
+}
+
 fn make_parent(path: &Path) -> Result<()> {
     backend::resolve(path)?.0.prepare()
 }
@@ -120,8 +132,54 @@ impl ModelFolder {
         let options = options.clone().sparing(source);
         let mut plan =
             Self { folder: folder.into(), options, files: Vec::new(), weights: Vec::new() };
-        plan.add_step(source).map_err(|error| error.in_file(source.path()))?;
+        let planned = match source.format() {
+            Format::Pblob => plan.add_step(source),
+            _ if source.value("files").is_ok() && source.value("weights").is_ok() => {
+                plan.add_step(source)
+            }
+            _ => plan.add_folder(source),
+        };
+        planned.map_err(|error| error.in_file(source.path()))?;
         Ok(plan)
+    }
+
+    /// Takes the weights, and the small files that lie beside them.
+    fn add_folder(&mut self, source: &Checkpoint) -> Result<()> {
+        let (directory, _) = backend::resolve(source.path())?;
+        let names = directory.list()?;
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        ensure!(
+            has(CONFIG) || has(ADAPTER_CONFIG),
+            InvalidInput,
+            "it is no step of a Trainer, and has no {CONFIG} beside it"
+        );
+        let is_adapter = has(ADAPTER_CONFIG)
+            && source
+                .path()
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with("adapter_"));
+        let weights = inside(&self.folder, if is_adapter { ADAPTER_WEIGHTS } else { WEIGHTS })?;
+        self.weights.push((weights, source.without_companions().into_owned()));
+        for name in names.iter().filter(|name| describes_a_model(name)) {
+            let Some((subfolder, names)) = listed(&*directory, name) else {
+                self.add_file(&*directory, name, name)?;
+                continue;
+            };
+            // A further adapter, or a module of sentence-transformers, has a config of its own.
+            let is_part = names.iter().any(|name| name == CONFIG || name == ADAPTER_CONFIG);
+            if is_part || name == "additional_chat_templates" {
+                for file in names.iter().filter(|file| listed(&*subfolder, file).is_none()) {
+                    self.add_file(&*subfolder, file, &format!("{name}/{file}"))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, directory: &dyn Directory, name: &str, new_name: &str) -> Result<()> {
+        let input = directory.open(name.as_ref())?;
+        self.files.push((inside(&self.folder, new_name)?, input.read_vec(0, input.len())?));
+        Ok(())
     }
 
     fn add_step(&mut self, step: &State) -> Result<()> {
@@ -163,8 +221,7 @@ impl ModelFolder {
                 && !keys.iter().any(|key| key == "quantization_config");
             (is_type && TORCH_NAMES.iter().any(|(_, known)| *known == old)).then_some(*new)
         };
-        for (path, bytes) in self.files.iter_mut().filter(|(path, _)| path.ends_with("config.json"))
-        {
+        for (path, bytes) in self.files.iter_mut().filter(|(path, _)| path.ends_with(CONFIG)) {
             *bytes = json::replace_texts(bytes, &retype).map_err(|error| error.in_file(path))?;
         }
         Ok(())

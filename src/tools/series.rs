@@ -1,14 +1,15 @@
 //! Checkpoints in order, such as the steps of a run.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::order::{self, Order};
 use crate::backend;
-use crate::base::error::{Result, ensure};
+use crate::base::error::{Error, Result, ensure};
 use crate::base::warning::{Warning, warning};
-use crate::locate::OpenOptions;
+use crate::locate::{FolderStep, OpenOptions, Run};
 use crate::state::State;
-use crate::store::{ListedStep, Store, StoreOptions};
+use crate::store::{ListedStep, StoreOptions};
 
 /// Checkpoints from the oldest to the newest, to [average](Self::average), to
 /// [examine](Self::health) or to [report on](Self::report). Each is opened when it is needed.
@@ -41,6 +42,7 @@ pub struct Series {
 #[derive(Clone, Debug)]
 pub(super) enum Member {
     Step(ListedStep),
+    Folder(FolderStep),
     File(PathBuf),
 }
 
@@ -59,7 +61,15 @@ impl Member {
             Self::Step(listed) => {
                 format!("{}@{}", listed.store().path().display(), listed.step().step).into()
             }
-            Self::File(path) => backend::shown(path),
+            Self::Folder(FolderStep { path, .. }) | Self::File(path) => backend::shown(path),
+        }
+    }
+
+    pub fn metrics(&self) -> Option<&BTreeMap<String, f64>> {
+        match self {
+            Self::Step(listed) => Some(&listed.step().metrics),
+            Self::Folder(folder) => Some(&folder.metrics),
+            Self::File(_) => None,
         }
     }
 
@@ -67,6 +77,7 @@ impl Member {
     pub fn has_gone(&self) -> Result<bool> {
         match self {
             Self::Step(listed) => listed.has_gone(),
+            Self::Folder(folder) => Ok(folder.has_gone()),
             Self::File(_) => Ok(false),
         }
     }
@@ -78,12 +89,18 @@ impl OpenOptions {
         let paths = Vec::from_iter(paths.into_iter().map(|path| path.as_ref().to_owned()));
         let mut members = Vec::new();
         for path in &paths {
-            if backend::is_on_the_web(path) || !Store::exists(path) {
-                members.push(Member::File(path.into()));
-                continue;
+            // Among several sources, the output folder of a finished run stands for its final model.
+            let is_a_model = paths.len() > 1 && Run::has_final_model(path);
+            match Run::find(path, self) {
+                Some(Run::Store(store)) if store == *path || !is_a_model => {
+                    let store = StoreOptions::reading(&self.settings).open(store)?;
+                    members.extend(store.open_steps()?.into_iter().map(Member::Step));
+                }
+                Some(Run::Folders(steps)) if !is_a_model => {
+                    members.extend(steps.into_iter().map(Member::Folder));
+                }
+                _ => members.push(Member::File(path.into())),
             }
-            let store = StoreOptions::reading(&self.settings).open(path)?;
-            members.extend(store.open_steps()?.into_iter().map(Member::Step));
         }
         ensure!(!members.is_empty(), InvalidInput, "there are no checkpoints to read");
         let mut given_positions = None;
@@ -106,7 +123,9 @@ impl OpenOptions {
 }
 
 impl Series {
-    /// Each path is whatever [`open`](crate::open) takes, or a store, which stands for all its steps.
+    /// Each path is whatever [`open`](crate::open) takes, or a run, which stands for all its steps.
+    /// A run is a store, or a Trainer's output folder. Among several paths, an output folder that
+    /// has a final model stands for that.
     ///
     /// Names that differ only in their numbers, and are sorted as text as a shell gives them, are put
     /// in the order of those numbers. So `checkpoint-500` comes before `checkpoint-1000`.
@@ -158,8 +177,12 @@ impl Series {
     pub(super) fn open_member(&self, member: &Member) -> Result<Opened> {
         let checkpoint = match member {
             Member::Step(listed) => listed.open(),
+            Member::Folder(folder) => folder.open(&self.options).map_err(Error::foreign_as_damage),
             Member::File(path) => self.options.open(path),
         }?;
+        if matches!(member, Member::Folder(_)) && self.key.is_none() {
+            checkpoint.expect_all_files()?;
+        }
         // A file that is gone is an error only if its chunks are wanted.
         drop(checkpoint.hold_needs());
         let step = checkpoint.step();
@@ -176,7 +199,7 @@ impl Series {
     pub(super) fn files(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
         for member in &self.members {
-            if let Member::File(path) = member {
+            if let Member::Folder(FolderStep { path, .. }) | Member::File(path) = member {
                 // One that does not open is reported by the tool, and is still not to be replaced.
                 files.push(path.clone());
                 files.extend(self.options.open(path).iter().flat_map(|open| open.files().to_vec()));

@@ -37,7 +37,7 @@ fn convert_goes_there_and_back() {
         &model(1.0),
         &opened(&folder.command("convert a.pblob -").output().unwrap().stdout).unwrap(),
     );
-    assert_mentions(&folder.run("convert a.pblob d.txt", 2).1, &["d.txt", "--to"]);
+    assert_mentions(&folder.run("convert a.pblob d.txt", 0).1, &["d.txt", "is a .pblob file"]);
     assert_mentions(
         &folder.run("convert a.pblob d.safetensors --compress", 2).1,
         &["no compression"],
@@ -46,7 +46,7 @@ fn convert_goes_there_and_back() {
         &folder.run("convert a.pblob d.pblob --from safetensors", 2).1,
         &["not a safetensors file"],
     );
-    assert_eq!(folder.names(), ["a.pblob", "b.safetensors", "c.bin"]);
+    assert_eq!(folder.names(), ["a.pblob", "b.safetensors", "c.bin", "d.txt"]);
 }
 
 #[test]

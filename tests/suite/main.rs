@@ -25,15 +25,18 @@ mod outputs;
 mod plans;
 mod proto;
 mod resources;
+mod run_folders;
 #[cfg(feature = "s3")]
 mod s3;
 mod safetensors;
 mod samples;
 mod saving;
+mod seals;
 mod seeds;
 #[cfg(feature = "serde")]
 mod serde_types;
 mod states;
+mod stock_files;
 mod store;
 mod store_copies;
 mod store_damage;

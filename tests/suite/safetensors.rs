@@ -134,54 +134,22 @@ fn an_export_leaves_nothing_of_an_older_one_under_its_name() {
 }
 
 #[test]
-fn save_follows_the_extension_only_where_nothing_is_lost() {
-    let folder = Folder::new();
-    let blob = || Value::from(Blob::from(vec![1f32]));
-    let tied = blob();
-    let one = || state_of([("w", blob())]);
-    let cases = [
-        ("a.safetensors", one(), Format::Safetensors, ""),
-        ("a.params", one(), Format::Mxnet, ""),
-        ("a.bin", one(), Format::Pblob, ""),
-        ("a.pt", one(), Format::Pblob, "does not write"),
-        ("a.npz", one(), Format::Pblob, "NumPy arrays"),
-        ("a.safetensors", state_of([("a", tied.clone()), ("b", tied)]), Format::Pblob, "ties"),
-        ("a.safetensors", state_of([("epoch", 3)]), Format::Pblob, "epoch"),
-        ("a.safetensors", state_of([(1, blob())]), Format::Pblob, "keys are strings"),
-        ("a.safetensors", state_of([("inner", one())]), Format::Pblob, "nesting"),
-        (
-            "a.safetensors",
-            state_of([("z", patterned(DType::C128, &[1], 1))]),
-            Format::Pblob,
-            "c128",
-        ),
-    ];
-    for (name, mut state, format, reason) in cases {
-        let warnings = SaveOptions::new().save_with_warnings(&state, folder.join(name)).unwrap();
-        assert_eq!(warnings.len(), usize::from(!reason.is_empty()), "{warnings:?}");
-        assert_mentions(&warnings.concat(), &[reason]);
-        let file = parablob::open(folder.join(name)).unwrap();
-        assert_eq!(file.format(), format);
-        if format == Format::Safetensors {
-            state.metadata_mut().insert("format".into(), "pt".into());
-        }
-        assert_same(&state, &file);
-    }
-}
-
-#[test]
 fn a_step_is_exported_in_the_format_of_the_extension() {
     let folder = Folder::new();
     let store = parablob::StoreOptions::new().compress(true).open(folder.join("run")).unwrap();
     let mut state = state_of([("w", Value::from(Blob::from(vec![1f32]))), ("epoch", 3.into())]);
     state.metadata_mut().insert("format".into(), "mlx".into());
     store.save(1, &state).unwrap();
-    for (name, format, words) in [
-        ("a.safetensors", Format::Safetensors, "left out: epoch"),
-        ("a.onnx", Format::Pblob, "not as onnx"),
-    ] {
-        assert_mentions(&store.export_with_warnings(1, folder.join(name)).unwrap()[0], &[words]);
-        let file = parablob::open(folder.join(name)).unwrap();
-        assert_eq!((file.format(), file.metadata()), (format, state.metadata()));
-    }
+    let warnings = store.export_with_warnings(1, folder.join("a.safetensors")).unwrap();
+    assert_mentions(&warnings[0], &["a.safetensors", "left out: epoch"]);
+    let file = parablob::open(folder.join("a.safetensors")).unwrap();
+    assert_eq!((file.format(), file.metadata()), (Format::Safetensors, state.metadata()));
+}
+
+#[test]
+fn an_earlier_releases_mark_for_numpy_arrays_is_still_read() {
+    let header = r#"{"__metadata__":{"parablob.arrays":"numpy"},"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}"#;
+    let file = opened(&file(header, &[7])).unwrap();
+    assert!(matches!(file.value("w").unwrap(), Value::Tagged(tag, _) if tag == "numpy.ndarray"));
+    assert!(file.metadata().is_empty() && file.warnings().is_empty());
 }

@@ -1,12 +1,14 @@
 //! The files that the fuzzers in .fuzz start from. They go to target/tmp/seeds.
 
 use std::fs;
+use std::io::{Cursor, Read};
 use std::path::Path;
 
 use parablob::{DType, Format::*, SaveOptions, Store};
 
 use crate::builders::*;
 use crate::fixtures::{fixture, part, step};
+use crate::stock_files::saved;
 use crate::support::*;
 
 #[test]
@@ -36,6 +38,16 @@ fn each_seed_is_a_valid_input() {
         SaveOptions::new().export_to(&state, &mut bytes, format).unwrap();
         files.push((format, bytes));
     }
+    for (format, name) in [(Safetensors, "a.safetensors"), (Pytorch, "a.pt")] {
+        files.push((format, saved(name, &everything())));
+    }
+    for state in [everything(), step(1)] {
+        write("seal", &saved("a.safetensors", &state));
+    }
+    let mut archive = zip::ZipArchive::new(Cursor::new(saved("a.pt", &step(1)))).unwrap();
+    let mut record = Vec::new();
+    archive.by_name("archive/parablob.tree").unwrap().read_to_end(&mut record).unwrap();
+    write("torch_record", &record);
     for (format, bytes) in files {
         let file = parablob::OpenOptions::new().format(format).open_bytes(bytes.clone()).unwrap();
         drop(file.load().unwrap());

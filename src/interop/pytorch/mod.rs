@@ -11,11 +11,13 @@ mod objects;
 mod opcodes;
 mod pickle;
 pub(super) mod plain;
+mod record;
 pub(super) mod script;
 mod shares;
 mod tensors;
 mod values;
 mod views;
+mod writer;
 pub(super) mod zero;
 mod zipped;
 
@@ -28,7 +30,7 @@ use crate::backend::Input;
 use crate::base::error::{Result, err};
 use crate::base::warning::warning;
 use crate::format::check_limits;
-use crate::interop::handler::{Handler, KnownBy};
+use crate::interop::handler::{Handler, KnownBy, Writing};
 use crate::state::State;
 use legacy::is_legacy;
 use pickle::{Id, Pickle};
@@ -38,7 +40,10 @@ use views::Views;
 use zipped::Archive;
 
 /// What `torch.save` writes.
-pub(super) const HANDLER: Handler = Handler::of_trees(KnownBy::Contents(is_own), read);
+pub(super) const HANDLER: Handler = Handler {
+    write: Writing::AnyState(writer::write),
+    ..Handler::of_trees(KnownBy::Contents(is_own), read)
+};
 
 fn is_own(probe: &Probe<'_>) -> Result<bool> {
     Ok(is_legacy(&probe.head)
@@ -104,8 +109,18 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
 
 fn read_saved(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
-    Contents::of_torch_save(&mut importer, opening.settings.verify)?
-        .import(importer, Modules::AsStateDicts)
+    let verify = opening.settings.verify;
+    if !opening.input.read_vec(0, opening.input.len().min(2))?.starts_with(b"PK") {
+        return Contents::of_torch_save(&mut importer, verify)?
+            .import(importer, Modules::AsStateDicts);
+    }
+    let archive = Archive::open(&mut importer, verify, "data.pkl")?;
+    match record::read(&mut importer, &archive)? {
+        Some(state) => {
+            Ok(Imported { has_checksums: archive.has_checksums, ..importer.finish_with(state) })
+        }
+        None => archive.unpickle("data", &importer.limits)?.import(importer, Modules::AsStateDicts),
+    }
 }
 
 /// Reads what `torch.save` wrote inside or beside the file that is being opened.

@@ -12,7 +12,7 @@ use crate::interop::readers::Data;
 use crate::types::dtype::DType::{self, *};
 
 /// PyTorch's name for each type, and that of its storage class where it has one.
-const TYPES: [(&str, &str, DType); 26] = [
+pub(super) const TYPES: [(&str, &str, DType); 26] = [
     ("float32", "Float", F32),
     ("float64", "Double", F64),
     ("float16", "Half", F16),

@@ -33,13 +33,15 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
         })?;
     let mut state = State::new();
     let mut warnings = Vec::new();
+    let mut has_checksums = !weight_map.is_empty();
     let mut shards = IndexMap::<&str, Map>::new();
     for (name, file) in &weight_map {
         if !shards.contains_key(file.as_str()) {
             let input = opening.open_sibling(file).map_err(|error| error.in_blob(name))?;
-            let Imported { state: mut shard, warnings: of_shard, .. } =
+            let Imported { state: mut shard, warnings: of_shard, has_checksums: is_checked } =
                 read_shard(&opening.of(&input)).map_err(|error| input.locate(error))?;
             warnings.extend(of_shard.iter().map(|warning| warning.context(file)));
+            has_checksums &= is_checked;
             state.metadata_mut().append(shard.metadata_mut());
             let mut tensors = Map::new();
             shard
@@ -59,7 +61,7 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
             state.insert(key, blob)?;
         }
     }
-    Ok(Imported { state, warnings, has_checksums: false })
+    Ok(Imported { state, warnings, has_checksums })
 }
 
 /// Models that are older than safetensors have the same index, over PyTorch's files.

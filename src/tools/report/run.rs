@@ -78,9 +78,9 @@ impl Run {
         if let Member::Step(listed) = visit.member {
             let step = listed.step();
             self.sizes.push((step.step, step.added_bytes, step.bytes));
-            for (name, &value) in &step.metrics {
-                self.metrics.entry(name.clone()).or_default().push((step.step, value));
-            }
+        }
+        for (name, &value) in visit.member.metrics().into_iter().flatten() {
+            self.metrics.entry(name.clone()).or_default().push((visit.number, value));
         }
         let blobs = visit.blobs.iter();
         self.parts = blobs

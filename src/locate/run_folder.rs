@@ -1,0 +1,166 @@
+//! A trainer's output folder as a run. It holds either a store or a folder for each step.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::{OpenOptions, weights};
+use crate::backend;
+use crate::base::error::{Result, err};
+use crate::checkpoint::Checkpoint;
+use crate::interop::json;
+use crate::state::{Key, State, Value};
+use crate::store::{StepName, Store, StoreOptions};
+
+/// Where our Trainer keeps a store, under its output folder.
+const STORE: &str = "checkpoints";
+pub(super) const TRAINER_STATE: &str = "trainer_state.json";
+
+type Metrics = BTreeMap<String, f64>;
+
+/// One `checkpoint-N` folder.
+#[derive(Clone, Debug)]
+pub(crate) struct FolderStep {
+    pub step: u64,
+    pub path: PathBuf,
+    /// What the Trainer logged at this step.
+    pub metrics: Metrics,
+}
+
+impl FolderStep {
+    pub fn open(&self, options: &OpenOptions) -> Result<Checkpoint> {
+        Ok(options.open(&self.path)?.into_step(self.step, Vec::new()))
+    }
+
+    /// Whether the Trainer has removed it since it was listed.
+    pub fn has_gone(&self) -> bool {
+        names_in(&self.path).is_empty()
+    }
+}
+
+/// The number in `checkpoint-N`.
+pub(super) fn step_number(name: &str) -> Option<u64> {
+    let digits = name.strip_prefix("checkpoint-")?;
+    digits.parse().ok().filter(|_| !digits.starts_with('+'))
+}
+
+/// The names in a folder. Whatever cannot be listed has none, and fails when it is opened.
+fn names_in(path: &Path) -> Vec<String> {
+    backend::directory(path).and_then(|directory| directory.list()).unwrap_or_default()
+}
+
+/// The figures in a step's `log_history`, by the step at which they were logged.
+fn logged_metrics(step: &Path, options: &OpenOptions) -> Result<BTreeMap<u64, Metrics>> {
+    let input = backend::directory(step)?.open(TRAINER_STATE.as_ref())?;
+    options.settings.limits.check_index_bytes(input.len())?;
+    let state = State::from_root(json::parse(&input.read_vec(0, input.len())?)?);
+    let mut metrics = BTreeMap::<u64, Metrics>::new();
+    let Value::List(history) = state.value("log_history")? else { return Ok(metrics) };
+    for entry in history {
+        let Value::Map(entry) = entry else { continue };
+        let Some(Value::Int(step)) = entry.get("step") else { continue };
+        let Some(step) = step.to() else { continue };
+        let figures = entry.iter().filter_map(|entry| match entry {
+            (Key::Str(name), _) if name == "step" || name == "epoch" => None,
+            (Key::Str(name), Value::Float(figure)) => Some((name.clone(), *figure)),
+            (Key::Str(name), Value::Int(int)) => Some((name.clone(), int.to::<i64>()? as f64)),
+            _ => None,
+        });
+        metrics.entry(step).or_default().extend(figures);
+    }
+    Ok(metrics)
+}
+
+/// Where the steps of a run are.
+pub(crate) enum Run {
+    Store(PathBuf),
+    /// In ascending order. There is at least one.
+    Folders(Vec<FolderStep>),
+}
+
+impl Run {
+    /// The run that a folder is or holds. A Trainer goes on in a store if it has one, so that comes
+    /// before any folders.
+    pub fn find(path: &Path, options: &OpenOptions) -> Option<Self> {
+        let names = if backend::is_on_the_web(path) { Vec::new() } else { names_in(path) };
+        if Store::is_among(&names) {
+            return Some(Self::Store(path.into()));
+        }
+        let store = backend::join(path, STORE);
+        if names.iter().any(|name| name == STORE) && Store::exists(&store) {
+            return Some(Self::Store(store));
+        }
+        let step = |name: &String| {
+            let step = step_number(name)?;
+            Some(FolderStep { step, path: backend::join(path, name), metrics: Metrics::new() })
+        };
+        let mut steps = Vec::from_iter(names.iter().filter_map(step));
+        steps.sort_by_key(|each| each.step);
+        // Each step has the whole history so far, so the newest that can be read is enough.
+        let logged = steps.iter().rev().find_map(|each| logged_metrics(&each.path, options).ok());
+        let mut logged = logged.unwrap_or_default();
+        for each in &mut steps {
+            each.metrics = logged.remove(&each.step).unwrap_or_default();
+        }
+        (!steps.is_empty()).then_some(Self::Folders(steps))
+    }
+
+    /// Whether a folder has a model of its own, as an output folder has once training has ended.
+    pub fn has_final_model(path: &Path) -> bool {
+        weights::usual(&names_in(path)).is_some()
+    }
+}
+
+fn choose<'a>(steps: &'a [FolderStep], name: StepName<'_>) -> Result<&'a FolderStep> {
+    let rule = match name {
+        StepName::Number(step) => {
+            let found = steps.iter().find(|each| each.step == step);
+            return found.ok_or_else(|| err!(Missing, "the run has no checkpoint-{step}"));
+        }
+        StepName::Latest => return Ok(steps.last().expect("a run has a step")),
+        StepName::Best(rule) => rule,
+    };
+    let (metric, sign) = match rule.rsplit_once(':') {
+        Some((metric, "min")) => (metric, 1.0),
+        Some((metric, "max")) => (metric, -1.0),
+        _ => return Err(err!(InvalidInput, "write best:METRIC:min or best:METRIC:max")),
+    };
+    let scored = steps.iter().filter_map(|each| Some((sign * each.metrics.get(metric)?, each)));
+    // Of equals, `min_by` gives the earliest.
+    let best = scored.filter(|(score, _)| !score.is_nan()).min_by(|a, b| a.0.total_cmp(&b.0));
+    best.map(|(_, step)| step).ok_or_else(|| err!(Missing, "no step has the metric \"{metric}\""))
+}
+
+impl OpenOptions {
+    /// Opens `RUN@STEP` and the like. A file that really has such a name comes first.
+    pub(super) fn open_step(&self, path: &Path) -> Result<Option<Checkpoint>> {
+        let Some((run, name)) = StepName::split(path) else { return Ok(None) };
+        let run = Path::new(run);
+        let store = match Run::find(run, self) {
+            Some(Run::Folders(steps)) => {
+                let step = choose(&steps, name).map_err(|error| error.in_file(run))?;
+                return step.open(self).map(Some);
+            }
+            Some(Run::Store(store)) => store,
+            None => {
+                self.expect_no_old_spelling(run)?;
+                run.into()
+            }
+        };
+        name.open(&StoreOptions::reading(&self.settings).open(store)?).map(Some)
+    }
+
+    /// Our Trainer once kept every run in a store, so scripts name `OUTPUT_DIR/checkpoints@STEP`.
+    fn expect_no_old_spelling(&self, run: &Path) -> Result<()> {
+        let Some(output) = run.parent().filter(|_| run.ends_with(STORE)) else { return Ok(()) };
+        if Run::find(output, self).is_none() {
+            return Ok(());
+        }
+        let output = if output.as_os_str().is_empty() { Path::new(".") } else { output };
+        let error = err!(
+            NotFound,
+            "there is no store here, since this run's steps are checkpoint-N folders; write {}@STEP, which names a step of either kind",
+            output.display()
+        );
+        Err(error.in_file(run))
+    }
+}
