@@ -54,6 +54,7 @@ mod locate;
 mod memory;
 mod philox;
 mod resource;
+mod runs;
 mod saving;
 mod state;
 mod store;
@@ -88,6 +89,7 @@ pub use resource::{
     ResourceManager, TempSpace, TempStats,
 };
 #[cfg(feature = "serde")]
+pub use runs::FolderRun;
 pub use state::serde::as_blob;
 pub use state::{FromValue, Int, Key, LoadPlan, LoadReport, Map, Part, State, Target, Value};
 pub use store::{

@@ -43,9 +43,10 @@ pub fn save(
     let warnings = interruptible(object.py(), || match (place, format) {
         (Place::Path(path), None) => options.save_with_warnings(&state, path),
         (Place::Path(path), Some(format)) => Ok(options.export(&state, path, format)?.warnings),
-        (Place::Stream(file, _), _) => {
-            Ok(options.export_to(&state, file, format.unwrap_or(Format::Pblob))?.warnings)
+        (Place::Stream(file, _), Some(format)) => {
+            Ok(options.export_to(&state, file, format)?.warnings)
         }
+        (Place::Stream(file, name), None) => options.save_to(&state, file, &name),
     })?;
     warn(object.py(), &warnings)
 }

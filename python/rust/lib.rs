@@ -4,6 +4,7 @@ mod buffer;
 mod dlpack;
 mod errors;
 mod file;
+mod folders;
 mod from_python;
 mod parts;
 mod pending;
@@ -24,6 +25,8 @@ mod _native {
     use crate::buffer::{Buffer, boxes};
     #[pymodule_export]
     use crate::file::{File, diff, save};
+    #[pymodule_export]
+    use crate::folders::{Contents, Folders};
     #[pymodule_export]
     use crate::from_python::{Boxes, Memory, flat_part};
     #[pymodule_export]

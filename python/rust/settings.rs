@@ -193,10 +193,15 @@ impl From<Label> for NewStep {
         for (name, value) in label.metrics {
             step = step.metric(name, value);
         }
-        match label.limit {
-            Some((count, Some(best))) => step.retention(Retention::new().limit(count).keep(best)),
-            Some((count, None)) => step.retention(Retention::new().limit(count)),
-            None => step,
-        }
+        step.retention(limited(label.limit))
+    }
+}
+
+/// The rules for a trainer's limit on its steps, and the step that it holds to be its best.
+pub fn limited(limit: Option<(usize, Option<u64>)>) -> Retention {
+    match limit {
+        Some((count, Some(best))) => Retention::new().limit(count).keep(best),
+        Some((count, None)) => Retention::new().limit(count),
+        None => Retention::new(),
     }
 }

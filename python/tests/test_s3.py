@@ -87,7 +87,11 @@ def test_a_lost_reply_to_a_commit_is_still_one_commit(proxy, url, target):
     store = parablob.Store(url)
 
     def lose_once(method, path):
-        is_commit = target in path and "root-0000000000" not in path and method == ("PUT" if target == "root-" else "POST")
+        is_commit = (
+            target in path
+            and "root-0000000000" not in path
+            and method == ("PUT" if target == "root-" else "POST")
+        )
         return "lost reply" if is_commit and "lost reply" not in proxy.faults else None
 
     proxy.fault = lose_once

@@ -29,6 +29,7 @@ use std::time::{Duration, SystemTime};
 
 pub(crate) use block::{Block, PAGE};
 use disk::Disk;
+pub(crate) use family::{sync, sync_folder};
 use folder::Folder;
 pub(crate) use input::{Input, ReadFile};
 pub(crate) use liveness::{parse_id, temporary_id};

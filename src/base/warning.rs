@@ -33,6 +33,8 @@ pub enum WarningKind {
     Branch,
     /// Part of a run's state is not restored, so it does not go on exactly as it would have.
     NotRestored,
+    /// A save that could have been in the background has to be waited for.
+    Wait,
 }
 
 /// Something that you should know, and that did not stop the work.

@@ -23,6 +23,7 @@ pub(crate) use file::{Identity, PblobFile};
 pub(crate) use footer::{check_footer, is_pblob};
 pub(crate) use history::{History, Sharing};
 pub(crate) use merge::Merger;
+pub(crate) use non_finite::count_non_finite;
 pub(crate) use recent::Recent;
 pub(crate) use tree::{TreeWriter, check_limits, read_tree, size_hint};
 

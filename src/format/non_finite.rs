@@ -5,7 +5,7 @@ use crate::flow::NonFinite;
 use crate::types::dtype::DType;
 
 /// A complex element counts as its two parts.
-pub(super) fn count_non_finite(dtype: DType, values: &[u8]) -> NonFinite {
+pub(crate) fn count_non_finite(dtype: DType, values: &[u8]) -> NonFinite {
     // Without its sign, a float's bits are ordered as its magnitude is, and the NaNs come last.
     let (bits, infinity) = match dtype {
         DType::F64 | DType::C128 => (64, 0x7ff0_0000_0000_0000),

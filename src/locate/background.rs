@@ -11,6 +11,7 @@ use crate::backend;
 use crate::base::error::{IoContext, Result, print_unheard};
 use crate::base::outcome::Outcome;
 use crate::format::check_limits;
+use crate::interop::Format;
 use crate::saving::{DEFAULT_BUDGET, Lane};
 use crate::state::State;
 
@@ -56,6 +57,7 @@ impl SaveOptions {
     /// # Ok::<(), parablob::Error>(())
     /// ```
     pub fn save_async(&self, state: &State, path: impl AsRef<Path>) -> Result<PendingFile> {
+        Format::for_output(&path)?;
         check_limits(state, &self.settings.limits)?;
         let (options, path) = (self.clone(), absolute(path.as_ref())?);
         let lane = Lane::Path(path.clone());

@@ -15,7 +15,7 @@ mod writer;
 pub use background::PendingFile;
 pub(crate) use guard::{Guard, Spared};
 pub use open::{OpenOptions, load, open, open_mapped};
-pub(crate) use run_folder::{FolderStep, Run};
+pub(crate) use run_folder::{FolderStep, Run, TRAINER_STATE, step_number};
 pub use save::{ExportReport, SaveOptions, save};
 pub(crate) use weights::describes_a_model;
 pub use writer::{FileSink, Writer};

@@ -13,7 +13,7 @@ use crate::store::{StepName, Store, StoreOptions};
 
 /// Where our Trainer keeps a store, under its output folder.
 const STORE: &str = "checkpoints";
-pub(super) const TRAINER_STATE: &str = "trainer_state.json";
+pub(crate) const TRAINER_STATE: &str = "trainer_state.json";
 
 type Metrics = BTreeMap<String, f64>;
 
@@ -38,7 +38,7 @@ impl FolderStep {
 }
 
 /// The number in `checkpoint-N`.
-pub(super) fn step_number(name: &str) -> Option<u64> {
+pub(crate) fn step_number(name: &str) -> Option<u64> {
     let digits = name.strip_prefix("checkpoint-")?;
     digits.parse().ok().filter(|_| !digits.starts_with('+'))
 }

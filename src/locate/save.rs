@@ -163,6 +163,31 @@ impl SaveOptions {
         path: impl AsRef<Path>,
     ) -> Result<Vec<Warning>> {
         let path = path.as_ref();
+        self.save_as(state, path, |options, format| {
+            Ok(options.write_file(state, Vec::new(), path, format)?.warnings)
+        })
+    }
+
+    /// As [`save_with_warnings`](Self::save_with_warnings), front to back into any sink. `name`
+    /// only chooses the format, and is named in errors.
+    pub fn save_to(
+        &self,
+        state: &State,
+        mut sink: impl Write,
+        name: impl AsRef<Path>,
+    ) -> Result<Vec<Warning>> {
+        self.save_as(state, name.as_ref(), |options, format| {
+            options.write(state, &mut Output::Stream(&mut sink), format).map(|_| Vec::new())
+        })
+    }
+
+    /// Calls `write` with the format that the name asks for, if that can hold all of the state.
+    fn save_as(
+        &self,
+        state: &State,
+        path: &Path,
+        write: impl FnOnce(&Self, Format) -> Result<Vec<Warning>>,
+    ) -> Result<Vec<Warning>> {
         let format = Format::for_output(path)?;
         let mut options = self.clone();
         let mut warnings = Vec::new();
@@ -174,10 +199,9 @@ impl SaveOptions {
                 path.display()
             ));
         }
-        let report = interop::expect_no_loss(state, format, &self.settings)
-            .and_then(|()| options.write_file(state, Vec::new(), path, format))
-            .map_err(|error| error.in_file(path))?;
-        warnings.extend(report.warnings);
+        let written = interop::expect_no_loss(state, format, &self.settings)
+            .and_then(|()| write(&options, format));
+        warnings.extend(written.map_err(|error| error.in_file(path))?);
         Ok(warnings)
     }
 

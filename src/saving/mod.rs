@@ -4,6 +4,9 @@
 //! run side by side, so a slow bucket does not hold up a local file. The snapshots of all the lanes
 //! count against one memory budget.
 
+#[cfg(unix)]
+mod sigterm;
+
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -16,6 +19,19 @@ use crate::base::sync::{PerProcess, lock, wait_while};
 use crate::flow;
 use crate::memory::BufferPool;
 use crate::state::State;
+#[cfg(unix)]
+pub(crate) use sigterm::InFlight;
+
+/// Windows sends no SIGTERM for a save to hold back.
+#[cfg(not(unix))]
+pub(crate) struct InFlight;
+
+#[cfg(not(unix))]
+impl InFlight {
+    pub fn begin() -> Self {
+        Self
+    }
+}
 
 /// The bytes that snapshots may hold, unless a store is given another budget.
 pub(crate) const DEFAULT_BUDGET: usize = 1 << 30;
@@ -97,6 +113,7 @@ pub(crate) struct Snapshot {
     state: State,
     lane: Lane,
     admission: Admission,
+    in_flight: InFlight,
 }
 
 impl Snapshot {
@@ -107,7 +124,7 @@ impl Snapshot {
         save: impl FnOnce(&State) -> Result<T> + Send + 'static,
         note: impl FnOnce(Result<T>) -> Result<T> + Send + 'static,
     ) -> Result<Arc<Outcome<Result<T>>>> {
-        let Self { state, lane, admission } = self;
+        let Self { state, lane, admission, in_flight } = self;
         let turn = admission.take_turn();
         let outcome = Arc::new(Outcome::new());
         let given = outcome.clone();
@@ -118,6 +135,7 @@ impl Snapshot {
             // The state goes with the closure, so its memory is free when the job leaves.
             let saved = catch_unwind(AssertUnwindSafe(move || save(&state)));
             let saved = saved.unwrap_or_else(|_| Err(err!(Io, "the background save panicked")));
+            drop(in_flight);
             let waker = given.give(note(saved));
             // A waker may run its task at once, and the task may wait for this lane.
             drop(admission);
@@ -140,6 +158,7 @@ impl Lane {
         budget: usize,
         pool: Option<&Arc<BufferPool>>,
     ) -> Result<Snapshot> {
+        let in_flight = InFlight::begin();
         let blobs = state.blobs();
         let sizes = flow::memory_sizes(&blobs);
         let admission = self.admit(sizes.iter().copied().fold(0, usize::saturating_add), budget);
@@ -147,7 +166,7 @@ impl Lane {
             pool.plan_for(sizes.into_iter());
         }
         let state = state.with_blobs(flow::snapshot_all(&blobs, pool)?);
-        Ok(Snapshot { state, lane: self, admission })
+        Ok(Snapshot { state, lane: self, admission, in_flight })
     }
 
     /// Waits for the saves that have been started in this lane. One of those does not wait.

@@ -23,7 +23,7 @@ use crate::saving::{Lane, Snapshot};
 use crate::state::State;
 
 #[derive(Default)]
-pub(super) struct Background {
+pub(crate) struct Background {
     ledger: Mutex<Ledger>,
     pool: Arc<BufferPool>,
 }
@@ -61,7 +61,7 @@ impl Background {
         Lane::Store(std::ptr::from_ref(self).addr())
     }
 
-    pub fn save(
+    pub(super) fn save(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
         step: NewStep,
@@ -74,10 +74,18 @@ impl Background {
 
     fn snapshot(&self, engine: &Engine, state: &State) -> Result<Snapshot> {
         check_limits(state, &engine.options.writing.limits)?;
-        self.lane().snapshot(state, engine.options.memory_budget, Some(&self.pool))
+        self.snapshot_within(engine.options.memory_budget, state)
     }
 
-    fn start<T: Send + 'static>(
+    pub fn snapshot_within(&self, budget: usize, state: &State) -> Result<Snapshot> {
+        self.lane().snapshot(state, budget, Some(&self.pool))
+    }
+
+    pub fn listen(&self, listener: impl Fn(Warning) + Send + Sync + 'static) {
+        lock(&self.ledger).listener = Some(Arc::new(listener));
+    }
+
+    pub fn start<T: Send + 'static>(
         self: &Arc<Self>,
         step: u64,
         snapshot: Snapshot,
@@ -222,7 +230,7 @@ impl Store {
     /// Has the warnings that no [`PendingSave`] takes given to `listener`, on any thread, in place
     /// of standard error.
     pub fn on_warning(&self, listener: impl Fn(Warning) + Send + Sync + 'static) {
-        lock(&self.background.ledger).listener = Some(Arc::new(listener));
+        self.background.listen(listener);
     }
 }
 

@@ -15,7 +15,7 @@ use crate::flow::{Gauge, NonFinite, distinct, is_inexact};
 const MOST_KEPT: usize = 3;
 
 /// The float blobs of one step, each with its number of elements.
-type Counts = BTreeMap<String, (NonFinite, usize)>;
+pub(crate) type Counts = BTreeMap<String, (NonFinite, usize)>;
 
 /// What a store's handle has learnt of its steps' values.
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub(super) struct Census {
 
 /// The position of the last step at which a blob was as clean as it first was, unless that is the
 /// newest. One that appears late counts only for its NaNs, since masks hold infinities.
-fn last_clean(name: &str, steps: &[(&Entry, Arc<Counts>)]) -> Option<usize> {
+fn last_clean(name: &str, steps: &[(u64, Arc<Counts>)]) -> Option<usize> {
     let first = steps.iter().position(|(_, counts)| counts.contains_key(name))?;
     let (mut clean, size) = steps[first].1[name];
     if first > 0 {
@@ -37,6 +37,24 @@ fn last_clean(name: &str, steps: &[(&Entry, Arc<Counts>)]) -> Option<usize> {
         counts.get(name).is_none_or(|(now, count)| !now.is_gain_over(clean, *count != size))
     };
     steps.iter().rposition(is_clean).filter(|at| at + 1 < steps.len())
+}
+
+/// Among steps in ascending order, those from just before a blob gained NaN or infinity for good,
+/// each with a warning that says so.
+pub(crate) fn before_divergence(steps: &[(u64, Arc<Counts>)]) -> BTreeMap<u64, Warning> {
+    let mut kept = BTreeMap::new();
+    let newest = steps.last().into_iter().flat_map(|(_, counts)| counts.iter());
+    for (name, _) in newest.filter(|(_, (counts, _))| counts.any()) {
+        let Some(at) = last_clean(name, steps) else { continue };
+        let [step, bad] = [at, at + 1].map(|at| steps[at].0);
+        kept.entry(step).or_insert_with(|| {
+            warning!(
+                NotPruned,
+                "blob \"{name}\": step {bad} gained NaN or infinity, so step {step} is kept"
+            )
+        });
+    }
+    kept.into_iter().take(MOST_KEPT).collect()
 }
 
 impl Engine {
@@ -77,36 +95,25 @@ impl Engine {
         let live = root.live_files();
         census.by_file.retain(|file, _| live.contains(&file[..]));
         let good: Vec<_> = root.on_branch().filter(|entry| !entry.is_damaged).collect();
-        let mut kept = BTreeMap::new();
         let Some(first_at_risk) = good.iter().position(|entry| !keeps(entry)) else {
-            return Ok(kept);
+            return Ok(BTreeMap::new());
         };
         let highest = good[good.len() - 1];
         let is_finite = |counts: Arc<Counts>| !counts.values().any(|(counts, _)| counts.any());
         if highest.is_all_finite || self.counts(census, highest)?.is_some_and(is_finite) {
-            return Ok(kept);
+            return Ok(BTreeMap::new());
         }
         let mut read = Vec::new();
         for &entry in &good[first_at_risk.saturating_sub(1)..] {
-            read.extend(self.counts(census, entry)?.map(|counts| (entry, counts)));
+            read.extend(self.counts(census, entry)?.map(|counts| (entry.number(), counts)));
         }
-        let Some((last_read, newest)) = read.last() else { return Ok(kept) };
-        for (name, _) in newest.iter().filter(|(_, (counts, _))| counts.any()) {
-            let Some(at) = last_clean(name, &read) else { continue };
-            let [step, bad] = [at, at + 1].map(|at| read[at].0.number());
-            kept.entry(step).or_insert_with(|| {
-                warning!(
-                    NotPruned,
-                    "blob \"{name}\": step {bad} gained NaN or infinity, so step {step} is kept"
-                )
-            });
-        }
-        let step = last_read.number();
+        let Some(&(step, _)) = read.last() else { return Ok(BTreeMap::new()) };
+        let mut kept = before_divergence(&read);
         kept.entry(step).or_insert_with(|| {
             warning!(NotPruned, "the later steps cannot be read, so step {step} is kept")
         });
         let is_at_risk = |step: u64| root.step(step).is_some_and(|entry| !keeps(entry));
-        let kept = kept.into_iter().take(MOST_KEPT).filter(|(step, _)| is_at_risk(*step));
+        let kept = kept.into_iter().filter(|(step, _)| is_at_risk(*step));
         Ok(kept.map(|(step, reason)| (step, reason.context(self.log.path.display()))).collect())
     }
 }

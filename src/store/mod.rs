@@ -37,9 +37,11 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use background::Background;
 pub use background::PendingSave;
 pub use copy::CopyReport;
 pub use edit::PruneReport;
+pub(crate) use finite::{Counts, before_divergence};
 pub use follow::Follower;
 pub(crate) use listed::ListedStep;
 pub use options::StoreOptions;
@@ -53,8 +55,8 @@ pub use step_name::StepName;
 use crate::backend;
 use crate::base::error::Result;
 use crate::base::progress::Progress;
+use crate::saving::InFlight;
 use crate::state::State;
-use background::Background;
 use engine::Engine;
 
 /// A folder of training steps that survives any crash, and stores what did not change once.
@@ -148,6 +150,7 @@ impl Store {
     /// [writing](crate::ErrorKind#writing). An earlier background save's failure that nobody has
     /// had is returned after this step is saved, and its message says so.
     pub fn save(&self, step: impl Into<NewStep>, state: &State) -> Result<Saved> {
+        let _in_flight = InFlight::begin();
         self.background.wait();
         let saved = self.engine.save(&step.into(), state, self.engine.options.writing.threads)?;
         self.background.after(saved)

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::entry::Entry;
 use crate::base::error::{Result, ensure};
+use crate::base::wire::pb;
 
 /// Which end of a metric is the good one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,11 +114,11 @@ impl Retention {
         self.keep_finite(true)
     }
 
-    pub(super) fn keeps_finite(&self) -> bool {
+    pub(crate) fn keeps_finite(&self) -> bool {
         self.keeps_finite.unwrap_or(true)
     }
 
-    pub(super) fn keeps_all(&self) -> bool {
+    pub(crate) fn keeps_all(&self) -> bool {
         self.rules.iter().all(|rule| matches!(rule, Rule::Step(_)))
     }
 
@@ -160,6 +161,17 @@ impl Retention {
     fn with(mut self, rule: Rule) -> Self {
         self.rules.push(rule);
         self
+    }
+
+    /// The steps that no rule keeps, among those of a run that is no store. Each is given as its
+    /// number and whether it is damaged, in ascending order.
+    pub(crate) fn dropped(&self, steps: &[(u64, bool)]) -> Result<Vec<u64>> {
+        let entry = |&(step, damaged): &(u64, bool)| {
+            Entry::from_message(pb::Step { step, commit: step, damaged, ..Default::default() })
+        };
+        let entries = Vec::from_iter(steps.iter().map(entry));
+        let verdict = self.judge(&entries)?;
+        Ok(entries.iter().filter(|entry| !verdict.keeps(entry)).map(Entry::number).collect())
     }
 
     /// What a step must reach to stay, given the listed steps in ascending order.

@@ -30,6 +30,7 @@ from ._loader import Resumable
 from ._native import Tagged, __version__
 from ._objects.restore import LoadReport
 from ._pending import PendingSave
+from ._preemption import Preemption
 from ._random import GlobalRandom, capture_rng, restore_rng
 from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Gain, Health, Jump, average, health, report
@@ -57,6 +58,7 @@ __all__ = [
     "NotFoundError",
     "OutOfMemoryError",
     "PendingSave",
+    "Preemption",
     "RankValues",
     "RepairReport",
     "Resumable",

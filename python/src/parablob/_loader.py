@@ -47,6 +47,34 @@ def _derived(epoch: int) -> dict[str, Any]:
     return streams
 
 
+def parts_of(loader: Any) -> list[Any]:
+    """The loader, its samplers and its dataset. Some may be None."""
+    owners = [loader]
+    while (batches := getattr(owners[-1], "batch_sampler", None)) is not None:
+        owners.append(batches)
+    samplers = (getattr(owner, "sampler", None) for owner in owners)
+    return [*owners, *samplers, getattr(loader, "dataset", None)]
+
+
+def _generators(loader: Any) -> list[Any]:
+    # accelerate's seedable sampler makes its generator late, and seeds it for each epoch.
+    parts = (part for part in parts_of(loader) if not hasattr(part, "initial_seed"))
+    found = (getattr(part, "generator", None) for part in parts)
+    return [generator for generator in found if type(generator).__module__ == "torch._C"]
+
+
+def generator_states(loader: Any) -> list[Any]:
+    """Of the generators that a loader has for itself, such as one for its shuffle."""
+    return [generator.get_state() for generator in _generators(loader)]
+
+
+def set_generator_states(loader: Any, states: list[Any]) -> None:
+    if len(states) != len(generators := _generators(loader)):
+        raise MismatchError("the saved loader had another number of generators of its own")
+    for generator, state in zip(generators, states, strict=True):
+        generator.set_state(state.cpu())
+
+
 class Resumable(Generic[T]):
     """Gives any loader a `state_dict`. Iterate over this in its place.
 
@@ -67,32 +95,12 @@ class Resumable(Generic[T]):
         self._batches = 0
         self._is_restored = False
 
-    def _parts(self) -> list[Any]:
-        owners = [self.loader]
-        while (batches := getattr(owners[-1], "batch_sampler", None)) is not None:
-            owners.append(batches)
-        samplers = (getattr(owner, "sampler", None) for owner in owners)
-        return [*owners, *samplers, getattr(self.loader, "dataset", None)]
-
-    def _generators(self) -> list[Any]:
-        # accelerate's seedable sampler makes its generator late, and seeds it for each epoch.
-        parts = (part for part in self._parts() if not hasattr(part, "initial_seed"))
-        found = (getattr(part, "generator", None) for part in parts)
-        return [generator for generator in found if type(generator).__module__ == "torch._C"]
-
-    def _own_states(self) -> list[Any]:
-        return [generator.get_state() for generator in self._generators()]
-
-    def _set_own_states(self, states: list[Any]) -> None:
-        for generator, state in zip(self._generators(), states, strict=True):
-            generator.set_state(state.cpu())
-
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 
     def _begin(self) -> tuple[Iterator[T], T, dict[str, Any]]:
         """The order is drawn from the global generators, as it is without us."""
-        for part in self._parts():
+        for part in parts_of(self.loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
         batches = iter(self.loader)
@@ -101,13 +109,16 @@ class Resumable(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         seen = self._batches if self._is_restored else 0
         if self._start is not None and self._is_restored:
-            self._set_own_states(self._start["own"])
+            set_generator_states(self.loader, self._start["own"])
             with drawing_from(dict(self._start["global"])):
                 batches, batch, streams = self._begin()
         else:
             # A pass that was left early is over too.
             self.epoch += self._start is not None
-            self._start = {"global": capture_rng(devices=False), "own": self._own_states()}
+            self._start = {
+                "global": capture_rng(devices=False),
+                "own": generator_states(self.loader),
+            }
             batches, batch, streams = self._begin()
         self._is_restored, self._batches = False, 0
         while batch is not _END:
@@ -128,12 +139,14 @@ class Resumable(Generic[T]):
             "epoch": self.epoch,
             "batches": self._batches,
             "start": self._start,
-            "own": self._own_states(),
+            "own": generator_states(self.loader),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if len(state["own"]) != len(self._generators()):
-            raise MismatchError("the saved loader had another number of generators of its own")
+        set_generator_states(self.loader, state["own"])
         self.epoch, self._batches, self._start = state["epoch"], state["batches"], state["start"]
-        self._set_own_states(state["own"])
         self._is_restored = True
+
+    def _leave_the_pass(self) -> None:
+        """The next iteration is a new pass, and not the rest of the one that was restored."""
+        self._is_restored = False

@@ -87,6 +87,15 @@ class Ranks:
         self.agree(lambda: result.append(work()), lambda _: None)
         return result[0]
 
+    def any(self, flag: bool) -> bool:
+        """Whether any rank has the flag. This is cheap enough for every step of training."""
+        if self.count == 1:
+            return flag
+        device = self._dist.distributed_c10d._get_object_coll_device(self.group)
+        total = sys.modules["torch"].tensor([int(flag)], device=device)
+        self._call("all_reduce", total)
+        return bool(total.item())
+
     def fit(self, saved: int, what: str, *, is_optional: bool) -> bool:
         """Whether something that each of `saved` ranks had for itself can be restored."""
         if saved == self.count:

@@ -1,6 +1,7 @@
 """A training run on any number of ranks: the step that it resumes from, what becomes of later
 steps, when it saves, and what is each rank's own. Every trainer's hooks call this."""
 
+import abc
 import contextlib
 import itertools
 import os
@@ -10,9 +11,9 @@ from typing import Any
 from . import _native, _parts, _pending
 from ._checkpoint import Checkpoint
 from ._encode import Encoder
-from ._errors import ExistsError, warn
+from ._errors import DamagedError, ExistsError, warn
 from ._native import label
-from ._objects.restore import Restore
+from ._objects.restore import LoadReport, Restore
 from ._ranks import Ranks, outcome_of, results_of
 from ._reports import Resumed
 from ._store import Store, resumed
@@ -22,16 +23,11 @@ _FINISHED = "run_finished"
 """A metric of the last step of a run that came to its end."""
 
 
-def unused_name(path: str) -> str:
-    names = (f"{path}.{number}" for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
-
-
-class Run:
+class Run(abc.ABC):
     """Every rank makes the same calls."""
 
-    def __init__(self, store: Store, group: Any = None) -> None:
-        self.store, self._group = store, group
+    def __init__(self, path: str, group: Any = None) -> None:
+        self.path, self._group = path, group
         self.last_step: int | None = None
         """The step that the run started from or saved last, once it has begun."""
 
@@ -39,6 +35,88 @@ class Run:
     def ranks(self) -> Ranks:
         """Found anew, since a trainer may start its process group after it has made its hooks."""
         return Ranks(self._group)
+
+    def restore(self, saved: Checkpoint, objects: Any, **choices: Any) -> LoadReport:
+        with Restore(objects=objects, ranks=self.ranks, **choices) as restore:
+            return restore(saved._file)
+
+    def begin(self, start: int | None, *, is_own: bool, advice: str | None) -> None:
+        """Makes way for the steps after `start`, which is None for a run from the beginning.
+
+        | The run starts from | The steps that are there |
+        |---|---|
+        | one of them (`is_own`) | are set aside, if they are later |
+        | another checkpoint | are moved aside, unless the latest has the same number |
+        | the beginning | are moved aside if their run finished or there is no `advice` |
+
+        Otherwise they are an error, which ends with the advice.
+        """
+
+        def is_in_the_way() -> bool:
+            step, is_finished = self._latest()
+            if step is None or step == start:
+                return False
+            is_unfinished = start is None and not is_finished and advice is not None
+            if is_unfinished or _native.is_address(self.path):
+                raise ExistsError(f"{self.path} has a run that reached step {step}; {advice}")
+            return True
+
+        if not is_own and self.ranks.on_first(is_in_the_way):
+            aside = self._move_aside()
+            warn("Branch", f"the steps of an earlier run are moved to {aside}")
+        self._go_on_from(start, is_own=is_own)
+        self.last_step = start or 0
+
+    def is_due(self, step: int, every: int) -> bool:
+        return step // every > (self.last_step or 0) // every
+
+    def gathered(self, own: Any) -> list[Any]:
+        """On the first rank, each rank's value, for a step to hold. Elsewhere it is empty."""
+        ranks, values = self.ranks, list[Any]()
+        ranks.agree(lambda: own, values.extend)
+        return values
+
+    def own(self, values: Sequence[Any], what: str) -> Any:
+        """This rank's among those that were `gathered`, or None on another number of ranks."""
+        ranks = self.ranks
+        return values[ranks.rank] if ranks.fit(len(values), what, is_optional=True) else None
+
+    def wait(self) -> None:
+        """Every rank waits until the steps are durable."""
+        self.ranks.on_each(self.wait_alone)
+
+    @abc.abstractmethod
+    def wait_alone(self) -> None:
+        """Waits for this rank's saves, as it must when the others may have failed."""
+
+    @abc.abstractmethod
+    def steps(self) -> list[int]:
+        """Those on the run's branch."""
+
+    @abc.abstractmethod
+    def name_of(self, step: int) -> str:
+        """What `parablob.load` takes."""
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Notes that the run came to its end, so that a new one may move it aside."""
+
+    @abc.abstractmethod
+    def _latest(self) -> tuple[int | None, bool]:
+        """The latest step, and whether its run finished."""
+
+    @abc.abstractmethod
+    def _move_aside(self) -> str:
+        """Gives the place to which all the steps have gone."""
+
+    @abc.abstractmethod
+    def _go_on_from(self, start: int | None, *, is_own: bool) -> None: ...
+
+
+class StoreRun(Run):
+    def __init__(self, store: Store, group: Any = None) -> None:
+        super().__init__(store.path, group)
+        self.store = store
 
     def resume(self, load: Callable[[_native.File], object]) -> Resumed | None:
         """Finds the highest step on which `load` succeeds. It must fail on all ranks or on none."""
@@ -65,50 +143,6 @@ class Run:
         found = self.resume(lambda file: ranks.on_each(lambda: file.check(ranks.rank, ranks.count)))
         return found.step if found else None
 
-    def restore(self, saved: Checkpoint, objects: Any, **choices: Any) -> None:
-        with Restore(objects=objects, ranks=self.ranks, **choices) as restore:
-            restore(saved._file)
-
-    def begin(self, start: int | None, *, is_own: bool, advice: str) -> None:
-        """Makes way for the steps after `start`, which is None for a run from the beginning.
-
-        | The run starts from | The steps that the store has |
-        |---|---|
-        | one of them (`is_own`) | are set aside, if they are later, by the first save |
-        | another checkpoint | are moved aside, unless the latest has the same number |
-        | the beginning | are moved aside if their run finished, and are an error if not |
-        """
-        if is_own and start is not None:
-            self.ranks.on_each(lambda: self.store._settled().go_on_from(start))
-        elif aside := self.ranks.on_first(lambda: self._move_aside(start, advice)):
-            warn("Branch", f"the steps of an earlier run are moved to {aside}")
-            self.store.__setstate__(self.store.__getstate__())
-        self.ranks.on_first(self.store._store.create)
-        self.last_step = start or 0
-
-    def _move_aside(self, start: int | None, advice: str) -> str | None:
-        path, latest = self.store._settled_location(), self.store.latest()
-        if latest is None or latest.step == start:
-            return None
-        if _native.is_address(path) or (start is None and _FINISHED not in latest.metrics):
-            raise ExistsError(f"{path} has a run that reached step {latest.step}; {advice}")
-        os.rename(path, aside := unused_name(path))
-        return aside
-
-    def is_due(self, step: int, every: int) -> bool:
-        return step // every > (self.last_step or 0) // every
-
-    def gathered(self, own: Any) -> list[Any]:
-        """On the first rank, each rank's value, for a step to hold. Elsewhere it is empty."""
-        ranks, values = self.ranks, list[Any]()
-        ranks.agree(lambda: own, values.extend)
-        return values
-
-    def own(self, values: Sequence[Any], what: str) -> Any:
-        """This rank's among those that were `gathered`, or None on another number of ranks."""
-        ranks = self.ranks
-        return values[ranks.rank] if ranks.fit(len(values), what, is_optional=True) else None
-
     def save(
         self,
         step: int,
@@ -130,15 +164,100 @@ class Run:
         elif self.ranks.rank == 0:
             _pending.start(native, lambda: native.save_async(state(), Encoder(), named()))
 
-    def wait(self) -> None:
-        """Every rank waits until the steps are durable."""
-        self.ranks.on_each(self.store.wait)
+    def wait_alone(self) -> None:
+        self.store.wait()
+
+    def steps(self) -> list[int]:
+        history = self.ranks.on_first(self.store.history)
+        return [each.step for each in history if not each.set_aside]
+
+    def name_of(self, step: int) -> str:
+        return f"{self.path}@{step}"
 
     def finish(self) -> None:
-        """Notes that the run came to its end, so that a new one may move it aside."""
         self.wait()
         if self.ranks.rank == 0 and (latest := self.store.latest()):
             self.store.set_metrics(latest.step, {_FINISHED: 1})
+
+    def _latest(self) -> tuple[int | None, bool]:
+        latest = self.store.latest()
+        return (latest.step, _FINISHED in latest.metrics) if latest else (None, False)
+
+    def _move_aside(self) -> str:
+        def move() -> str:
+            path = self.store._settled_location()
+            names = (f"{path}.{number}" for number in itertools.count(1))
+            os.rename(path, aside := next(name for name in names if not os.path.lexists(name)))
+            return aside
+
+        aside = self.ranks.on_first(move)
+        self.store.__setstate__(self.store.__getstate__())
+        return aside
+
+    def _go_on_from(self, start: int | None, *, is_own: bool) -> None:
+        if is_own and start is not None:
+            self.ranks.on_each(lambda: self.store._settled().go_on_from(start))
+        self.ranks.on_first(self.store._store.create)
+
+
+class FolderRun(Run):
+    """A folder of `checkpoint-N` folders."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.folders = _native.Folders(path)
+
+    def newest_whole(self, read_later: list[str]) -> int | None:
+        """The highest step that is whole. The values of some files may be left for their loads."""
+
+        def search() -> tuple[int | None, list[str]]:
+            self.folders.recover()
+            skipped = []
+            for step in reversed(self.folders.steps()):
+                try:
+                    self.folders.check(self.name_of(step), read_later)
+                except DamagedError as damage:
+                    skipped.append(f"step {step} is passed over: {damage}")
+                else:
+                    return step, skipped
+            if skipped:
+                raise DamagedError(f"{self.path} has no step that is whole; {skipped[0]}")
+            return None, []
+
+        step, skipped = self.ranks.on_first(search)
+        for reason in skipped:
+            warn("Damage", reason)
+        return step
+
+    def wait_alone(self) -> None:
+        self.folders.wait()
+
+    def steps(self) -> list[int]:
+        return self.ranks.on_first(self.folders.steps)
+
+    def name_of(self, step: int) -> str:
+        return os.path.join(self.path, f"checkpoint-{step}")
+
+    def finish(self) -> None:
+        self.wait()
+        if (steps := self.steps()) and self.ranks.rank == 0:
+            self.folders.finish(steps[-1])
+
+    def _latest(self) -> tuple[int | None, bool]:
+        self.folders.recover()
+        steps = self.folders.steps()
+        return (steps[-1], self.folders.is_finished(steps[-1])) if steps else (None, False)
+
+    def _move_aside(self) -> str:
+        return str(self.ranks.on_first(lambda: self.folders.set_aside_after(None)))
+
+    def _go_on_from(self, start: int | None, *, is_own: bool) -> None:
+        def make_way() -> str | None:
+            self.folders.recover()
+            return self.folders.set_aside_after(start) if is_own else None
+
+        if aside := self.ranks.on_first(make_way):
+            warn("Branch", f"the run goes on from step {start}; later ones are moved to {aside}")
 
 
 def is_sharded(model: Any) -> bool:

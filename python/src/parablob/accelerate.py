@@ -4,12 +4,13 @@ import weakref
 from typing import Any
 
 import accelerate
+import torch
 
-from ._errors import MismatchError, UnsupportedError
-from ._loader import Resumable
+from ._errors import MismatchError, UnsupportedError, warn
+from ._loader import Resumable, generator_states, parts_of, set_generator_states
 from ._native import whole_number
 from ._random import capture_rng, restore_rng
-from ._run import Run, is_sharded, optimizer_state, weights_of
+from ._run import StoreRun, is_sharded, optimizer_state, weights_of
 from ._store import Store
 from ._types import Metrics
 
@@ -58,6 +59,14 @@ class _Prepared:
         loaders = [each for each in self.loaders if getattr(each, "use_stateful_dataloader", False)]
         return loaders + [each for each in self.objects if isinstance(each, Resumable)]
 
+    def loses_its_order(self, accelerator: Any) -> bool:
+        """Whether a loader is in mid-epoch, in an order that a resume could not draw again."""
+        kept = [getattr(each, "loader", each) for each in self.of_this_rank()]
+        loader = accelerator.gradient_state.active_dataloader
+        if loader is None or loader.end_of_dataloader or any(loader is each for each in kept):
+            return False
+        return any(type(part) is torch.utils.data.RandomSampler for part in parts_of(loader))
+
 
 def save_state(
     accelerator: Any, store: Store, step: int, *, metrics: Metrics | None = None
@@ -66,7 +75,7 @@ def save_state(
 
     A step of the same number is replaced. End the run with `store.wait()`, or in `with store`.
     """
-    prepared, run = _Prepared(accelerator), Run(store)
+    prepared, run = _Prepared(accelerator), StoreRun(store)
     if store not in _BEGUN:
         # A script that has loaded a step by other means goes on from there.
         latest = run.ranks.on_first(store.latest)
@@ -74,7 +83,11 @@ def save_state(
             run.begin(None, is_own=False, advice=_ADVICE)
         _BEGUN.add(store)
     own = [each.state_dict() for each in prepared.of_this_rank()]
-    every_rank = run.gathered({"rng": capture_rng(), "states": own})
+    generators = [generator_states(each) for each in prepared.loaders]
+    every_rank = run.gathered({"rng": capture_rng(), "states": own, "generators": generators})
+    if prepared.loses_its_order(accelerator):
+        cure = "wrap it in parablob.Resumable and register that, or set use_seedable_sampler"
+        warn("NotRestored", f"a resume in mid-epoch would shuffle the loader anew; {cure}")
 
     def state() -> dict[str, Any]:
         found = {_key("model", at): weights_of(each) for at, each in enumerate(prepared.models)}
@@ -99,7 +112,7 @@ def _key(kind: str, at: int) -> str:
 
 def load_state(accelerator: Any, store: Store, step: int | str | None = None) -> int | None:
     """Restores a step, or the highest that verifies, and gives its number. No steps give None."""
-    prepared, run = _Prepared(accelerator), Run(store)
+    prepared, run = _Prepared(accelerator), StoreRun(store)
     run.wait()
     if (step := run.newest_whole() if step is None else step) is None:
         return None
@@ -123,6 +136,9 @@ def load_state(accelerator: Any, store: Store, step: int | str | None = None) ->
     for loader, epoch in zip(prepared.loaders, shared["epochs"], strict=True):
         loader.set_epoch(epoch)
     if own := run.own(saved["ranks"], "the random state, with the loaders' places,"):
+        # The steps of release 1.1 have no generators.
+        for loader, states in zip(prepared.loaders, own.get("generators", ()), strict=False):
+            set_generator_states(loader, states)
         for each, state in zip(prepared.of_this_rank(), own["states"], strict=True):
             each.load_state_dict(state)
         restore_rng(own["rng"])

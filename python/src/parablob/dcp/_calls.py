@@ -13,7 +13,7 @@ from .._native import label, whole_number
 from .._objects.restore import Restore
 from .._pending import PendingSave
 from .._ranks import Ranks
-from .._run import Run
+from .._run import StoreRun
 from .._store import Store
 from .._types import Metrics, PathLike
 
@@ -105,7 +105,7 @@ def load(
             if step is None:
                 if ranks.on_first(store.latest):
                     ranks.on_each(lambda: restore.survey().ask_for_states())
-                found = Run(store, process_group).resume(restore)
+                found = StoreRun(store, process_group).resume(restore)
                 return found.step if found else None
             file = ranks.on_each(lambda: store._settled().open(step))
         Decoder(None, None).warn_of(file)

@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer on a store, and models from its steps."""
+"""Hugging Face's Trainer with our checkpoints, and models from its steps."""
 
 from ._pretrained import from_pretrained
 from ._seams import Seq2SeqTrainer, Trainer, TrainerMixin

@@ -5,6 +5,7 @@ the batch that its loader had fetched ahead. So where the data draws, as a colla
 does, the epoch is read again from the random states that it had.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -43,12 +44,28 @@ class Batches:
         """Whether the next iterator may start in mid-epoch."""
         self._saved = saved
         """This rank's state, until it is restored."""
+        self.is_exact = saved is not None
         self._stock: Iterator[Any] = iter(())
         self._iterator = self._stock
         self._place: dict[str, Any] = {}
+        self._before_step: dict[str, Any] | None = None
+        self._held: dict[str, Any] | None = None
 
     def state(self) -> dict[str, Any]:
-        return {"rng": capture_rng(), "place": dict(self._place)}
+        return self._held or {"rng": capture_rng(), "place": dict(self._place)}
+
+    def hold(self) -> None:
+        """Later saves get the state of this moment."""
+        self._held = self.state()
+
+    @contextlib.contextmanager
+    def before_the_step(self, is_mid_step: bool) -> Iterator[None]:
+        """A save in mid-step has the weights from before it, so its batches are not yet seen."""
+        self._held = self._before_step if is_mid_step else None
+        try:
+            yield
+        finally:
+            self._held = None
 
     def restore_rng(self) -> None:
         """The Trainer calls this before an epoch, or else just after its first fetch."""
@@ -93,10 +110,11 @@ class Batches:
             if self._is_skipping:
                 self._go_on(loader, int(trainer.state.epoch or 0))
             self._is_skipping = False
-        fetched = self._place["fetched"] + count
-        self._place |= {
-            "before_last": capture_rng(devices=False),
-            "fetched": fetched,
-            "last": count,
+        now = capture_rng()
+        self._before_step = {
+            "rng": self._saved["rng"] if self._saved else now,
+            "place": self._place,
         }
+        fetched = self._place["fetched"] + count
+        self._place = self._place | {"before_last": now, "fetched": fetched, "last": count}
         return self._iterator

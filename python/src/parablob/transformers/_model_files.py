@@ -5,7 +5,6 @@ file to a map from each name in it to a flat name of the step.
 """
 
 import copy
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,23 +14,9 @@ import transformers
 
 from .._native import uncompiled
 from .._run import weights_of
+from ._trained import Trained, adapter_files, adapters_of, folder_of, is_peft
 
 WEIGHTS = "model.safetensors"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-
-
-def _is_peft(model: Any) -> bool:
-    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
-
-
-def adapters_of(model: Any) -> dict[str, Any]:
-    """The configuration of each, whether PEFT wraps the model or `add_adapter` changed it."""
-    has_any = _is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
-    return dict(model.peft_config) if has_any else {}
-
-
-def _folder_of(adapter: str) -> str:
-    return "" if adapter == "default" else f"{adapter}/"
 
 
 def _written(write: Any) -> dict[str, Any]:
@@ -42,7 +27,7 @@ def _written(write: Any) -> dict[str, Any]:
 
 
 def _write_adapter_configs(model: Any, folder: str) -> None:
-    base = model.get_base_model() if _is_peft(model) else model
+    base = model.get_base_model() if is_peft(model) else model
     for name, config in adapters_of(model).items():
         config = copy.deepcopy(config)
         config.inference_mode = True
@@ -51,7 +36,7 @@ def _write_adapter_configs(model: Any, folder: str) -> None:
         )
         origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
         config.save_pretrained(
-            str(Path(folder, _folder_of(name))),
+            str(Path(folder, folder_of(name))),
             auto_mapping_dict=None if config.task_type else origin,
         )
 
@@ -85,74 +70,37 @@ def _whole_names(model: Any, weights: dict[str, Any]) -> dict[str, str]:
 
 
 class ModelParts:
-    """One run's model, as parts of a step. What takes time is redone only when a config changes."""
+    """One run's model, as parts of a step. Its files are written again only if a config changes."""
 
-    def __init__(self, model: Any, processor: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, processor: Any, trained: Trained) -> None:
+        self._model, self._trained = model, trained
         self._processor_files = _written(processor.save_pretrained) if processor is not None else {}
         self._settings: str | None = None
         self._files: dict[str, Any] = {}
-        self._names: dict[str, dict[str, str]] = {}
-        self._kept: set[str] | None = None
-        self._has_derived = False
 
-    def _name_adapters(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Gives the tensors of the adapters' files that are none of the model's."""
-        from peft import get_peft_model_state_dict
-
-        model, derived = self._model, {}
-        own = {id(value): name for name, value in weights.items()}
-        # With the adapters goes whatever else training changes.
-        kept = {uncompiled(name) for name, each in model.named_parameters() if each.requires_grad}
-        for path, module in model.named_modules():
-            if getattr(module, "track_running_stats", False):
-                kept |= {uncompiled(name) for name, _ in module.named_buffers(path)}
-        prefix = "" if _is_peft(model) else "base_model.model."
-        for adapter in adapters_of(model):
-            names = self._names[_folder_of(adapter) + ADAPTER_WEIGHTS] = {}
-            for name, value in get_peft_model_state_dict(model, dict(weights), adapter).items():
-                if id(value) in own:
-                    kept.add(own[id(value)])
-                    names[prefix + name] = f"model.{own[id(value)]}"
-                else:
-                    derived[f"{adapter}.{name}"] = value
-                    names[prefix + name] = f"derived.{adapter}.{name}"
-        self._kept = kept & weights.keys()
-        return derived
-
-    def _refresh(self, weights: dict[str, Any]) -> dict[str, Any]:
-        model, derived = self._model, {}
+    def _refresh_files(self) -> None:
+        model = self._model
         configs = [getattr(model, name, None) for name in ("config", "generation_config")]
-        trained = sum(each.requires_grad for each in model.parameters())
-        settings = repr(
-            [
-                getattr(each, "__dict__", None)
-                for each in configs + list(adapters_of(model).values())
-            ]
-            + [trained]
-        )
-        if settings != self._settings or self._has_derived:
-            self._files = self._processor_files | _written(
-                lambda folder: _write_configs(model, folder)
-            )
-            self._names = {}
-            if adapters_of(model):
-                derived = self._name_adapters(weights)
-            else:
-                self._names[WEIGHTS] = _whole_names(model, weights)
-        self._settings, self._has_derived = settings, bool(derived)
-        return derived
-
-    def kept(self) -> set[str] | None:
-        """The names of the model's tensors that a step holds, or None for all."""
-        self._refresh(weights_of(self._model))
-        return self._kept
+        configs += adapters_of(model).values()
+        settings = repr([getattr(each, "__dict__", None) for each in configs])
+        if settings != self._settings:
+            self._files = self._processor_files | _written(lambda at: _write_configs(model, at))
+            self._settings = settings
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The tensors, and what describes them."""
-        weights = weights_of(self._model)
-        derived = self._refresh(weights)
-        if self._kept is not None:
-            weights = {name: value for name, value in weights.items() if name in self._kept}
-        tensors = {"model": weights} | ({"derived": derived} if derived else {})
-        return tensors, {"files": self._files, "weights": self._names}
+        self._refresh_files()
+        model, weights = self._model, weights_of(self._model)
+        if not adapters_of(model):
+            whole = {WEIGHTS: _whole_names(model, weights)}
+            return {"model": weights}, {"files": self._files, "weights": whole}
+        kept, derived = self._trained.names(model), {}
+        names: dict[str, dict[str, str]] = {}
+        for file in adapter_files(model, weights):
+            kept |= set(file.own.values())
+            derived |= {f"{file.adapter}.{name}": each for name, each in file.derived.items()}
+            names[file.name] = {name: f"model.{own}" for name, own in file.own.items()}
+            names[file.name] |= {name: f"derived.{file.adapter}.{name}" for name in file.derived}
+        tensors = {"model": {name: value for name, value in weights.items() if name in kept}}
+        tensors |= {"derived": derived} if derived else {}
+        return tensors, {"files": self._files, "weights": names}

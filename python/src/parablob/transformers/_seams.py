@@ -2,20 +2,24 @@
 
 import inspect
 import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 
-from .._errors import UnsupportedError
-from ._run import Training
+from .._errors import DamagedError, UnsupportedError
+from ._hub import without_stores
+from ._overrides import overrides
+from ._sources import FolderStep, StoreStep
+from ._timing import Preempted, Timing
+from ._training import Training
 
 _SEAMS = {
     "_get_output_dir": ["trial"],
     "_save_checkpoint": ["model", "trial"],
+    "_save_optimizer_and_scheduler": ["output_dir"],
+    "_push_from_checkpoint": ["checkpoint_folder"],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_callback_state": [],
@@ -39,12 +43,9 @@ def _check_seams(cls: type) -> None:
 
 
 def _check_arguments(args: Any) -> None:
-    each_step = getattr(args.hub_strategy, "value", args.hub_strategy) != "end"
     refusals = {
         "DeepSpeed writes checkpoints of its own": args.deepspeed,
-        "push_to_hub uploads checkpoint folders; set hub_strategy='end'": args.push_to_hub
-        and each_step,
-        "save_on_each_node: all ranks must see one store": args.save_on_each_node,
+        "save_on_each_node: all ranks must see one output folder": args.save_on_each_node,
         "XLA is not served": args.device.type == "xla",
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
@@ -57,111 +58,186 @@ def _check_trainer(trainer: Any) -> None:
         raise UnsupportedError("parablob's Trainer serves DDP and FSDP2, not FSDP1 or DeepSpeed")
 
 
-class _Timing(transformers.TrainerCallback):
-    def __init__(self, trainer: "TrainerMixin") -> None:
-        self._trainer = trainer
-        self._is_due = False
+class _InPlaceOfStock(transformers.Trainer):
+    """It comes just before the stock class, so every override finds these behind its `super()`."""
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """What cannot be saved fails now, and not at the first checkpoint."""
-        if (run := self._trainer._run) and args.save_strategy != "no":
-            run.parts().state()
+    _training: Training | None = None
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """A resume from an epoch's last step would skip its evaluation, so the save waits."""
-        if control.should_save and args.eval_strategy == "epoch" and state.epoch % 1 == 0:
-            control.should_save, self._is_due = False, True
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        stock = super()._save_checkpoint
+        if self._training:
+            self._training.save(lambda: stock(model, trial))
+            return
+        # Some scripts save a last checkpoint after `train` has returned.
+        training = self._training = Training(self, self._get_output_dir(trial))
+        try:
+            training.run.last_step = self.state.global_step
+            training.save(lambda: stock(model, trial))
+            training.run.wait()
+        finally:
+            self._training = None
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save |= self._is_due
-        self._is_due = False
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        staging = self._training and self._training.staging
+        if staging and self.args.should_save:
+            at_once = any(overrides(self, "_save_optimizer_and_scheduler"))
+            path = os.path.join(output_dir, "optimizer.pt")
+            if staging.write(path, self.optimizer.state_dict(), at_once=at_once):
+                torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, "scheduler.pt"))
+                return
+        super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_folder(self, training: Training, step: FolderStep, stock: Any) -> None:
+        is_shared = any(overrides(self, "_load_from_checkpoint", "_save", "save_model"))
+        if self.is_fsdp_enabled or not step.load_model(training.model, is_shared=is_shared):
+            step.verify()
+            stock()
+            step.load_the_rest(training.model)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        training, stock = self._training, super()._load_from_checkpoint
+        step = training and training.source
+        if training and isinstance(step, FolderStep) and step.folder == resume_from_checkpoint:
+            self._load_folder(training, step, lambda: stock(resume_from_checkpoint, model))
+        else:
+            stock(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        training = self._training
+        if training and isinstance(step := training.best(), FolderStep):
+            self._load_folder(training, step, super()._load_best_model)
+        else:
+            super()._load_best_model()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        training = self._training
+        step = training and training.source
+        if training and isinstance(step, StoreStep):
+            step.load_optimizer(self, training.model)
+            return
+        if training and isinstance(step, FolderStep) and step.folder == checkpoint:
+            if not self.is_fsdp_enabled and step.load_optimizer(self, training.model):
+                return
+            step.verify()
+        super()._load_optimizer_and_scheduler(checkpoint)
 
 
-_Base = transformers.Trainer if TYPE_CHECKING else object
+_Base = _InPlaceOfStock if TYPE_CHECKING else object
 
 
 class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
-    """Makes a Trainer keep a store in `OUTPUT_DIR/checkpoints`. List it first among the bases."""
+    """Makes a Trainer save in the background and verify a resume. List it as the first base."""
 
-    store_options: Mapping[str, Any] = MappingProxyType({})
-    """Arguments of `parablob.Store`, such as `compress`."""
+    store_options: Mapping[str, Any] | None = None
+    """Arguments of `parablob.Store`. Any dict puts the steps in `OUTPUT_DIR/checkpoints`."""
+
+    def __init_subclass__(cls, **named: Any) -> None:
+        super().__init_subclass__(**named)
+        if issubclass(cls, transformers.Trainer) and not issubclass(cls, _InPlaceOfStock):
+            others = (base for base in cls.__bases__ if base is not transformers.Trainer)
+            order = cls.__mro__
+            if order.index(TrainerMixin) < order.index(transformers.Trainer):
+                cls.__bases__ = (*others, _InPlaceOfStock)
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         _check_seams(type(self))
-        self._run: Training | None = None
         # The stock constructor would already make a repository on the Hub.
         for given in (*arguments, *named.values()):
             if isinstance(given, transformers.TrainingArguments):
                 _check_arguments(given)
         super().__init__(*arguments, **named)
         _check_trainer(self)
-        self.add_callback(_Timing(self))
+        callbacks = self.callback_handler.callbacks
+        for at, callback in enumerate(callbacks):
+            if type(callback).__name__ == "JITCheckpointCallback":
+                callbacks[at] = Preempted(self, callback.jit_manager)
+        self.add_callback(Timing(self))
+        self._trial: Any = None
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **named: Any
     ) -> Any:
-        """`resume_from_checkpoint` may also be a step's number, a store, or `STORE@STEP`."""
+        """`resume_from_checkpoint` may also be a step's number, a run, or `RUN@STEP`."""
         if trial is not None and getattr(self.hp_search_backend, "value", None) != "optuna":
             raise UnsupportedError("of the searches, parablob's Trainer serves only Optuna's")
-        run = self._run = Training(self, self._get_output_dir(trial), resume_from_checkpoint)
+        self._trial = trial
+        training = self._training = Training(self, self._get_output_dir(trial))
+        owners = (cls for cls in type(self).__mro__[:-1] if "_load_from_checkpoint" in vars(cls))
+        reads_weights = set(owners) == {TrainerMixin, _InPlaceOfStock, transformers.Trainer}
+
+        def attempt(*, verifies_first: bool) -> Any:
+            start = training.start_from(
+                resume_from_checkpoint, verifies_first=verifies_first, reads_weights=reads_weights
+            )
+            return super(TrainerMixin, self).train(start, trial, *rest, **named)
+
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                # The stock code reads this file by itself, and no other that is absent.
-                if run.saved is not None:
-                    Path(folder, "trainer_state.json").write_text(run.saved["trainer"], "utf-8")
-                start = run.stock_folder if run.saved is None else folder
-                result = super().train(start, trial, *rest, **named)
-            run.run.finish()
+            try:
+                # The step is verified as it is loaded, so that its bytes are read once.
+                result = attempt(verifies_first=False)
+            except DamagedError:
+                if training.is_loaded:
+                    raise
+                if hook := getattr(self, "neftune_hook_handle", None):
+                    hook.remove()
+                result = attempt(verifies_first=True)
+            if self._is_over() and training.run.last_step is not None:
+                training.run.finish()
             return result
         finally:
-            self._run = None
-            run.run.store.wait()
-
-    def _resumed(self) -> Training | None:
-        return self._run if self._run and self._run.saved is not None else None
+            self._training = None
+            training.run.wait_alone()
 
     def _get_output_dir(self, trial: Any) -> str:
-        """The stock code also looks here for folders to delete, and finds none."""
-        return os.path.join(super()._get_output_dir(trial), "checkpoints")
+        """At its end the stock code looks here for steps to delete, the newest among them."""
+        training, output = self._training, super()._get_output_dir(trial)
+        if training and training.staging:
+            return training.staging.root
+        return os.path.join(output, "_none") if training and training.is_ending else output
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._run is None:
-            raise UnsupportedError("checkpoints are saved during train(); see save_model")
-        if trial is None:
-            self.store_flos()
-        self._run.save()
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._training and self._training.staging:
+            strategy = getattr(self.args.hub_strategy, "value", self.args.hub_strategy)
+            is_idle = self.push_in_progress is None or self.push_in_progress.is_done()
+            wants = strategy != "end" and (is_idle or self.args.hub_always_push)
+            self._training.wants_push = wants and self.is_world_process_zero()
+            return
+        with without_stores():
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def push_to_hub(self, *arguments: Any, **named: Any) -> Any:
+        with without_stores():
+            return super().push_to_hub(*arguments, **named)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if run := self._resumed():
-            run.load_model()
+        """The overrides of other libraries would look for files, which a store's step has not."""
+        training = self._training
+        step = training and training.source
+        if training and isinstance(step, StoreStep) and step.folder == resume_from_checkpoint:
+            step.load_model(training.model)
+        elif model is None:
+            super()._load_from_checkpoint(resume_from_checkpoint)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if run := self._resumed():
-            run.load_optimizer()
+    def _load_best_model(self) -> None:
+        if self._training and isinstance(step := self._training.best(), StoreStep):
+            step.load_model(self._training.model)
         else:
-            super()._load_optimizer_and_scheduler(checkpoint)
+            super()._load_best_model()
 
     def _load_callback_state(self) -> None:
         super()._load_callback_state()
-        if self._run:
-            self._run.restore_callbacks()
-        if run := self._resumed():
-            run.find_best()
+        if self._training and self._training.source:
+            self._training.restore_callbacks()
+            self._training.find_best()
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if self._run:
-            self._run.batches.restore_rng()
-        if not self._resumed():
+        training = self._training
+        if training is None or not training.batches.is_exact:
             super()._load_rng_state(checkpoint)
-
-    def _load_best_model(self) -> None:
-        best = self.state.best_model_checkpoint
-        if self._run and not os.path.isdir(best):
-            self._run.load_model(best)
-        else:
-            super()._load_best_model()
+        if training:
+            training.batches.restore_rng()
 
     def _is_over(self) -> bool:
         """The stock loop takes one more step after a resume from its last."""
@@ -176,17 +252,19 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         )
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        if self._resumed() and self._is_over():
-            self.control.should_training_stop = True
-            return [], None
-        if self._run:
-            epoch_iterator = self._run.batches.source(epoch_iterator, num_batches, self)
+        if training := self._training:
+            if training.source and self._is_over():
+                self.control.should_training_stop = True
+                return [], None
+            if self.args.save_strategy != "no":
+                training.begin()
+            epoch_iterator = training.batches.source(epoch_iterator, num_batches, self)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer`, whose checkpoints are the steps of a store."""
+    """`transformers.Trainer`, with checkpoints that are saved in the background and verified."""
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
-    """`transformers.Seq2SeqTrainer`, whose checkpoints are the steps of a store."""
+    """`transformers.Seq2SeqTrainer`, with checkpoints as our `Trainer` has them."""

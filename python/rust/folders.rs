@@ -1,0 +1,116 @@
+//! A run of `checkpoint-N` folders.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use parablob::{FolderRun, Limits, State, Warning};
+use pyo3::prelude::*;
+
+use crate::errors::{Raise, warn};
+use crate::from_python::to_state;
+use crate::settings::{limited, metadata};
+use crate::waiting::interruptible;
+
+/// The contents of a file that is yet to be written. It borrows the object's tensors.
+#[pyclass(frozen, module = "parablob._native")]
+pub struct Contents(State);
+
+#[pymethods]
+impl Contents {
+    #[new]
+    fn new(
+        object: &Bound<'_, PyAny>,
+        hook: &Bound<'_, PyAny>,
+        texts: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let mut state = to_state(object, hook, Limits::default())?;
+        *state.metadata_mut() = metadata(texts)?;
+        Ok(Self(state))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        // The folder is synced when it is whole.
+        let options = parablob::SaveOptions::new().durable(false);
+        warn(py, &interruptible(py, || options.save_with_warnings(&self.0, path))?)
+    }
+}
+
+#[pyclass(frozen, module = "parablob._native")]
+pub struct Folders {
+    run: FolderRun,
+    unheard: Arc<Mutex<Vec<Warning>>>,
+}
+
+impl Folders {
+    /// Calls the run, and then gives the warnings of the saves that have ended.
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&FolderRun) -> parablob::Result<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = interruptible(py, || work(&self.run));
+        let heard =
+            std::mem::take(&mut *self.unheard.lock().unwrap_or_else(PoisonError::into_inner));
+        warn(py, &heard).and(outcome)
+    }
+}
+
+#[pymethods]
+impl Folders {
+    #[classattr]
+    const RESUME_FILE: &str = FolderRun::RESUME_FILE;
+
+    #[new]
+    fn new(path: PathBuf) -> PyResult<Self> {
+        let (run, unheard) = (FolderRun::new(path).raise()?, Arc::<Mutex<Vec<_>>>::default());
+        let list = unheard.clone();
+        run.on_warning(move |new| list.lock().unwrap_or_else(PoisonError::into_inner).push(new));
+        Ok(Self { run, unheard })
+    }
+
+    #[staticmethod]
+    fn check(py: Python<'_>, folder: PathBuf, read_later: Vec<String>) -> PyResult<()> {
+        interruptible(py, || FolderRun::check(folder, &read_later))
+    }
+
+    fn staging(&self, name: &str) -> OsString {
+        self.run.staging(name).into()
+    }
+
+    fn steps(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        self.with(py, FolderRun::steps)
+    }
+
+    fn recover(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, FolderRun::recover)
+    }
+
+    /// `limit` is how many steps stay, and the best of them.
+    fn save_async(
+        &self,
+        py: Python<'_>,
+        staged: PathBuf,
+        files: Vec<(String, PyRef<'_, Contents>)>,
+        limit: Option<(usize, Option<u64>)>,
+    ) -> PyResult<()> {
+        let files = Vec::from_iter(files.into_iter().map(|(name, file)| (name, file.0.clone())));
+        self.with(py, |run| run.save_async(&staged, &files, limited(limit)))
+    }
+
+    fn wait(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, FolderRun::wait)
+    }
+
+    fn set_aside_after(&self, py: Python<'_>, step: Option<u64>) -> PyResult<Option<OsString>> {
+        Ok(self.with(py, |run| run.set_aside_after(step))?.map(Into::into))
+    }
+
+    fn finish(&self, py: Python<'_>, step: u64) -> PyResult<()> {
+        self.with(py, |run| run.finish(step))
+    }
+
+    fn is_finished(&self, step: u64) -> bool {
+        self.run.is_finished(step)
+    }
+}

@@ -1,0 +1,206 @@
+"""The callback that keeps a store."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+from .. import _native
+from .._errors import UnsupportedError
+from .._run import StoreRun
+from .._store import Store
+from ._files import CheckpointIO, ReadingSteps, installed
+from ._loops import Loops, around
+
+_CALLBACKS: Any = [
+    each.callbacks.Checkpoint for each in installed("lightning.pytorch", "pytorch_lightning")
+]
+_Call = Callable[[], None]
+
+
+def _and_then(stock: _Call, save: _Call) -> None:
+    """Lightning answers SIGTERM by leaving at the end of a batch or an epoch, which is whole."""
+    try:
+        stock()
+    except SystemExit as leaving:
+        if type(leaving).__name__ == "SIGTERMException":
+            save()
+        raise
+    save()
+
+
+class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
+    """Keeps a store, in the place of `ModelCheckpoint`'s files. Steps are saved in the background.
+
+    It saves after each epoch, and after every so many steps if asked. The best step by `monitor` is
+    kept too. Other arguments are those of `parablob.Store`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        every_n_train_steps: int | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        **store_options: Any,
+    ) -> None:
+        best: dict[str, Any] = {"keep_best": (monitor, mode, 1)} if monitor else {}
+        self.store = Store(path, **best | store_options)
+        self._every, self._monitor, self._mode = every_n_train_steps, monitor, mode
+        self._before_validation: set[str] = set()
+        self._validated_at: dict[str, int] = {}
+        self._run = StoreRun(self.store)
+        self._state: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}
+        self._places: list[Any] = []
+        """The first rank's loaders' states, as Lightning saved them."""
+        self._hooks: contextlib.ExitStack | None = None
+
+    def resume_path(self) -> str | None:
+        """The highest step that verifies, for `fit(..., ckpt_path=)`. No steps give None."""
+        step = self._run.newest_whole()
+        return None if step is None else f"{self.store.path}@{step}"
+
+    @property
+    def best_model_path(self) -> str:
+        """For `ckpt_path="best"`. With nothing monitored it is the last step, as in Lightning."""
+        self.store.wait()
+        best = self.store.best(self._monitor, self._mode) if self._monitor else None
+        chosen = best or self.store.latest()
+        return f"{self.store.path}@{chosen.step}" if chosen else ""
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """A strategy that spawns its ranks hands their value back. The store knows it already."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        strategy = trainer.strategy
+        kinds = {cls.__name__ for cls in type(strategy).__mro__}
+        if not kinds & {"SingleDeviceStrategy", "DDPStrategy"} or "DeepSpeedStrategy" in kinds:
+            raise UnsupportedError(f"{type(strategy).__name__} writes checkpoints of its own")
+        if not isinstance(strategy.checkpoint_io, CheckpointIO | ReadingSteps):
+            strategy.checkpoint_io = ReadingSteps(strategy.checkpoint_io)
+        self._saved = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        loop = checkpoint.get("loops", {}).get("fit_loop", {})
+        self._places = loop.get("state_dict", {}).get("combined_loader", [])
+
+    def _check(self, trainer: Any, loops: Loops) -> None:
+        if self._every and not all(hasattr(loader, "state_dict") for loader in loops.loaders):
+            raise UnsupportedError(
+                "Lightning would start a plain loader's epoch again; to save every n steps, "
+                "wrap it in parablob.Resumable"
+            )
+        is_mid_epoch = trainer.val_check_batch not in (trainer.num_training_batches, float("inf"))
+        if self._monitor and trainer.enable_validation and is_mid_epoch:
+            raise UnsupportedError(
+                "no step is saved after a validation in mid-epoch, so the best would be missed; "
+                "leave out monitor or val_check_interval"
+            )
+        loops.warn_of_what_cannot_be_exact()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.fast_dev_run:
+            return
+        loops = Loops(trainer)
+        self._check(trainer, loops)
+        self._begin(trainer)
+        saved, self._saved = self._saved, {}
+        self._validated_at |= saved.get("validated_at", {})
+        own = self._run.own(saved["rng"], "the random state") if saved else None
+
+        def start_epoch(stock: _Call) -> None:
+            if saved and not saved["is_mid_epoch"]:
+                saved.clear()
+                loops.go_on_after_an_epoch(own, self._places)
+            stock()
+
+        def start_batches(stock: _Call) -> None:
+            if saved:
+                saved.clear()
+                loops.go_on_in_mid_epoch(own, self._places, stock)
+            else:
+                stock()
+            loops.note_places()
+
+        def end_epoch(stock: _Call) -> None:
+            if loops.is_epoch_over:
+                _and_then(stock, lambda: self._save(trainer, loops, is_mid_epoch=False))
+            else:
+                stock()
+
+        hooks = self._hooks = contextlib.ExitStack()
+        hooks.enter_context(around(loops.fit, "on_advance_start", start_epoch))
+        hooks.enter_context(around(loops.epoch, "on_run_start", start_batches))
+        hooks.enter_context(around(loops.fit, "on_advance_end", end_epoch))
+        hooks.enter_context(
+            around(
+                loops.epoch, "on_advance_end", lambda stock: self._end_batch(trainer, loops, stock)
+            )
+        )
+
+    def _end_batch(self, trainer: Any, loops: Loops, stock: _Call) -> None:
+        loops.add_earlier_figures()
+        # A run that is stopped validates, which draws numbers that an unbroken one would not.
+        own = loops.own_state(is_mid_epoch=True) if loops.is_validating_only_to_stop() else None
+
+        def save() -> None:
+            is_due = self._every and self._run.is_due(trainer.global_step, self._every)
+            if (is_due or loops.epoch.done) and not loops.is_epoch_over:
+                self._save(trainer, loops, is_mid_epoch=True, own=own)
+
+        _and_then(stock, save)
+        loops.note_places()
+
+    def _begin(self, trainer: Any) -> None:
+        step, path = trainer.global_step, trainer.ckpt_path
+        named = _native.split_step(path) if path else None
+        is_own = named is not None and Store(named[0])._store.location == self.store._store.location
+        advice = "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
+        self._run.begin(step if path or step else None, is_own=is_own, advice=advice)
+
+    def _save(self, trainer: Any, loops: Loops, *, is_mid_epoch: bool, own: Any = None) -> None:
+        step = trainer.global_step
+        metrics = {
+            name: value
+            for name, value in trainer.callback_metrics.items()
+            if value.numel() == 1 and self._validated_at.get(name, step) == step
+        }
+        every_rank = self._run.gathered(own or loops.own_state(is_mid_epoch=is_mid_epoch))
+        self._state = {"rng": every_rank, "is_mid_epoch": is_mid_epoch}
+        self._state["validated_at"] = dict(self._validated_at)
+        try:
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
+        finally:
+            self._state = {}
+        self._run.save(step, lambda: checkpoint, metrics)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._before_validation = set(trainer.callback_metrics)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning goes on showing these figures, which later weights have not earned."""
+        for name in trainer.callback_metrics:
+            if name in self._validated_at or name not in self._before_validation:
+                self._validated_at[name] = trainer.global_step
+
+    def _unhook(self) -> None:
+        if self._hooks:
+            self._hooks.close()
+        self._hooks = None
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        self._unhook()
+        self._run.wait()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._unhook()
+        self._run.wait_alone()

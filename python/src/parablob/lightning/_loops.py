@@ -1,0 +1,163 @@
+"""All that we use of Lightning's private loops.
+
+Its hooks come too early for an exact resume: validation and the plateau schedulers follow them. So
+a step is saved after the loop's own end of a batch or an epoch. A resume then puts the loops into
+the state of a run that never stopped, in place of Lightning's handling of a restart.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._errors import UnsupportedError, warn
+from .._loader import Resumable, generator_states, set_generator_states
+from .._random import capture_rng, restore_rng
+
+
+@contextlib.contextmanager
+def around(loop: Any, method: str, wrapper: Callable[..., None]) -> Iterator[None]:
+    """`wrapper` is given a call of the loop's own method."""
+    if (stock := getattr(loop, method, None)) is None:
+        raise UnsupportedError(f"this Lightning has no {type(loop).__name__}.{method}")
+    setattr(loop, method, lambda *arguments: wrapper(lambda: stock(*arguments)))
+    try:
+        yield
+    finally:
+        delattr(loop, method)
+
+
+def _stop_restarting(loop: Any) -> None:
+    loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+    if hasattr(loop, "reset_restart_stage"):
+        loop.reset_restart_stage()
+    for inner in vars(loop).values():
+        if hasattr(type(inner), "restarting"):
+            _stop_restarting(inner)
+
+
+class Loops:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.fit, self.epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._before_fetch: list[Any] = []
+        self._sums: dict[str, Any] = {}
+
+    @property
+    def loaders(self) -> list[Any]:
+        return list(self.fit._combined_loader.flattened)
+
+    @property
+    def is_epoch_over(self) -> bool:
+        return bool(self.epoch._num_ready_batches_reached())
+
+    def warn_of_what_cannot_be_exact(self) -> None:
+        validation = getattr(self.epoch.val_loop._combined_loader, "flattened", [])
+        if any(getattr(each, "persistent_workers", False) for each in self.loaders + validation):
+            lost = "persistent workers keep random states that no step can hold"
+            warn("NotRestored", f"{lost}, so a resumed run may draw other numbers")
+        if getattr(self._trainer, "_val_check_time_interval", None) is not None:
+            warn("NotRestored", "validation goes by the clock, so no two runs need be the same")
+
+    def is_validating_only_to_stop(self) -> bool:
+        trainer = self._trainer
+        if not trainer.should_stop:
+            return False
+        trainer.should_stop = False
+        is_due = self.epoch._should_check_val_fx(self.fit._data_fetcher)
+        trainer.should_stop = True
+        return not is_due
+
+    def _places(self) -> list[Any]:
+        return [each.state_dict() for each in self.loaders if hasattr(each, "state_dict")]
+
+    def _is_reading_ahead(self) -> bool:
+        """Lightning fetches one batch ahead from a loader that has no length."""
+        return bool(getattr(self.fit._data_fetcher, "batches", None))
+
+    def note_places(self) -> None:
+        """The batch that lies ready is the next to be trained on, so this is the place after it."""
+        if self._is_reading_ahead():
+            self._before_fetch = copy.deepcopy(self._places())
+
+    def _running_figures(self) -> dict[str, Any]:
+        results = self.epoch._results.items()
+        return {name: each for name, each in results if each.is_tensor and each.meta.on_epoch}
+
+    def own_state(self, *, is_mid_epoch: bool) -> dict[str, Any]:
+        is_ahead = is_mid_epoch and self._is_reading_ahead()
+        figures = self._running_figures() if is_mid_epoch else {}
+        return capture_rng() | {
+            "loop": {
+                "places": self._before_fetch if is_ahead else self._places(),
+                "generators": [generator_states(each) for each in self.loaders],
+                "reloaded_at": self.fit._last_train_dl_reload_epoch,
+                "metrics": dict(self._trainer.callback_metrics),
+                "sums": {
+                    name: (each.value, getattr(each, "cumulated_batch_size", 0))
+                    for name, each in figures.items()
+                },
+            }
+        }
+
+    def _restore_loaders(self, saved: dict[str, Any]) -> None:
+        for loader, states in zip(self.loaders, saved.get("generators", ()), strict=False):
+            set_generator_states(loader, states)
+        # A plateau scheduler may go by the figure of a validation that was some epochs ago.
+        self._trainer.callback_metrics.update(saved.get("metrics", {}))
+
+    def _stateful(self, places: list[Any]) -> Iterator[tuple[Any, Any]]:
+        stateful = [each for each in self.loaders if hasattr(each, "state_dict")]
+        return zip(stateful, places, strict=False)
+
+    def go_on_after_an_epoch(self, own: dict[str, Any] | None, places: list[Any]) -> None:
+        """It is called before the next epoch starts."""
+        saved = own.get("loop", {}) if own else {}
+        for count in (self.fit.epoch_progress.total, self.fit.epoch_progress.current):
+            count.completed = count.processed
+        _stop_restarting(self.fit)
+        self.fit._last_train_dl_reload_epoch = saved.get("reloaded_at", self._trainer.current_epoch)
+        self._restore_loaders(saved)
+        for loader, place in self._stateful(saved.get("places", places)):
+            if isinstance(loader, Resumable):
+                loader.load_state_dict(place)
+                loader._leave_the_pass()
+        if own:
+            restore_rng(own)
+
+    def go_on_in_mid_epoch(
+        self, own: dict[str, Any] | None, places: list[Any], start: Callable[[], None]
+    ) -> None:
+        """`start` is the start of the epoch's loop, by when the samplers know the epoch."""
+        saved = own.get("loop", {}) if own else {}
+        self.fit._last_train_dl_reload_epoch = saved.get("reloaded_at", self._trainer.current_epoch)
+        self._restore_loaders(saved)
+        for loader, place in self._stateful(saved.get("places", places)):
+            loader.load_state_dict(place)
+        if not all(hasattr(loader, "state_dict") for loader in self.loaders):
+            lost = "the step was saved in mid-epoch, and the loader starts its epoch again"
+            warn("NotRestored", f"{lost}; wrap it in parablob.Resumable")
+        iter(self.fit._data_fetcher)
+        start()
+        _stop_restarting(self.fit)
+        self._sums = dict(saved.get("sums", {}))
+        if own:
+            restore_rng(own)
+
+    def add_earlier_figures(self) -> None:
+        """A figure of the whole epoch exists again only once a batch has logged it."""
+        for name, figure in self._running_figures().items() if self._sums else ():
+            if (earlier := self._sums.pop(name, None)) is None:
+                continue
+            meta, value = figure.meta, earlier[0].to(figure.value.device)
+            if meta.is_max_reduction or meta.is_min_reduction:
+                figure.value = (torch.max if meta.is_max_reduction else torch.min)(
+                    figure.value, value
+                )
+            else:
+                figure.value = value + figure.value
+            if meta.is_mean_reduction:
+                figure.cumulated_batch_size = figure.cumulated_batch_size + int(earlier[1])
+            figure._computed = None

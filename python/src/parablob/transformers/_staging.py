@@ -1,0 +1,73 @@
+"""One step's folder while the stock code writes it. Its large files are left for the background."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .. import _native
+from .._encode import Encoder
+from .._errors import UnsupportedError
+
+_WRITERS = {
+    "transformers.modeling_utils": "safe_save_file",
+    "peft.peft_model": "safe_save_file",
+    "safetensors.torch": "save_file",
+}
+"""The names by which models write their weights. Any other writes an ordinary file, at once."""
+
+
+@contextlib.contextmanager
+def replaced(module: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = getattr(module, name)
+    setattr(module, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(module, name, original)
+
+
+class Staging:
+    def __init__(self, root: str, step: int) -> None:
+        self.root = root
+        """It stands for the output folder."""
+
+        self.folder = os.path.join(root, f"checkpoint-{step}")
+        self.files: dict[str, _native.Contents] = {}
+        self._thread = threading.get_ident()
+
+    def write(self, path: Any, value: Any, metadata: Any = None, *, at_once: bool) -> bool:
+        """Whether the file is ours to write. If it is not, the stock code must write it."""
+        path = os.path.abspath(path)
+        if threading.get_ident() != self._thread or not path.startswith(self.folder + os.sep):
+            return False
+        name = os.path.relpath(path, self.folder).replace(os.sep, "/")
+        self.files.pop(name, None)
+        try:
+            contents = _native.Contents(value, Encoder(), metadata)
+        except UnsupportedError:
+            return False
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if at_once:
+            contents.save(path)
+        else:
+            self.files[name] = contents
+        return True
+
+    @contextlib.contextmanager
+    def taking_weights(self, *, at_once: bool) -> Iterator[None]:
+        def wrap(stock: Any) -> Any:
+            def save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
+                is_ours = os.fspath(filename).endswith(".safetensors")
+                if not (is_ours and self.write(filename, dict(tensors), metadata, at_once=at_once)):
+                    stock(tensors, filename, metadata=metadata)
+
+            return save_file
+
+        with contextlib.ExitStack() as stack:
+            for module, name in _WRITERS.items():
+                if hasattr(sys.modules.get(module), name):
+                    stack.enter_context(replaced(sys.modules[module], name, wrap))
+            yield

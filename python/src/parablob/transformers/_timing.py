@@ -1,0 +1,80 @@
+"""Callbacks that keep a save at a moment from which a resume is exact."""
+
+from typing import Any
+
+import transformers
+
+from .._ranks import Ranks
+
+
+class Timing(transformers.TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._is_due = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if training := self._trainer._training:
+            training.on_train_begin()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A resume from an epoch's last step would skip its evaluation, so the save waits."""
+        if control.should_save and args.eval_strategy == "epoch" and state.epoch % 1 == 0:
+            control.should_save, self._is_due = False, True
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save |= self._is_due
+        self._is_due = False
+        # A run that is stopped in mid-epoch now evaluates, which an unbroken one would not.
+        is_cut_short = control.should_training_stop and (state.epoch or 0) % 1 != 0
+        if is_cut_short and (training := self._trainer._training):
+            training.batches.hold()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        """The summary of the run is the first that is heard of its end."""
+        if "train_runtime" in (logs or {}) and (training := self._trainer._training):
+            training.is_ending = True
+            training.run.wait()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if training := self._trainer._training:
+            training.is_ending = False
+
+
+class Preempted(transformers.TrainerCallback):
+    """Takes the place of `enable_jit_checkpoint`'s callback, whose ranks may save different steps.
+
+    The stock manager still hears the signal.
+    """
+
+    def __init__(self, trainer: Any, jit_manager: Any) -> None:
+        self._trainer, self.jit_manager = trainer, jit_manager
+
+    def _save_if_asked(self, state: Any, control: Any, *, is_mid_step: bool) -> bool:
+        trainer = self._trainer
+        if not trainer._training or not Ranks().any(self.jit_manager.is_checkpoint_requested):
+            return False
+        self.jit_manager.is_checkpoint_requested = False
+        control.should_training_stop = True
+        with trainer._training.batches.before_the_step(is_mid_step):
+            trainer._save_checkpoint(trainer.model, trainer._trial)
+        trainer._training.run.wait()
+        return True
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._save_if_asked(state, control, is_mid_step=True)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **named: Any) -> None:
+        """A model with buffers waits for the step's end, since its forward pass may change them."""
+        modules = named["model"].modules()
+        if not any(each._buffers.keys() - each._non_persistent_buffers_set for each in modules):
+            self._save_if_asked(state, control, is_mid_step=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """An evaluation may outlast the notice, so it comes after one save and before another."""
+        if self._save_if_asked(state, control, is_mid_step=False):
+            is_epochs_end = args.eval_strategy == "epoch" and state.epoch % 1 == 0
+            control.should_save = control.should_evaluate or is_epochs_end
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._save_if_asked(state, control, is_mid_step=False):
+            control.should_save = control.should_evaluate

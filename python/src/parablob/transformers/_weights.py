@@ -1,0 +1,117 @@
+"""Restoring a model from the weights in a `checkpoint-N`, which are not always its `state_dict`."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from .._checkpoint import Checkpoint
+from .._errors import MismatchError
+from .._files import open
+from .._native import uncompiled
+from .._objects.restore import LoadReport
+from .._run import Run, weights_of
+from ._trained import ADAPTER_WEIGHTS, AdapterFile, adapter_files, adapters_of, is_peft
+
+WHOLE = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def written_adapters(model: Any) -> list[AdapterFile]:
+    """The files of `save_pretrained`. After `add_adapter` it writes only the active one."""
+    files = list(adapter_files(model, weights_of(model))) if adapters_of(model) else []
+    if files and not is_peft(model):
+        files = [file for file in files if file.adapter in model.active_adapters()]
+        for file in files:
+            file.name = ADAPTER_WEIGHTS
+    return files
+
+
+def _own_names(model: Any) -> dict[str, str] | None:
+    """From the names in the file to the model's, or None if `save_pretrained` rearranges values,
+    as it does those of a mixture of experts."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return {}
+    revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
+    if revert is None:
+        return None if getattr(model, "_checkpoint_conversion_mapping", None) else {}
+    forms = {
+        name: torch.empty(each.shape, dtype=each.dtype, device="meta")
+        for name, each in model.state_dict().items()
+        if torch.is_tensor(each)
+    }
+    names = {id(form): name for name, form in forms.items()}
+    saved = revert(model, dict(forms))
+    if any(id(form) not in names for form in saved.values()):
+        return None
+    return {name: names[id(form)] for name, form in saved.items()}
+
+
+class Weights:
+    """Fills a model from one file after another, and notes what none of them had."""
+
+    def __init__(self, run: Run, model: Any) -> None:
+        self._run, self._model = run, model
+        self.missing = set(weights_of(model))
+        self.unused: list[str] = []
+        self.was_cast = False
+
+    def fill(self, saved: Checkpoint, **choices: Any) -> None:
+        choices |= {"strict": False, "is_resume": False}
+        try:
+            report = self._run.restore(saved, self._model, **choices)
+        except MismatchError:
+            report = self._run.restore(saved, self._model, cast=True, **choices)
+            self.was_cast = True
+        self._note(report)
+
+    def _note(self, report: LoadReport) -> None:
+        self.missing &= set(map(uncompiled, report.missing))
+        self.unused += report.unused
+
+    def fill_from_folder(self, folder: str, *, has_the_rest: bool) -> bool:
+        """Whether the weights are in a form that we know. `has_the_rest` says that the folder also
+        has the trained tensors from which an adapter's file was computed."""
+        paths = (os.path.join(folder, name) for name in (*WHOLE, *_PICKLED))
+        if path := next(filter(os.path.isfile, paths), None):
+            self._fill_whole(folder, open(path))
+            return True
+        files = written_adapters(self._model)
+        paths = (os.path.join(folder, file.name) for file in files)
+        if not files or not all(map(os.path.isfile, paths)):
+            return False
+        if not has_the_rest and any(file.derived for file in files):
+            return False
+        for file in files:
+            names = dict.fromkeys(file.derived) | file.own
+            self.fill(open(os.path.join(folder, file.name)), rename=names)
+        return True
+
+    def _fill_whole(self, folder: str, saved: Checkpoint) -> None:
+        model = self._model
+        if (names := _own_names(model)) is not None:
+            self.fill(saved, rename=lambda name: names.get(name, name))
+            return
+        ranks = self._run.ranks
+        ranks.on_each(lambda: saved._file.check(ranks.rank, ranks.count))
+        types = {each.dtype for each in model.parameters() if each.is_floating_point()}
+        self.was_cast = len(types) == 1 and _saved_type(folder) not in (None, *types)
+        loaded, found = type(model).from_pretrained(
+            folder,
+            config=copy.deepcopy(model.config),
+            dtype=types.pop() if len(types) == 1 else torch.float32,
+            output_loading_info=True,
+        )
+        absent = set(found["missing_keys"])
+        state = {name: each for name, each in loaded.state_dict().items() if name not in absent}
+        left = model.load_state_dict(state, strict=False)
+        self._note(
+            LoadReport(left.missing_keys, [*left.unexpected_keys, *found["unexpected_keys"]])
+        )
+
+
+def _saved_type(folder: str) -> torch.dtype | None:
+    name = transformers.PretrainedConfig.get_config_dict(folder)[0].get("dtype")
+    return getattr(torch, name or "", None)
