@@ -26,6 +26,7 @@ from race import Entry, evict, heading, measured, note, race, remove, size_of, w
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 SECTIONS = [
     "files",
+    "stock",
     "compressed",
     "background",
     "ranks",
@@ -132,6 +133,37 @@ def files(tensors: Tensors, folder: Path) -> None:
     ours = Entry("parablob", partial(parablob.load, folder / "parablob", mmap=True, verify=False))
     theirs = Entry("safetensors", partial(safetensors.torch.load_file, folder / "safetensors"))
     race("Map, unverified", [ours, theirs])
+
+
+def stock(tensors: Tensors, folder: Path) -> None:
+    """Our stock files against a .pblob file, and against the libraries whose formats they are."""
+
+    def save(label: str, name: str, synced: bool) -> Entry:
+        work = partial(parablob.save, tensors, folder / name, durable=synced)
+        return Entry(label, work, partial(remove, folder / name))
+
+    def load(label: str, name: str) -> Entry:
+        path = folder / name
+        check = partial(expect, tensors)
+        return Entry(label, partial(parablob.load, path), partial(warm, path), check)
+
+    targets = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+
+    def load_into(label: str, name: str) -> Entry:
+        path = folder / name
+        return Entry(label, partial(parablob.load_into, path, targets), partial(warm, path))
+
+    for title, name, peer in [
+        ("Sealed", "a.safetensors", "safetensors"),
+        ("A .pt", "a.pt", "torch"),
+    ]:
+        both = [(title, name), (".pblob", "a.pblob")]
+        for how, synced in [("synced", True), ("not synced", False)]:
+            ours = [save(*each, synced) for each in both]
+            race(f"{title}: save, {how}", ours + saves(tensors, folder, synced, [peer]))
+        ours = [load(*each) for each in both]
+        race(f"{title}: load, warm", ours + loads(tensors, folder, False, [peer]))
+        race(f"{title}: load into tensors", [load_into(*each) for each in both])
 
 
 def compressed(tensors: Tensors, folder: Path) -> None:
@@ -268,7 +300,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     sections = [
         each
-        for each in (files, compressed, background, ranks.ranks)
+        for each in (files, stock, compressed, background, ranks.ranks)
         if each.__name__ in arguments.only
     ]
     for model in arguments.models if sections else ():
