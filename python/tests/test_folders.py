@@ -162,3 +162,23 @@ def test_convert_never_removes_the_shards_that_it_reads(source):
     assert_same(weights, parablob.load("m/model.safetensors.index.json"))
     cli("convert", "whole.pblob", "m/model.safetensors")
     assert os.listdir("m") == ["model.safetensors"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_stock_trainer_resumes_exactly_from_a_stores_step():
+    import transformers
+
+    def trainer(cls, folder):
+        torch.manual_seed(0)
+        settings = {"max_steps": 5, "save_steps": 3, "per_device_train_batch_size": 2}
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], **settings)
+        rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (16, 4))]
+        # GPT-2 has dropout, so the random state matters.
+        return cls(gpt(), arguments, train_dataset=rows)
+
+    ours = trainer(parablob.transformers.Trainer, "ours")
+    ours.store_options = {}
+    ours.train()
+    cli("convert", "ours@3", "checkpoint-3", "--to", "trainer")
+    (stock := trainer(transformers.Trainer, "stock")).train("checkpoint-3")
+    assert_same(ours.model.state_dict(), stock.model.state_dict())

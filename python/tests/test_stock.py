@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import parablob
 import pytest
+import s3_server
 import safetensors.torch
 import torch
 import values
@@ -104,7 +105,7 @@ def test_values_that_torch_would_refuse_are_plain_data_to_it():
         "load",
         ["true"],
     ]
-    assert parablob.load("a.pt")[1] == 2**4000
+    assert parablob.open("a.pt")["1"] == 2**4000
 
 
 def test_an_optimizer_resumes_from_our_file_with_torch_alone():
@@ -186,3 +187,18 @@ def test_torch_reads_an_archive_past_four_gibibytes_or_of_very_many_storages():
     assert cli("verify", "a.pt").startswith("ok: 2 blobs")
     many = [torch.tensor(at) for at in range(70_000)]
     assert torch.stack(theirs(many)).equal(torch.stack(parablob.load("a.pt")))
+
+
+@pytest.mark.skipif("PARABLOB_MINIO" not in os.environ, reason="there is no S3 server")
+def test_a_bucket_gets_the_same_files_in_parts(tmp_path_factory, monkeypatch):
+    state = {"w": torch.randn(5 << 20), "epoch": 3}
+    with s3_server.serve(os.environ["PARABLOB_MINIO"], tmp_path_factory.mktemp("s3")) as server:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in s3_server.variables(server).items():
+            monkeypatch.setenv(name, value)
+        for name in ("a.pt", "a.safetensors"):
+            parablob.save(state, url := f"s3://{s3_server.BUCKET}/stock/{name}")
+            assert_same(state, parablob.load(url))
+            assert cli("verify", url) == "ok: 1 blob, 20.0 MiB\n"
+            assert "the source reads" in cli("convert", url, url, "--dtype", "f16", status=2)

@@ -24,7 +24,7 @@ pub struct Convert {
     compress: bool,
     #[command(flatten)]
     reading: Reading,
-    /// Write this format, whatever the extension. With transformers, DST is a folder for from_pretrained
+    /// Write this format, whatever the extension. With transformers, DST is a folder for from_pretrained; with trainer, one that the stock Trainer resumes from
     #[arg(long, value_name = "FORMAT", value_parser = parse_target)]
     to: Option<Target>,
     /// Take only this part, such as model
@@ -50,10 +50,15 @@ pub struct Convert {
 enum Target {
     File(Format),
     Transformers,
+    Trainer,
 }
 
 fn parse_target(text: &str) -> Result<Target> {
-    if text == "transformers" { Ok(Target::Transformers) } else { text.parse().map(Target::File) }
+    match text {
+        "transformers" => Ok(Target::Transformers),
+        "trainer" => Ok(Target::Trainer),
+        format => format.parse().map(Target::File),
+    }
 }
 
 fn usage(message: String) -> Error {
@@ -75,6 +80,7 @@ impl Convert {
     pub fn run(self) -> Result<Outcome> {
         match self.to {
             Some(Target::Transformers) => self.write_folder(),
+            Some(Target::Trainer) => self.write_trainer_folder(),
             Some(Target::File(format)) => self.write_file(Some(format)),
             None => self.write_file(None),
         }
@@ -112,6 +118,21 @@ impl Convert {
         let shard_bytes = self.shard_size.map(|size| size as usize);
         let plan = ModelFolder::plan(&step, &self.dst, &options)?;
         text::warn(&plan.write(self.dtype, shard_bytes, |state| self.patterns.apply(state))?);
+        Ok(Outcome::default())
+    }
+
+    fn write_trainer_folder(self) -> Result<Outcome> {
+        let changes_the_step =
+            self.dtype.is_some() || self.key.is_some() || !self.patterns.is_empty();
+        if changes_the_step || self.compress || self.salvage || self.template.is_some() {
+            return Err(usage(
+                "--to trainer writes the step as it is, and takes only --shard-size".into(),
+            ));
+        }
+        let step = self.reading.open(&self.src, &Progress::new())?;
+        let options = SaveOptions::new().limits(super::limits::chosen());
+        let shard_bytes = self.shard_size.map(|size| size as usize);
+        text::warn(&step.write_trainer_folder(&self.dst, shard_bytes, &options)?);
         Ok(Outcome::default())
     }
 

@@ -62,6 +62,10 @@ fn expect_matches<'a>(
 }
 
 impl Patterns {
+    pub fn is_empty(&self) -> bool {
+        self.include.is_empty() && self.exclude.is_empty() && self.rename.is_empty()
+    }
+
     /// Patterns that spell out a pickled module's attributes get the module as it was pickled.
     pub fn open(&self, reading: &Reading, path: &Path) -> Result<Checkpoint> {
         let source = reading.open(path, &Progress::new())?;

@@ -19,7 +19,7 @@ impl Reading {
         Self { from: Some(format) }
     }
 
-    fn options(&self, progress: &Progress) -> OpenOptions {
+    pub fn options(&self, progress: &Progress) -> OpenOptions {
         let options = OpenOptions::new().limits(super::limits::chosen()).progress(progress);
         self.from.into_iter().fold(options, OpenOptions::format)
     }

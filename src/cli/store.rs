@@ -1,6 +1,10 @@
 use std::path::{Path, PathBuf};
 
-use crate::{Goal, NewStep, Progress, PruneReport, Result, Retention, Step, StoreOptions, escape};
+use crate::locate::{FolderStep, Run};
+use crate::{
+    Goal, NewStep, OpenOptions, Progress, PruneReport, Result, Retention, Step, StoreOptions,
+    escape,
+};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
@@ -132,9 +136,8 @@ impl Store {
         let text = match self {
             Self::Add(add) => add.run()?,
             Self::List { store, json } => {
-                let store = existing(&store)?;
-                warn(&store.warnings()?);
-                if json { as_json(&store.steps()?) } else { as_table(&store.steps()?) }
+                let steps = steps_of(&store)?;
+                if json { as_json(&steps) } else { as_table(&steps) }
             }
             Self::Prune(prune) => prune.run()?,
             Self::Repair(repair) => repair.run()?,
@@ -229,6 +232,32 @@ fn describe(report: &PruneReport, dry_run: bool) -> String {
 fn time(step: &Step) -> String {
     let last_printable = std::time::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
     humantime::format_rfc3339_seconds(step.time.min(last_printable)).to_string()
+}
+
+/// The steps of a store, or of a Trainer's output folder.
+fn steps_of(run: &Path) -> Result<Vec<Step>> {
+    let options = OpenOptions::new().limits(super::limits::chosen());
+    let store = match Run::find(run, &options) {
+        Some(Run::Folders(folders)) => {
+            let describe = |folder: &FolderStep| {
+                let reason = match folder.describe(&options) {
+                    Ok(step) if folder.is_finished => return Some(step),
+                    Ok(_) => "the Trainer has not finished it".into(),
+                    Err(error) => error.to_string(),
+                };
+                text::note(format_args!(
+                    "warning: {} is not listed: {reason}",
+                    text::path(&folder.path)
+                ));
+                None
+            };
+            return Ok(folders.iter().filter_map(describe).collect());
+        }
+        Some(Run::Store(store)) => existing(&store)?,
+        None => existing(run)?,
+    };
+    warn(&store.warnings()?);
+    store.steps()
 }
 
 pub fn step_as_json(step: &Step) -> serde_json::Value {

@@ -1,15 +1,16 @@
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Progress, Result, Store, StoreOptions};
+use crate::locate::{FolderStep, Run};
+use crate::{Error, Progress, Result, StoreOptions};
 
 use super::bar::with_bar;
 use super::source::{Reading, total_bytes};
 use super::{Outcome, text};
 
-/// Check every byte of a checkpoint or a store; exit with 1 if it is damaged
+/// Check every byte of a checkpoint or a run; exit with 1 if it is damaged
 #[derive(clap::Args)]
 pub struct Verify {
-    /// The checkpoint or the store to check
+    /// The checkpoint, the store or the Trainer's output folder to check
     src: PathBuf,
     #[command(flatten)]
     reading: Reading,
@@ -17,13 +18,45 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self) -> Result<Outcome> {
-        if Store::exists(&self.src) {
-            return verify_store(&self.src).or_else(|error| {
+        let Some(run) = Run::find(&self.src, &self.reading.options(&Progress::new())) else {
+            return self.checkpoint(&self.src);
+        };
+        let mut outcome = match run {
+            Run::Store(store) => verify_store(&store).or_else(|error| {
                 if error.is_damage() { Ok(damaged(&[error])) } else { Err(error) }
-            });
+            })?,
+            Run::Folders(steps) => self.folders(&steps)?,
+        };
+        if Run::has_final_model(&self.src) {
+            let model = self.checkpoint(&self.src)?;
+            outcome.text += &format!("the final model: {}", model.text);
+            outcome.is_negative |= model.is_negative;
         }
+        Ok(outcome)
+    }
+
+    fn folders(&self, steps: &[FolderStep]) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        let mut good = 0;
+        for step in steps {
+            let found = match self.checkpoint(&step.path).map_err(Error::foreign_as_damage) {
+                Err(_) if step.has_gone() => continue,
+                Err(error) if error.is_loss() => damaged(&[error]),
+                other => other?,
+            };
+            outcome
+                .text
+                .extend(found.text.lines().map(|line| format!("step {}: {line}\n", step.step)));
+            outcome.is_negative |= found.is_negative;
+            good += usize::from(!found.is_negative);
+        }
+        outcome.text += &format!("{good} of {} verified\n", text::counted(steps.len(), "step"));
+        Ok(outcome)
+    }
+
+    fn checkpoint(&self, path: &Path) -> Result<Outcome> {
         let progress = Progress::new();
-        let source = match self.reading.open(&self.src, &progress) {
+        let source = match self.reading.open(path, &progress) {
             Err(error) if error.is_damage() => return Ok(damaged(&[error])),
             other => other?,
         };

@@ -48,13 +48,13 @@ pub(crate) fn parse(json: &[u8]) -> Result<Value> {
 #[serde(untagged)]
 enum Edited<'a> {
     Object(IndexMap<String, Edited<'a>>),
-    Replaced(&'a str),
+    Replaced(Json),
     Kept(&'a RawValue),
 }
 
-type Replace<'a> = dyn Fn(&[String], &str) -> Option<&'a str> + 'a;
+type Replace<'a> = dyn Fn(&[String], &str) -> Option<Json> + 'a;
 
-fn edited<'a>(raw: &'a RawValue, keys: &mut Vec<String>, replace: &Replace<'a>) -> Edited<'a> {
+fn edited<'a>(raw: &'a RawValue, keys: &mut Vec<String>, replace: &Replace<'_>) -> Edited<'a> {
     /// Each level reads its text again, so the depth is bounded. No config comes near it.
     const DEEPEST: usize = 32;
     if let Ok(text) = serde_json::from_str::<String>(raw.get()) {
@@ -75,13 +75,10 @@ fn edited<'a>(raw: &'a RawValue, keys: &mut Vec<String>, replace: &Replace<'a>) 
 
 /// The same document, with some of the strings in its objects replaced. `replace` is given the keys
 /// that lead to each, and its text.
-pub(crate) fn replace_texts(
-    json: &[u8],
-    replace: &dyn Fn(&[String], &str) -> Option<&'static str>,
-) -> Result<Vec<u8>> {
+pub(crate) fn replace_texts(json: &[u8], replace: &Replace<'_>) -> Result<Vec<u8>> {
     let strict = strict(json);
     let root = serde_json::from_slice(&strict).map_err(invalid)?;
-    let root = edited(root, &mut Vec::new(), &|keys, text| replace(keys, text));
+    let root = edited(root, &mut Vec::new(), replace);
     let mut text = serde_json::to_string_pretty(&root).expect("its keys are strings") + "\n";
     for (word, _) in NOT_FINITE {
         text = text.replace(&marked(word), word);

@@ -17,5 +17,5 @@ pub(crate) use guard::{Guard, Spared};
 pub use open::{OpenOptions, load, open, open_mapped};
 pub(crate) use run_folder::{FolderStep, Run, TRAINER_STATE, step_number};
 pub use save::{ExportReport, SaveOptions, save};
-pub(crate) use weights::describes_a_model;
+pub(crate) use weights::{EXACT_RESUME, describes_a_model};
 pub use writer::{FileSink, Writer};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::{OpenOptions, weights};
 use crate::backend;
@@ -24,11 +25,36 @@ pub(crate) struct FolderStep {
     pub path: PathBuf,
     /// What the Trainer logged at this step.
     pub metrics: Metrics,
+    /// Whether it has `trainer_state.json`, which the stock Trainer writes last. In a run that has
+    /// no such files, every step counts as finished.
+    pub is_finished: bool,
 }
 
 impl FolderStep {
     pub fn open(&self, options: &OpenOptions) -> Result<Checkpoint> {
         Ok(options.open(&self.path)?.into_step(self.step, Vec::new()))
+    }
+
+    /// What a store would list of it. Only the indexes of its files are read.
+    #[cfg(feature = "cli")]
+    pub fn describe(&self, options: &OpenOptions) -> Result<crate::store::Step> {
+        let checkpoint = self.open(options)?;
+        let mut added_bytes = 0;
+        for file in checkpoint.files() {
+            let (directory, name) = backend::resolve(file)?;
+            added_bytes += directory.open(&name)?.len() as u64;
+        }
+        let names = names_in(&self.path);
+        Ok(crate::store::Step {
+            step: self.step,
+            time: time_of(checkpoint.path()).unwrap_or(SystemTime::UNIX_EPOCH),
+            metrics: self.metrics.clone(),
+            bytes: crate::flow::total_bytes(&crate::flow::distinct(checkpoint.blobs()).0) as u64,
+            added_bytes,
+            pinned: false,
+            ranks: names.iter().filter(|name| name.starts_with("rng_state")).count().max(1),
+            set_aside: false,
+        })
     }
 
     /// Whether the Trainer has removed it since it was listed.
@@ -46,6 +72,12 @@ pub(crate) fn step_number(name: &str) -> Option<u64> {
 /// The names in a folder. Whatever cannot be listed has none, and fails when it is opened.
 fn names_in(path: &Path) -> Vec<String> {
     backend::directory(path).and_then(|directory| directory.list()).unwrap_or_default()
+}
+
+/// When a file was last written, if it is there.
+fn time_of(path: &Path) -> Option<SystemTime> {
+    let (directory, name) = backend::resolve(path).ok()?;
+    directory.modified(name.to_str()?).ok()?
 }
 
 /// The figures in a step's `log_history`, by the step at which they were logged.
@@ -73,7 +105,7 @@ fn logged_metrics(step: &Path, options: &OpenOptions) -> Result<BTreeMap<u64, Me
 /// Where the steps of a run are.
 pub(crate) enum Run {
     Store(PathBuf),
-    /// In ascending order. There is at least one.
+    /// In ascending order. At least one is finished.
     Folders(Vec<FolderStep>),
 }
 
@@ -91,14 +123,18 @@ impl Run {
         }
         let step = |name: &String| {
             let step = step_number(name)?;
-            Some(FolderStep { step, path: backend::join(path, name), metrics: Metrics::new() })
+            let path = backend::join(path, name);
+            let is_finished = time_of(&backend::join(&path, TRAINER_STATE)).is_some();
+            Some(FolderStep { step, path, metrics: Metrics::new(), is_finished })
         };
         let mut steps = Vec::from_iter(names.iter().filter_map(step));
         steps.sort_by_key(|each| each.step);
         // Each step has the whole history so far, so the newest that can be read is enough.
         let logged = steps.iter().rev().find_map(|each| logged_metrics(&each.path, options).ok());
         let mut logged = logged.unwrap_or_default();
+        let is_of_a_trainer = steps.iter().any(|each| each.is_finished);
         for each in &mut steps {
+            each.is_finished |= !is_of_a_trainer;
             each.metrics = logged.remove(&each.step).unwrap_or_default();
         }
         (!steps.is_empty()).then_some(Self::Folders(steps))
@@ -111,12 +147,13 @@ impl Run {
 }
 
 fn choose<'a>(steps: &'a [FolderStep], name: StepName<'_>) -> Result<&'a FolderStep> {
+    let mut finished = steps.iter().filter(|each| each.is_finished);
     let rule = match name {
         StepName::Number(step) => {
             let found = steps.iter().find(|each| each.step == step);
             return found.ok_or_else(|| err!(Missing, "the run has no checkpoint-{step}"));
         }
-        StepName::Latest => return Ok(steps.last().expect("a run has a step")),
+        StepName::Latest => return Ok(finished.next_back().expect("a run has a step")),
         StepName::Best(rule) => rule,
     };
     let (metric, sign) = match rule.rsplit_once(':') {
@@ -124,7 +161,7 @@ fn choose<'a>(steps: &'a [FolderStep], name: StepName<'_>) -> Result<&'a FolderS
         Some((metric, "max")) => (metric, -1.0),
         _ => return Err(err!(InvalidInput, "write best:METRIC:min or best:METRIC:max")),
     };
-    let scored = steps.iter().filter_map(|each| Some((sign * each.metrics.get(metric)?, each)));
+    let scored = finished.filter_map(|each| Some((sign * each.metrics.get(metric)?, each)));
     // Of equals, `min_by` gives the earliest.
     let best = scored.filter(|(score, _)| !score.is_nan()).min_by(|a, b| a.0.total_cmp(&b.0));
     best.map(|(_, step)| step).ok_or_else(|| err!(Missing, "no step has the metric \"{metric}\""))

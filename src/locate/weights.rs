@@ -19,6 +19,9 @@ const USUAL: [&str; 11] = [
     "model.pblob",
 ];
 
+/// What our Trainer adds to a stock folder, for an exact resume.
+pub(crate) const EXACT_RESUME: &str = "parablob_resume.pblob";
+
 /// Where accelerate puts an optimizer that FSDP has sharded.
 pub(super) const SHARDED_OPTIMIZER: &str = "optimizer_0";
 
@@ -67,7 +70,7 @@ fn may_be_weights(name: &str) -> bool {
     let is_known = is_index(name)
         || Format::from_extension(name).is_some()
         || [".pt2", ".pkl"].iter().any(|ending| name.ends_with(ending));
-    is_known && !name.starts_with('.') && companion(name).is_none()
+    is_known && !name.starts_with('.') && name != EXACT_RESUME && companion(name).is_none()
 }
 
 /// Whether a file in a Trainer's step belongs beside the weights in a model's folder, as a config
@@ -76,8 +79,7 @@ pub(crate) fn describes_a_model(name: &str) -> bool {
     let is_of_the_run = companion(name).is_some()
         || super::run_folder::step_number(name).is_some()
         || name.starts_with(['.', '_'])
-        || name.starts_with("parablob")
-        || ["latest", "zero_to_fp32.py"].contains(&name);
+        || [EXACT_RESUME, "latest", "zero_to_fp32.py"].contains(&name);
     !is_of_the_run && !may_be_weights(name)
 }
 

@@ -10,6 +10,7 @@ mod order;
 mod report;
 mod series;
 mod stats;
+mod trainer_folder;
 
 pub use average::Averaging;
 pub use diff::{Change, Difference, diff};

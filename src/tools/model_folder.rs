@@ -219,7 +219,7 @@ impl ModelFolder {
         let retype = |keys: &[String], old: &str| {
             let is_type = keys.last().is_some_and(|key| key == "dtype" || key == "torch_dtype")
                 && !keys.iter().any(|key| key == "quantization_config");
-            (is_type && TORCH_NAMES.iter().any(|(_, known)| *known == old)).then_some(*new)
+            (is_type && TORCH_NAMES.iter().any(|(_, known)| *known == old)).then(|| (*new).into())
         };
         for (path, bytes) in self.files.iter_mut().filter(|(path, _)| path.ends_with(CONFIG)) {
             *bytes = json::replace_texts(bytes, &retype).map_err(|error| error.in_file(path))?;
@@ -227,7 +227,17 @@ impl ModelFolder {
         Ok(())
     }
 
-    fn expect_no_other_model(&self, is_sharded: bool) -> Result<()> {
+    pub(super) fn blobs(&self) -> impl Iterator<Item = &LazyBlob> {
+        self.weights.iter().flat_map(|(_, weights)| weights.blobs()).map(|(_, blob)| blob)
+    }
+
+    /// Adds a file that is written after all the others.
+    pub(super) fn ending_with(mut self, name: &str, contents: Vec<u8>) -> Self {
+        self.files.push((backend::join(&self.folder, name), contents));
+        self
+    }
+
+    pub(super) fn expect_no_other_model(&self, is_sharded: bool) -> Result<()> {
         let own = |name| backend::join(&self.folder, name);
         let written = |path: &PathBuf| match is_sharded && *path == own(WEIGHTS) {
             true => own(INDEX),

@@ -97,7 +97,8 @@ impl OpenOptions {
                     members.extend(store.open_steps()?.into_iter().map(Member::Step));
                 }
                 Some(Run::Folders(steps)) if !is_a_model => {
-                    members.extend(steps.into_iter().map(Member::Folder));
+                    let finished = steps.into_iter().filter(|step| step.is_finished);
+                    members.extend(finished.map(Member::Folder));
                 }
                 _ => members.push(Member::File(path.into())),
             }

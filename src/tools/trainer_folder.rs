@@ -11,7 +11,7 @@ use crate::base::error::{Result, ensure, err};
 use crate::base::warning::{Warning, warning};
 use crate::checkpoint::Checkpoint;
 use crate::interop::{json, tags};
-use crate::locate::SaveOptions;
+use crate::locate::{EXACT_RESUME, SaveOptions, TRAINER_STATE};
 use crate::state::{Key, Map, State, Value};
 use crate::types::dtype::DType;
 
@@ -50,8 +50,6 @@ impl Checkpoint {
         Ok(warnings)
     }
 }
-
-const TRAINER_STATE: &str = "trainer_state.json";
 
 /// The step's own text, in which the best step's name must mean something to the stock Trainer.
 fn trainer_state(step: &State, folder: &Path, warnings: &mut Vec<Warning>) -> Result<Vec<u8>> {
@@ -115,7 +113,7 @@ fn files_of_a_resume(
         _ => true,
     });
     resume.insert("model", rest)?;
-    files.push(("resume.pblob".into(), resume));
+    files.push((EXACT_RESUME.into(), resume));
     Ok(files)
 }
 

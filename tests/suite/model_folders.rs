@@ -72,3 +72,46 @@ fn a_name_that_would_leave_the_folder_stops_all_writing() {
         assert_eq!(folder.names(), ["step.pblob"]);
     }
 }
+
+#[test]
+fn a_sharded_step_gets_the_stock_trainers_numbers_and_a_random_state_for_each_rank() {
+    let folder = Folder::new();
+    let mut step = step(state_of([("a", single()), ("b", single())]), &[("config.json", "{}")]);
+    let group = |name: &str| Value::from(state_of([("params", vec![name])]));
+    let moments = state_of([("a", Value::from(1)), ("b", 2.into())]);
+    let groups = Value::List(vec![group("b"), group("a")]);
+    step.insert("optimizer", state_of([("state", moments.into()), ("param_groups", groups)]))
+        .unwrap();
+    let rank = |number: u32| {
+        let words = Value::tagged("numpy.ndarray", Blob::from(vec![number, 7]));
+        let generators = state_of([
+            ("python", Value::tagged("tuple", vec![3.into(), words.clone(), Value::Null])),
+            ("numpy", state_of([("key", words)]).into()),
+            ("torch", Blob::from(vec![1u8]).into()),
+            ("cuda", vec![Blob::from(vec![2u8])].into()),
+        ]);
+        state_of([("rng", generators)])
+    };
+    step.insert("ranks", vec![rank(0), rank(1)]).unwrap();
+    step.insert("trainer", r#"{"global_step": 4, "best_model_checkpoint": "run@2", "x": NaN}"#)
+        .unwrap();
+    folder.save("step.pblob", &step);
+
+    let said = folder.run("convert step.pblob out --to trainer", 0).1;
+    assert_mentions(&said, &["the best step so far is run@2"]);
+    let out = parablob::open(folder.join("out")).unwrap();
+    assert_eq!(out.value("trainer_state.best_model_checkpoint").unwrap(), &Value::Null);
+    let numbers = ["state.0", "state.1", "param_groups.0.params.0", "param_groups.1.params.0"];
+    assert_eq!(
+        numbers.map(|name| out.get::<u8>(&format!("optimizer.{name}")).unwrap()),
+        [2, 1, 0, 1]
+    );
+    assert_eq!(out.get::<u32>("rng_state_1.python.1.0").unwrap(), 1);
+    assert_eq!(out.get::<Vec<u8>>("rng_state_0.cuda.0").unwrap(), [2]);
+    let resume = parablob::open(folder.join("out/parablob_resume.pblob")).unwrap();
+    assert!(
+        resume.value("ranks.1.rng").is_ok() && resume.subtree("model").unwrap().blobs().is_empty()
+    );
+    assert_mentions(&folder.run("convert out again --to trainer", 2).1, &["only to be copied"]);
+    folder.run("convert step.pblob out --to trainer --dtype bf16", 2);
+}

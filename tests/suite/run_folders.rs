@@ -19,8 +19,13 @@ fn trained() -> Folder {
         parablob::save(&weights, folder.join(&name("model.safetensors"))).unwrap();
         let optimizer = state_of([("moment", Value::from(values())), ("rate", 0.1.into())]);
         parablob::save(&optimizer, folder.join(&name("optimizer.pt"))).unwrap();
+        parablob::save(&state_of([("last_epoch", step)]), folder.join(&name("scheduler.pt")))
+            .unwrap();
         history.push(json!({"step": step, "epoch": 1.0, "eval_loss": loss}));
-        folder.write(&name("trainer_state.json"), json!({"log_history": history}).to_string());
+        folder.write(
+            &name("trainer_state.json"),
+            json!({"global_step": step, "log_history": history}).to_string(),
+        );
         folder.write(&name("config.json"), r#"{"dtype": "float32"}"#);
         folder.write(&name("tokenizer.json"), "{}");
     }
@@ -95,4 +100,27 @@ fn a_step_becomes_a_models_folder_without_what_only_a_resume_needs() {
     assert_mentions(&fs::read_to_string(folder.join("model/config.json")).unwrap(), &["bfloat16"]);
     folder.run("convert out@15 out/checkpoint-15 --to transformers --dtype bf16", 2);
     assert_eq!(head_of(&folder, "out@15"), 15.0);
+}
+
+#[test]
+fn a_run_is_listed_and_verified_and_an_unfinished_folder_is_no_step() {
+    let folder = trained();
+    let listed = folder.json("store list out --json", 0);
+    let (step, loss, bytes) = (json!(10), json!(0.2), json!(12));
+    let second = &listed["steps"][1];
+    assert_eq!(
+        [&second["step"], &second["metrics"]["eval_loss"], &second["bytes"]],
+        [&step, &loss, &bytes]
+    );
+    folder.run("convert out@5 out/model.safetensors", 0);
+    assert_mentions(&folder.run("verify out", 0).0, &["3 of 3 steps", "the final model: ok"]);
+
+    fs::remove_file(folder.join("out/checkpoint-15/trainer_state.json")).unwrap();
+    assert_eq!(head_of(&folder, "out@latest"), 10.0);
+    let (table, said) = folder.run("store list out", 0);
+    assert!(table.ends_with("2 steps\n") && said.contains("checkpoint-15 is not listed"), "{said}");
+    let mut weights = fs::read(folder.join("out/checkpoint-5/model.safetensors")).unwrap();
+    *weights.last_mut().unwrap() ^= 1;
+    folder.write("out/checkpoint-5/model.safetensors", weights);
+    assert_mentions(&folder.run("verify out", 1).0, &["step 5: damaged", "step 10: ok"]);
 }

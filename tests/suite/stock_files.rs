@@ -306,3 +306,24 @@ fn a_save_takes_little_memory_beyond_the_state() {
         assert!(peak_memory() < 200 * MIB, "{}", peak_memory());
     });
 }
+
+#[cfg(feature = "testing")]
+#[test]
+fn testing_a_gpus_values_go_to_a_stock_file_and_back_with_no_copy_left_on_the_host() {
+    let gpu = parablob::testing::SimulatedGpu::new();
+    let folder = Folder::new();
+    let values = weights(1, MIB / 2 + 3);
+    let on_the_gpu = |values: Vec<f32>| {
+        let mut blob = Blob::from(values);
+        drop(blob.mutable_gpu_data_on(&gpu.stream()).unwrap());
+        blob
+    };
+    for name in NAMES {
+        let (source, mut target) =
+            (on_the_gpu(values.clone()), on_the_gpu(vec![0.0; values.len()]));
+        parablob::save(&state_of([("w", &source)]), folder.join(name)).unwrap();
+        parablob::open(folder.join(name)).unwrap().load_into([("w", &mut target)]).unwrap();
+        assert_eq!([source.head(), target.head()], [parablob::Head::AtGpu; 2]);
+        assert!(target.to_vec().unwrap() == values);
+    }
+}
