@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
-use crate::locate::{FolderStep, Run};
-use crate::{Error, Progress, Result, StoreOptions};
+use crate::locate::{FolderStep, Run, TRAINER_STATE, step_number};
+use crate::{Checkpoint, Error, FolderRun, Progress, Result, StoreOptions};
 
 use super::bar::with_bar;
 use super::source::{Reading, total_bytes};
@@ -42,6 +42,10 @@ impl Verify {
             let found = match self.checkpoint(&step.path).map_err(Error::foreign_as_damage) {
                 Err(_) if step.has_gone() => continue,
                 Err(error) if error.is_loss() => damaged(&[error]),
+                Ok(_) if !step.is_finished => {
+                    let text = format!("unfinished: it has no {TRAINER_STATE}");
+                    Outcome { text, is_negative: true }
+                }
                 other => other?,
             };
             outcome
@@ -64,6 +68,9 @@ impl Verify {
         if !found.damage.is_empty() {
             return Ok(damaged(&found.damage));
         }
+        if let Some(error) = fault_of_the_folder(path, &source)? {
+            return Ok(damaged(&[error]));
+        }
         let caveat = if found.has_checksums {
             String::new()
         } else {
@@ -76,6 +83,23 @@ impl Verify {
         )
         .into())
     }
+}
+
+/// If `path` names a Trainer's step in a local folder: why that folder is not whole, though the
+/// files that `source` reads are.
+fn fault_of_the_folder(path: &Path, source: &Checkpoint) -> Result<Option<Error>> {
+    let folder = if source.step().is_some() { source.path().parent() } else { Some(path) };
+    let Some(folder) = folder else { return Ok(None) };
+    let is_numbered = folder.file_name().and_then(|name| step_number(name.to_str()?)).is_some();
+    // DeepSpeed keeps the optimizer in a folder of its own, which `latest` names.
+    let is_stock =
+        is_numbered && folder.join(TRAINER_STATE).is_file() && !folder.join("latest").exists();
+    if !is_stock && !folder.join(FolderRun::RESUME_FILE).is_file() {
+        return Ok(None);
+    }
+    let names = source.files().iter().filter_map(|file| file.strip_prefix(folder).ok()?.to_str());
+    let verified = Vec::from_iter(names.map(str::to_owned));
+    Ok(Error::faults(FolderRun::check(folder, &verified))?.pop())
 }
 
 fn damaged(damage: &[Error]) -> Outcome {

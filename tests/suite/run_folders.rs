@@ -122,5 +122,12 @@ fn a_run_is_listed_and_verified_and_an_unfinished_folder_is_no_step() {
     let mut weights = fs::read(folder.join("out/checkpoint-5/model.safetensors")).unwrap();
     *weights.last_mut().unwrap() ^= 1;
     folder.write("out/checkpoint-5/model.safetensors", weights);
-    assert_mentions(&folder.run("verify out", 1).0, &["step 5: damaged", "step 10: ok"]);
+    assert_mentions(
+        &folder.run("verify out", 1).0,
+        &["step 5: damaged", "step 10: ok", "step 15: unfinished"],
+    );
+    fs::remove_file(folder.join("out/checkpoint-10/scheduler.pt")).unwrap();
+    for source in ["out@10", "out/checkpoint-10"] {
+        assert_mentions(&folder.run(&format!("verify {source}"), 1).0, &["lacks scheduler.pt"]);
+    }
 }
