@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import time
+from pathlib import Path
 
 import parablob
 import torch
@@ -77,6 +78,59 @@ def trainer(cls, folder, model=None, arguments=None, callbacks=(), collator=None
         data_collator=collator,
         callbacks=list(callbacks),
     )
+
+
+def __getattr__(name):
+    """The class is made on demand, since most of these runs do not import transformers."""
+    if name != "StoreTrainer":
+        raise AttributeError(name)
+    cls = globals()[name] = type(name, (parablob.transformers.Trainer,), {"store_options": {}})
+    return cls
+
+
+class Stop(Exception):
+    pass
+
+
+def hook(**methods):
+    import transformers
+
+    return type(
+        "Hook",
+        (transformers.TrainerCallback,),
+        {name: staticmethod(each) for name, each in methods.items()},
+    )()
+
+
+def weights(trainer):
+    return dict(trainer.model.state_dict())
+
+
+def stopped(make, cls, folder, step, resume=True):
+    def stop(args, state, control, **_):
+        if state.global_step == step:
+            raise Stop
+
+    made = make(cls, folder)
+    made.add_callback(hook(on_step_begin=stop))
+    try:
+        made.train(resume)
+    except Stop:
+        return
+    raise AssertionError(f"the run never reached step {step}")
+
+
+def trained(make, cls, folder, resume=None):
+    made = make(cls, folder)
+    made.train(resume)
+    return made
+
+
+def steps(folder):
+    """Of a run of either kind."""
+    if os.path.isdir(store := f"{folder}/checkpoints"):
+        return parablob.Store(store).steps()
+    return sorted(int(each.name[11:]) for each in Path(folder).glob("checkpoint-*"))
 
 
 def shard(model):
@@ -191,7 +245,7 @@ def lit(kind, folder, ours, after_step):
 def main(kind, folder, tool, kill_at=-1, when="after"):
     def after_step(step):
         if step == int(kill_at):
-            while when == "after" and not parablob.Store(folder + "/checkpoints").steps():
+            while when == "after" and not steps(folder):
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from support import PROJECT, assert_same
 
+import runs
+
 
 def run(ranks, *arguments):
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
@@ -37,7 +39,7 @@ def test_a_run_that_is_killed_twice_ends_the_same(kind, ranks, tmp_path):
     expected, _ = finish(ranks, kind, tmp_path / "stock", "stock")
     kill(ranks, kind, tmp_path / "ours", 7 if kind.endswith("epochs") else 3, "after")
     kill(ranks, kind, tmp_path / "ours", 8, "during")
-    assert 2 <= parablob.Store(tmp_path / "ours/checkpoints").steps()[-1] <= 8
+    assert 2 <= runs.steps(tmp_path / "ours")[-1] <= 8
     assert_same(finish(ranks, kind, tmp_path / "ours", "ours")[0], expected)
 
 

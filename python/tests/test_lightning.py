@@ -2,10 +2,11 @@ import lightning
 import parablob
 import pytest
 import pytorch_lightning
-import runs
 import torch
 from lightning.pytorch.cli import LightningCLI
 from support import assert_same
+
+import runs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False}
@@ -49,7 +50,7 @@ def test_a_lightning_trainer_saves_and_resumes(tmp_path, first_uses_plugin):
     fit("first", 2, uses_plugin=first_uses_plugin)
     assert_same(fit("unbroken", 5), fit("second", 5, tmp_path / "first.ckpt"))
     [kept] = (tmp_path / "unbroken").iterdir()
-    assert parablob.open(kept).format == "pblob"
+    assert Regression.load_from_checkpoint(kept).hparams.rate == 0.1
     model = parablob.lightning.load_from_checkpoint(Regression, tmp_path / "second.ckpt", rate=2)
     assert model.hparams.rate == 2
     assert_same(parablob.load(tmp_path / "second.ckpt")["state_dict"], model.state_dict())
@@ -100,7 +101,7 @@ def test_the_plugin_serves_fabric_and_the_older_package(tmp_path):
     fabric.save(path, {"model": saved, "step": 3})
     state = {"model": other, "step": 0}
     fabric.load(path, state)
-    assert state["step"] == 3 and parablob.open(path).format == "pblob"
+    assert state["step"] == 3 and torch.load(path)["step"] == 3
     assert_same(saved.state_dict(), other.state_dict())
 
 
@@ -127,8 +128,11 @@ def test_the_command_line_resumes_from_a_step_or_a_file(tmp_path, monkeypatch):
 
     fit(LightningCLI, 1)
     fit(LightningCLI, 2, f"--ckpt_path={tmp_path}/run@latest").save_checkpoint(tmp_path / "a.ckpt")
-    fit(CLI, 3, f"--ckpt_path={tmp_path}/a.ckpt")
-    assert parablob.Store(tmp_path / "run").steps() == [2, 4, 6]
+    fit(LightningCLI, 3, f"--ckpt_path={tmp_path}/a.ckpt")
+    # Release 1.1 wrote our own format under such a name.
+    parablob.save(parablob.load(f"{tmp_path}/run@6"), tmp_path / "b.ckpt", format="pblob")
+    fit(CLI, 4, f"--ckpt_path={tmp_path}/b.ckpt")
+    assert parablob.Store(tmp_path / "run").steps() == [2, 4, 6, 8]
 
 
 class Validated(WithData):

@@ -9,12 +9,14 @@ import sys
 import numpy as np
 import parablob
 import pytest
-import runs
+import ranks
 import safetensors.torch
 import torch
 from support import EXAMPLES, assert_same, cli, python
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
+
+import runs
 
 
 def kill_after(line, *arguments):
@@ -140,3 +142,38 @@ def test_accelerate_resumes_all_that_it_has_prepared(tmp_path):
     resumed = runs.accelerated("", str(tmp_path), True, seen.append)
     assert seen[0] == 7
     assert_same(resumed.state_dict(), expected.state_dict())
+
+
+def shuffle_on_two_ranks(path):
+    os.environ |= {"RANK": str(torch.distributed.get_rank()), "WORLD_SIZE": "2"}
+    os.environ |= {"LOCAL_RANK": os.environ["RANK"], "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    import accelerate
+
+    def start():
+        torch.manual_seed(0)
+        accelerator = accelerate.Accelerator(cpu=True)
+        return accelerator, accelerator.prepare(torch.utils.data.DataLoader(range(16), 2, True))
+
+    accelerator, loader = start()
+    with parablob.Store(path) as store:
+        for _ in loader:
+            with pytest.warns(UserWarning, match="shuffle the loader anew"):
+                parablob.accelerate.save_state(accelerator, store, 1)
+            break
+        list(loader)
+        parablob.accelerate.save_state(accelerator, store, 2)
+    wanted = torch.cat(list(loader))
+    accelerator, loader = start()
+    assert accelerator.num_processes == 2
+    parablob.accelerate.load_state(accelerator, parablob.Store(path))
+    assert torch.cat(list(loader)).equal(wanted)
+    with parablob.Preemption() as notice:
+        assert not notice.has_come()
+        if accelerator.process_index == 1:
+            signal.raise_signal(signal.SIGTERM)
+        assert notice.has_come()
+
+
+def test_two_ranks_go_on_with_the_next_shuffle_and_share_a_notice(tmp_path):
+    assert ranks.run(2, shuffle_on_two_ranks, tmp_path) == [0, 0]

@@ -7,44 +7,16 @@ import os
 import parablob
 import peft
 import pytest
-import runs
 import torch
 import transformers
 from parablob.transformers import Trainer, from_pretrained
 from support import assert_same, cli
 from transformers import AutoModelForCausalLM
 
+import runs
+from runs import StoreTrainer, stopped, trained, weights
+
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-class Stop(Exception):
-    pass
-
-
-class StopAt(transformers.TrainerCallback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_begin(self, args, state, control, **_):
-        if state.global_step == self.step:
-            raise Stop
-
-
-def weights(trainer):
-    return dict(trainer.model.state_dict())
-
-
-def stopped(make, cls, folder, step, resume=True):
-    trainer = make(cls, folder)
-    trainer.add_callback(StopAt(step))
-    with pytest.raises(Stop):
-        trainer.train(resume)
-
-
-def trained(make, cls, folder, resume=None):
-    trainer = make(cls, folder)
-    trainer.train(resume)
-    return trainer
 
 
 def masking():
@@ -80,21 +52,25 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SETTINGS)
-def test_a_run_that_stops_ends_like_the_stock_trainers_unbroken_one(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "cls"),
+    [(name, Trainer) for name in SETTINGS]
+    + [(name, StoreTrainer) for name in ("masking", "lora", "added adapter", "best")],
+)
+def test_a_run_that_stops_ends_like_the_stock_trainers_unbroken_one(name, cls, tmp_path):
     def make(cls, folder):
         return runs.trainer(cls, folder, **SETTINGS[name]())
 
     stock = trained(make, transformers.Trainer, tmp_path / "stock")
     for step in (3, 5, 8):
-        stopped(make, Trainer, tmp_path / "ours", step)
+        stopped(make, cls, tmp_path / "ours", step)
     # The second time there is nothing left to do.
     for _ in range(2):
-        ours = trained(make, Trainer, tmp_path / "ours", True)
+        ours = trained(make, cls, tmp_path / "ours", True)
         assert_same(weights(ours), weights(stock))
         assert ours.state.global_step == stock.state.global_step
-    folders = sorted(int(each.name[11:]) for each in (tmp_path / "stock").glob("checkpoint-*"))
-    assert parablob.Store(tmp_path / "ours/checkpoints").steps() == folders
+    assert runs.steps(tmp_path / "ours") == runs.steps(tmp_path / "stock")
+    assert (tmp_path / "ours/checkpoints").exists() == (cls is StoreTrainer)
     assert ours.state.best_global_step == stock.state.best_global_step
 
 
@@ -104,31 +80,38 @@ def test_a_run_moves_over_from_the_stock_trainer_or_goes_back_to_a_step(tmp_path
     starts = [("ours", True), ("ours", 8), ("b", tmp_path / "stock/checkpoint-4")]
     starts += [("c", f"{tmp_path}/ours/checkpoints@6"), ("d", str(tmp_path / "ours/checkpoints"))]
     for folder, start in starts:
-        assert_same(weights(trained(runs.trainer, Trainer, tmp_path / folder, start)), expected)
+        assert_same(
+            weights(trained(runs.trainer, StoreTrainer, tmp_path / folder, start)), expected
+        )
     assert parablob.Store(tmp_path / "c/checkpoints").steps() == [8, 10, 12]
     parablob.Store(tmp_path / "ours/checkpoints").set_metrics(8, {"recall@5": 1.0})
-    trained(runs.trainer, Trainer, tmp_path / "e", f"{tmp_path}/ours/checkpoints@best:recall@5:max")
+    trained(
+        runs.trainer, StoreTrainer, tmp_path / "e", f"{tmp_path}/ours/checkpoints@best:recall@5:max"
+    )
     assert parablob.Store(tmp_path / "e/checkpoints").steps() == [10, 12]
 
 
 def test_a_damaged_newest_step_is_skipped_with_a_warning(tmp_path):
-    expected = weights(trained(runs.trainer, Trainer, tmp_path / "unbroken"))
-    stopped(runs.trainer, Trainer, tmp_path, 7)
+    expected = weights(trained(runs.trainer, StoreTrainer, tmp_path / "unbroken"))
+    stopped(runs.trainer, StoreTrainer, tmp_path, 7)
     moment = parablob.load(f"{tmp_path}/checkpoints@6")["optimizer"]["state"][0]["exp_avg"]
     for file in (tmp_path / "checkpoints").rglob("*.pblob"):
         found = moment.numpy().tobytes()
         file.write_bytes(file.read_bytes().replace(found, found[::-1]))
     with pytest.warns(UserWarning, match="step 6"):
-        assert_same(weights(trained(runs.trainer, Trainer, tmp_path, True)), expected)
+        assert_same(weights(trained(runs.trainer, StoreTrainer, tmp_path, True)), expected)
 
 
 def test_two_runs_never_mix_in_one_store(tmp_path):
-    stopped(runs.trainer, Trainer, tmp_path, 5)
+    stopped(runs.trainer, StoreTrainer, tmp_path, 5)
+    # A run goes on in its store, whatever the later scripts say.
+    stopped(runs.trainer, Trainer, tmp_path, 7)
+    assert parablob.Store(tmp_path / "checkpoints").steps() == [2, 4, 6]
     with pytest.raises(FileExistsError, match="resume_from_checkpoint=True"):
-        trained(runs.trainer, Trainer, tmp_path)
-    trained(runs.trainer, Trainer, tmp_path, True)
+        trained(runs.trainer, StoreTrainer, tmp_path)
+    trained(runs.trainer, StoreTrainer, tmp_path, True)
     with pytest.warns(UserWarning, match="moved"):
-        runs.trainer(Trainer, tmp_path, max_steps=2).train()
+        runs.trainer(StoreTrainer, tmp_path, max_steps=2).train()
     assert parablob.Store(tmp_path / "checkpoints").steps() == [2]
     assert parablob.Store(tmp_path / "checkpoints.1").steps()[-1] == 12
 
@@ -164,21 +147,21 @@ def test_no_sample_is_repeated_after_a_change_of_tool_or_of_batches(first, tmp_p
 
 def test_a_finished_run_can_be_run_again_and_made_longer(tmp_path):
     for steps in (7, 7, 12):
-        trainer = runs.trainer(Trainer, tmp_path, max_steps=steps, save_strategy="epoch")
+        trainer = runs.trainer(StoreTrainer, tmp_path, max_steps=steps, save_strategy="epoch")
         assert trainer.train(True).global_step == steps
     best = BEST | {"save_strategy": "best", "metric_for_best_model": "loss"}
     for _ in range(2):
-        runs.trainer(Trainer, tmp_path / "best", greater_is_better=True, **best).train()
+        runs.trainer(StoreTrainer, tmp_path / "best", greater_is_better=True, **best).train()
     assert parablob.Store(tmp_path / "best/checkpoints.1").steps()
 
 
 def test_save_only_model_and_the_metrics_of_a_step(tmp_path):
-    runs.trainer(Trainer, tmp_path, max_steps=2, save_only_model=True, **BEST).train()
+    runs.trainer(StoreTrainer, tmp_path, max_steps=2, save_only_model=True, **BEST).train()
     [step] = parablob.Store(tmp_path / "checkpoints").history()
     assert "eval_loss" in step.metrics
     assert "optimizer" not in parablob.load(f"{tmp_path}/checkpoints@2")
     with pytest.warns(UserWarning, match="only the model"):
-        runs.trainer(Trainer, tmp_path, max_steps=4).train(True)
+        runs.trainer(StoreTrainer, tmp_path, max_steps=4).train(True)
 
 
 def test_a_failed_save_stops_the_run(tmp_path):
@@ -188,13 +171,16 @@ def test_a_failed_save_stops_the_run(tmp_path):
             (tmp_path / "checkpoints").touch()
 
     with pytest.raises(parablob.Error):
-        runs.trainer(Trainer, tmp_path, max_steps=2, callbacks=[Spoil()]).train()
+        runs.trainer(StoreTrainer, tmp_path, max_steps=2, callbacks=[Spoil()]).train()
 
 
 def test_what_cannot_be_served_is_refused_at_the_start(tmp_path, monkeypatch):
-    for settings in ({"save_on_each_node": True}, {"push_to_hub": True}):
-        with pytest.raises(parablob.UnsupportedError, match=next(iter(settings))):
-            runs.trainer(Trainer, tmp_path, **settings)
+    with pytest.raises(parablob.UnsupportedError, match="save_on_each_node"):
+        runs.trainer(Trainer, tmp_path, save_on_each_node=True)
+    split = runs.trainer(Trainer, tmp_path)
+    split.model._tp_size = 2
+    with pytest.raises(parablob.UnsupportedError, match="tensor parallelism"):
+        split.train()
     monkeypatch.setattr(transformers.Trainer, "_load_rng_state", lambda self: None)
     with pytest.raises(parablob.UnsupportedError, match="_load_rng_state"):
         runs.trainer(Trainer, tmp_path)
@@ -220,7 +206,7 @@ EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 8}
 def test_a_step_is_a_model(kind, settings, tmp_path):
     model = runs.language_model(kind, **settings)
     model.generation_config.max_new_tokens = 7
-    runs.trainer(Trainer, tmp_path, model, max_steps=2).train()
+    runs.trainer(StoreTrainer, tmp_path, model, max_steps=2).train()
     step = f"{tmp_path}/checkpoints@latest"
     cli("convert", step, tmp_path / "whole", "--to", "transformers")
     cli("convert", step, tmp_path / "shards", "--to", "transformers", "--shard-size", "8KB")
@@ -242,7 +228,7 @@ def test_a_step_is_a_model(kind, settings, tmp_path):
 def test_a_step_with_an_adapter_has_no_base_and_opens_in_peft(tmp_path):
     runs.language_model().save_pretrained(tmp_path / "base")
     model = runs.with_lora(AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
-    runs.trainer(Trainer, tmp_path, model, max_steps=2).train()
+    runs.trainer(StoreTrainer, tmp_path, model, max_steps=2).train()
     step = f"{tmp_path}/checkpoints@latest"
     assert all("lora_" in name for name in parablob.open(step)["model"])
     cli("convert", step, tmp_path / "adapter", "--to", "transformers")

@@ -15,6 +15,7 @@ mod executor;
 mod executor_modes;
 mod files;
 mod fixtures;
+mod folder_runs;
 mod following;
 mod foreign;
 mod limits;

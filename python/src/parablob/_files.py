@@ -39,8 +39,8 @@ def save(
     A file is replaced atomically and, unless `durable` is false, survives a power cut once this
     returns. An object that cannot be saved fails before any byte is written.
 
-    Under another format's extension it writes that format if nothing is lost by it, and otherwise
-    ours, with a warning. `format` names the one to write; what that cannot hold is warned of.
+    A name that ends in `.safetensors`, `.pt` or the like gives that format, which other tools open
+    and we still verify. `format` names the one to write; what that cannot hold is warned of.
     """
     named = {"compress": compress, "durable": durable, "metadata": metadata, "limits": limits}
     _native.save(obj, Encoder(), _place(path, torch_arguments), format=format, **named)

@@ -17,6 +17,16 @@ def capture_rng(*, devices: bool = True) -> dict[str, Any]:
 
     Without `devices` it has only those of the host, from which a data loader draws.
     """
+    state = peek_rng(devices=devices)
+    # cuDNN's dropout in RNNs has a state that cannot be read. Setting a generator, as a resume
+    # does, makes cuDNN seed that anew, so the run that goes on must do so here too.
+    for device, each in enumerate(state.get("cuda", ())):
+        sys.modules["torch"].cuda.set_rng_state(each, device)
+    return state
+
+
+def peek_rng(*, devices: bool = True) -> dict[str, Any]:
+    """As `capture_rng`, for states that are seldom saved. It has no effect on cuDNN."""
     version, words, gauss = random.getstate()
     state = {
         "python": (version, np.array(words, dtype=np.uint32), gauss),

@@ -89,7 +89,7 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         """Whether any rank has the flag. This is cheap enough for every step of training."""
-        if self.count == 1:
+        if self._dist is None or self.count == 1:
             return flag
         device = self._dist.distributed_c10d._get_object_coll_device(self.group)
         total = sys.modules["torch"].tensor([int(flag)], device=device)

@@ -149,16 +149,26 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
     def _end_batch(self, trainer: Any, loops: Loops, stock: _Call) -> None:
         loops.add_earlier_figures()
-        # A run that is stopped validates, which draws numbers that an unbroken one would not.
-        own = loops.own_state(is_mid_epoch=True) if loops.is_validating_only_to_stop() else None
+        # A run that is stopped validates, which an unbroken one would not. That follows the save.
+        validates_later = loops.is_validating_only_to_stop()
+
+        def end_batch() -> None:
+            trainer.should_stop &= not validates_later
+            stock()
+            trainer.should_stop |= validates_later
 
         def save() -> None:
             is_due = self._every and self._run.is_due(trainer.global_step, self._every)
             if (is_due or loops.epoch.done) and not loops.is_epoch_over:
-                self._save(trainer, loops, is_mid_epoch=True, own=own)
+                self._save(trainer, loops, is_mid_epoch=True)
 
-        _and_then(stock, save)
+        _and_then(end_batch, save)
         loops.note_places()
+        if validates_later:
+            loops.validate()
+            self._run.wait()
+            if trainer.is_global_zero and trainer.global_step == self._run.last_step:
+                self.store.set_metrics(trainer.global_step, self._earned(trainer))
 
     def _begin(self, trainer: Any) -> None:
         step, path = trainer.global_step, trainer.ckpt_path
@@ -167,21 +177,23 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         advice = "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
         self._run.begin(step if path or step else None, is_own=is_own, advice=advice)
 
-    def _save(self, trainer: Any, loops: Loops, *, is_mid_epoch: bool, own: Any = None) -> None:
+    def _earned(self, trainer: Any) -> dict[str, Any]:
         step = trainer.global_step
-        metrics = {
+        return {
             name: value
             for name, value in trainer.callback_metrics.items()
             if value.numel() == 1 and self._validated_at.get(name, step) == step
         }
-        every_rank = self._run.gathered(own or loops.own_state(is_mid_epoch=is_mid_epoch))
+
+    def _save(self, trainer: Any, loops: Loops, *, is_mid_epoch: bool) -> None:
+        every_rank = self._run.gathered(loops.own_state(is_mid_epoch=is_mid_epoch))
         self._state = {"rng": every_rank, "is_mid_epoch": is_mid_epoch}
         self._state["validated_at"] = dict(self._validated_at)
         try:
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         finally:
             self._state = {}
-        self._run.save(step, lambda: checkpoint, metrics)
+        self._run.save(trainer.global_step, lambda: checkpoint, self._earned(trainer))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before_validation = set(trainer.callback_metrics)

@@ -44,6 +44,7 @@ class Loops:
         self.fit, self.epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._before_fetch: list[Any] = []
         self._sums: dict[str, Any] = {}
+        self._replaced: dict[str, Any] = {}
 
     @property
     def loaders(self) -> list[Any]:
@@ -63,12 +64,32 @@ class Loops:
 
     def is_validating_only_to_stop(self) -> bool:
         trainer = self._trainer
-        if not trainer.should_stop:
+        if not (trainer.should_stop and self.epoch._should_check_val_fx(self.fit._data_fetcher)):
             return False
         trainer.should_stop = False
         is_due = self.epoch._should_check_val_fx(self.fit._data_fetcher)
         trainer.should_stop = True
         return not is_due
+
+    def validate(self) -> None:
+        """It leaves no trace in the state that the end of the epoch saves."""
+        trainer, drawn = self._trainer, capture_rng()
+        before = dict(trainer.callback_metrics)
+        trainer.validating = True
+        self.epoch.val_loop.run()
+        trainer.training = True
+        restore_rng(drawn)
+        after = trainer.callback_metrics.items()
+        self._replaced = {
+            name: before.get(name) for name, each in after if each is not before.get(name)
+        }
+
+    def _gradients(self) -> dict[str, Any]:
+        """A run that is stopped between two updates has some that it has not used."""
+        if not self.epoch._should_accumulate():
+            return {}
+        named = self._trainer.lightning_module.named_parameters()
+        return {name: each.grad.cpu() for name, each in named if each.grad is not None}
 
     def _places(self) -> list[Any]:
         return [each.state_dict() for each in self.loaders if hasattr(each, "state_dict")]
@@ -89,12 +110,14 @@ class Loops:
     def own_state(self, *, is_mid_epoch: bool) -> dict[str, Any]:
         is_ahead = is_mid_epoch and self._is_reading_ahead()
         figures = self._running_figures() if is_mid_epoch else {}
+        metrics = self._trainer.callback_metrics | self._replaced
         return capture_rng() | {
             "loop": {
                 "places": self._before_fetch if is_ahead else self._places(),
                 "generators": [generator_states(each) for each in self.loaders],
+                "gradients": self._gradients() if is_mid_epoch else {},
                 "reloaded_at": self.fit._last_train_dl_reload_epoch,
-                "metrics": dict(self._trainer.callback_metrics),
+                "metrics": {name: each for name, each in metrics.items() if each is not None},
                 "sums": {
                     name: (each.value, getattr(each, "cumulated_batch_size", 0))
                     for name, each in figures.items()
@@ -142,6 +165,9 @@ class Loops:
         iter(self.fit._data_fetcher)
         start()
         _stop_restarting(self.fit)
+        for name, gradient in saved.get("gradients", {}).items():
+            parameter = self._trainer.lightning_module.get_parameter(name)
+            parameter.grad = gradient.to(parameter.device)
         self._sums = dict(saved.get("sums", {}))
         if own:
             restore_rng(own)

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from .._loader import drawing_from
-from .._random import capture_rng, restore_rng
+from .._random import capture_rng, peek_rng, restore_rng
 
 _PROBED = 16
 
@@ -110,7 +110,7 @@ class Batches:
             if self._is_skipping:
                 self._go_on(loader, int(trainer.state.epoch or 0))
             self._is_skipping = False
-        now = capture_rng()
+        now = peek_rng()
         self._before_step = {
             "rng": self._saved["rng"] if self._saved else now,
             "place": self._place,

@@ -94,7 +94,7 @@ class ModelParts:
         if not adapters_of(model):
             whole = {WEIGHTS: _whole_names(model, weights)}
             return {"model": weights}, {"files": self._files, "weights": whole}
-        kept, derived = self._trained.names(model), {}
+        kept, derived = self._trained.names(model), dict[str, Any]()
         names: dict[str, dict[str, str]] = {}
         for file in adapter_files(model, weights):
             kept |= set(file.own.values())

@@ -128,6 +128,7 @@ _Base = _InPlaceOfStock if TYPE_CHECKING else object
 class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     """Makes a Trainer save in the background and verify a resume. List it as the first base."""
 
+    _training: Training | None
     store_options: Mapping[str, Any] | None = None
     """Arguments of `parablob.Store`. Any dict puts the steps in `OUTPUT_DIR/checkpoints`."""
 

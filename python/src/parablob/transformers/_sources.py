@@ -1,5 +1,6 @@
 """The step that a Trainer starts from, which is in a store or is a `checkpoint-N` folder."""
 
+import abc
 import json
 import os
 import re
@@ -23,8 +24,9 @@ _STATE = "trainer_state.json"
 _RANDOM = "the random state"
 
 
-class Source:
+class Source(abc.ABC):
     step: int
+    best_name: str | None
     folder: str
     """What the stock code is given. It reads the trainer's state from there by itself."""
 
@@ -33,6 +35,10 @@ class Source:
         self.extra_names: set[str] = set()
         """Tensors that the step holds though the model's files would not."""
         self._was_cast = False
+
+    @abc.abstractmethod
+    def own_state(self) -> Any:
+        """This rank's random states and place in the data, if the step has them."""
 
     def _judge(self, weights: Weights, model: Any, *, is_shared: bool = False) -> None:
         """With `is_shared`, other code restores part of the model."""

@@ -114,17 +114,19 @@ class Training:
         source = self.source = choose(
             resume, self.run, self._output, None if verifies_first else later
         )
-        self.batches = Batches(source and source.own_state(), is_resumed=source is not None)
+        self.batches = Batches(
+            source.own_state() if source else None, is_resumed=source is not None
+        )
         if source is None and self._trainer.args.save_strategy != "no":
             self.begin()
-        return source and source.folder
+        return source.folder if source else None
 
     def begin(self) -> None:
         """Makes way for new steps. A resumed run does so only once it has something to train."""
         if self.run.last_step is not None:
             return
         source = self.source
-        start, is_own = source and source.step, source is not None and source.run is self.run
+        start, is_own = (source.step, source.run is self.run) if source else (None, False)
         may_overwrite = getattr(self._trainer.args, "overwrite_output_dir", False)
         self.run.begin(start, is_own=is_own, advice=None if may_overwrite else _ADVICE)
         self._steps = {step for step in self.run.steps() if step <= (start or 0)}
@@ -151,7 +153,7 @@ class Training:
 
     def find_best(self) -> None:
         """The run may have moved since the best step's name was noted."""
-        assert isinstance(self.source, StoreStep | FolderStep)
+        assert self.source is not None
         name, run, state = self.source.best_name, self.source.run, self._trainer.state
         if (number := _number_in(name)) in run.steps():
             state.best_model_checkpoint = run.name_of(number)
@@ -254,7 +256,7 @@ class Training:
         def commit() -> None:
             if is_misnamed:
                 state.save_to_json(os.path.join(staging.folder, "trainer_state.json"))
-            rest = {} if trainer.args.save_only_model else {"ranks": every_rank}
+            rest: dict[str, Any] = {} if trainer.args.save_only_model else {"ranks": every_rank}
             rest |= {"model": omitted} if (omitted := self._omitted()) else {}
             staging.files[run.folders.RESUME_FILE] = _native.Contents(rest, Encoder(), None)
             run.folders.save_async(staging.folder, list(staging.files.items()), limit)
