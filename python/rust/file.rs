@@ -203,12 +203,7 @@ impl File {
         name: &str,
         bounds: Option<Bounds>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        to_object(
-            hook.py()
-                .detach(|| State::from_root(self.sliced(name, bounds)?).load())
-                .raise()?
-                .root(),
-            hook,
-        )
+        let read = || State::from_root(self.sliced(name, bounds)?).load();
+        to_object(interruptible(hook.py(), read)?.root(), hook)
     }
 }

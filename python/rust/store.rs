@@ -186,7 +186,7 @@ impl Store {
         // A later change of folder must not move the store.
         let is_local = !parablob::is_address(&path) && !path.as_os_str().is_empty();
         let location = if is_local { std::path::absolute(path)? } else { path };
-        let store = py.detach(|| options.open(&location)).raise()?;
+        let store = interruptible(py, || options.open(&location))?;
         let handle = Mutex::new(OfProcess::new(Handle::new(store)));
         Ok(Self { location: location.into(), options, limits, handle })
     }

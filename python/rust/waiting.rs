@@ -29,9 +29,12 @@ pub fn progress() -> Progress {
         if WATCH.with_borrow(
             |watch| matches!(watch, Watch::LookedAt(time) if time.elapsed() > BETWEEN_LOOKS),
         ) {
-            let outcome =
-                Python::attach(|py| py.check_signals()).inspect_err(|_| progress.cancel());
+            let outcome = Python::attach(|py| py.check_signals());
             WATCH.set(outcome.map_or_else(Watch::Raised, |()| Watch::LookedAt(Instant::now())));
+        }
+        // Another progress of the same call may have been the one to hear the signal.
+        if WATCH.with_borrow(|watch| matches!(watch, Watch::Raised(_))) {
+            progress.cancel();
         }
     })
 }
@@ -43,7 +46,7 @@ pub fn interruptible<T: Send>(
 ) -> PyResult<T> {
     // A signal's handler may itself save.
     let outer = WATCH.replace(Watch::LookedAt(Instant::now()));
-    let outcome = py.detach(work);
+    let outcome = py.detach(|| progress().during(work));
     match WATCH.replace(outer) {
         Watch::Raised(interruption) => Err(interruption),
         _ => outcome.raise(),

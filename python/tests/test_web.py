@@ -3,6 +3,10 @@
 import io
 import json
 import os
+import signal
+import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -140,6 +144,22 @@ def test_a_file_that_loses_its_tag_counts_as_replaced(site):
         file["layer5"]
 
 
+@pytest.mark.parametrize("stalls_at", [0, 5_000_000, 9_000_000])
+@pytest.mark.parametrize("call", ["load({!r})", "save(parablob.open({!r}), 'copy.pblob')"])
+def test_ctrl_c_ends_a_wait_on_whichever_thread(site, call, stalls_at):
+    site.files["/model"] = encoded("safetensors")
+    site.stalls_at, site.has_stalled = stalls_at, threading.Event()
+    program = "import parablob; parablob." + call.format(f"{site.address}/model")
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as child:
+        try:
+            assert site.has_stalled.wait(60)
+            time.sleep(0.5)
+            child.send_signal(signal.SIGINT)
+            assert b"KeyboardInterrupt" in child.communicate(timeout=10)[1]
+        finally:
+            child.kill()
+
+
 def test_no_output_holds_the_secret_of_an_address(site):
     site.files["/model"] = encoded("safetensors")
     address = f"{site.address}/model?key=hush"
@@ -147,6 +167,10 @@ def test_no_output_holds_the_secret_of_an_address(site):
     said += cli("average", address, "--output", "mean.pblob", "--json")
     said += cli("convert", address, "part.pblob", "--key", "absent", status=2)
     said += cli("convert", address, "folder", "--to", "transformers", status=2)
+    for destination in (address, address.replace("//", "//me:hush@").replace("?key=hush", ".pt")):
+        said += cli("convert", "mean.pblob", destination, status=2)
+        said += cli("convert", "mean.pblob", destination, "--to", "pblob", status=2)
+        said += cli("store", "add", destination, "mean.pblob", "--step", 1, status=2)
     said += cli("inspect", address, "--json")
     said += cli("diff", address, "mean.pblob", "--json") + cli("verify", address)
     assert "/model" in said and "hush" not in said
@@ -155,6 +179,7 @@ def test_no_output_holds_the_secret_of_an_address(site):
 def test_a_model_on_the_hub_opens_by_name_revision_or_file(hub, downloads):
     assert "layer7" in cli("inspect", "hf://team/model")
     assert downloads.bytes_sent < 50_000
+    assert "layer7" in cli("inspect", "hf://models/team/model")
     for rest in ["", "@main", f"@{FIRST}/model.safetensors.index.json"]:
         assert_same(WEIGHTS, parablob.load(f"hf://team/model{rest}"))
     assert len(parablob.open("hf://team/model/model-00002-of-00002.safetensors")) == 4

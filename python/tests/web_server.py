@@ -20,6 +20,7 @@ class Site(http.server.ThreadingHTTPServer):
         self.has_ranges = self.has_tags = self.tells_length = True
         self.token = self.drops_after = None
         self.busy = 0
+        self.stalls_at = self.has_stalled = None
         self.refusal = (503, {})
 
     def publish(self, name, commit, files, downloads):
@@ -64,6 +65,9 @@ class Answer(http.server.BaseHTTPRequestHandler):
         if not (site.has_ranges and "Range" in self.headers):
             return self.send(200, headers, contents)
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        if site.stalls_at is not None and first <= site.stalls_at <= last:
+            site.has_stalled.set()
+            return self.rfile.read()
         if first >= len(contents):
             return self.send(416, {"Content-Range": f"bytes */{len(contents)}"})
         last = min(last, len(contents) - 1)

@@ -35,7 +35,7 @@ pub(crate) use input::{Input, ReadFile};
 pub(crate) use liveness::{parse_id, temporary_id};
 use real::RealDisk;
 
-use crate::base::error::{IoContext, Result, err};
+use crate::base::error::{IoContext, Result, err, without_secrets};
 
 /// A flat set of named files. Errors name the file.
 pub(crate) trait Directory: Send + Sync {
@@ -204,7 +204,7 @@ pub(crate) fn is_on_the_web(path: &Path) -> bool {
 /// What to call a path in messages. A web address loses its password and its query.
 pub(crate) fn shown(path: &Path) -> PathBuf {
     let found = matches!(url(path), Some(("http" | "https", _))).then(|| resolve(path).ok());
-    found.flatten().map_or(path.into(), |(directory, name)| directory.locate(&name))
+    found.flatten().map_or(without_secrets(path), |(directory, name)| directory.locate(&name))
 }
 
 /// Whether the path can only mean a folder. An address may be either, until it is tried.
@@ -213,8 +213,8 @@ pub(crate) fn is_folder(path: &Path) -> bool {
         None => path.is_dir(),
         Some(("http" | "https", _)) => false,
         Some((scheme, rest)) => {
-            let is_typed =
-                scheme == "hf" && (rest.starts_with("datasets/") || rest.starts_with("spaces/"));
+            let kinds = ["models/", "datasets/", "spaces/", "kernels/"];
+            let is_typed = scheme == "hf" && kinds.iter().any(|kind| rest.starts_with(kind));
             let is_reference = rest.contains("@refs/pr/") || rest.contains("@refs/convert/");
             let own_slashes =
                 usize::from(scheme == "hf") + usize::from(is_typed) + 2 * usize::from(is_reference);

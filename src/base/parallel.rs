@@ -5,10 +5,11 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock};
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::thread;
 
 use crate::base::error::{Error, Result};
+use crate::base::progress;
 use crate::base::sync::{OnDrop, lock, wait_while};
 
 /// Starting a thread costs about as much as handling a tenth of this.
@@ -50,6 +51,26 @@ impl PerThread for () {
     fn new((): &()) {}
 }
 
+/// Starts threads whose waits are cancelled with this one's. Dropping the result waits for them,
+/// and goes on calling the watch: only this thread may be able to hear a signal.
+fn start_helpers<'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    count: usize,
+    help: &'scope (impl Fn() + Sync),
+) -> OnDrop<impl FnMut()> {
+    let (running, all_ended) = mpsc::channel::<()>();
+    for _ in 0..count {
+        let running = running.clone();
+        let of_waits = progress::of_waits();
+        // If the system has no thread to give, those that we have do its share.
+        drop(thread::Builder::new().spawn_scoped(scope, move || {
+            progress::with_waits_of(of_waits, help);
+            drop(running);
+        }));
+    }
+    OnDrop(move || drop(progress::receive(&all_ended)))
+}
+
 /// Runs `work` on each job, with one `S` for each thread. Returns the earliest job's
 /// error.
 pub(crate) fn for_each<J, S: PerThread>(
@@ -79,10 +100,7 @@ pub(crate) fn for_each<J, S: PerThread>(
         }
     };
     thread::scope(|scope| {
-        for _ in 1..threads {
-            // If the system has no thread to give, those that we have do its share.
-            drop(thread::Builder::new().spawn_scoped(scope, run));
-        }
+        let _helpers = start_helpers(scope, threads - 1, &run);
         run();
     });
     lock(&queue).1.take().map_or(Ok(()), |(_, error)| Err(error))
@@ -184,17 +202,23 @@ pub(crate) fn ordered<J, S: PerThread, B: Default + Send, R: Send>(
         }
     };
     thread::scope(|scope| {
+        let _helpers = start_helpers(scope, threads.saturating_sub(1), &help);
         let _stop = OnDrop(stop);
-        for _ in 1..threads {
-            drop(thread::Builder::new().spawn_scoped(scope, help));
-        }
         let mut scratch = S::new(&common);
         loop {
-            let mut shared = wait_while(&changed, lock(&window), |w| {
+            let is_held_up = |w: &mut Window<_, B, R>| {
                 matches!(w.slots.front(), Some(None))
                     && (w.exhausted || w.idle_buffers.is_empty())
                     && !w.stopped
-            });
+            };
+            let (mut shared, wait) = changed
+                .wait_timeout_while(lock(&window), progress::BETWEEN_LOOKS, is_held_up)
+                .unwrap_or_else(PoisonError::into_inner);
+            if wait.timed_out() {
+                drop(shared);
+                progress::advance(progress::of_waits().as_ref(), 0)?;
+                continue;
+            }
             if let Some((prepared, mut buffer)) = shared.slots.front_mut().and_then(Option::take) {
                 shared.slots.pop_front();
                 shared.consumed += 1;

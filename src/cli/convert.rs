@@ -68,7 +68,7 @@ fn usage(message: String) -> Error {
 /// The format that a name asks for. On a command line, an unknown extension may well be a slip.
 pub fn named_format(path: &Path) -> Result<Format> {
     if Format::from_extension(path).is_none() {
-        let path = text::path(path);
+        let path = text::path(&shown(path));
         text::note(format_args!(
             "warning: {path}: the extension names no format, so this is a .pblob file"
         ));

@@ -6,6 +6,7 @@ use tokio::runtime::Runtime;
 use tokio::task::AbortHandle;
 
 use crate::base::error::{IoContext, Result, err};
+use crate::base::progress;
 use crate::base::sync::PerProcess;
 
 /// Work that is under way. Dropping this stops it.
@@ -28,7 +29,7 @@ impl<T: Send + 'static> Task<T> {
     }
 
     pub fn wait(self) -> Result<T> {
-        self.outcome.recv().map_err(|_| err!(Io, "the request could not be made"))
+        progress::receive(&self.outcome)?.ok_or_else(|| err!(Io, "the request could not be made"))
     }
 }
 
