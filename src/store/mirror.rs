@@ -246,12 +246,10 @@ impl<'a> Mirror<'a> {
             }
         }
         log.directory.sync()?;
-        for name in view
-            .older_roots()
-            .chain([old.number])
-            .filter_map(|number| (next.number - number >= ROOTS_KEPT).then(|| names::root(number)))
-        {
-            log.directory.remove(&name)?;
+        for number in view.older_roots().chain([old.number]) {
+            if next.number - number >= ROOTS_KEPT {
+                log.directory.remove(&names::root(number))?;
+            }
         }
         next.dropped.iter().try_for_each(|name| log.directory.remove(name))?;
         log.directory.sweep_temporaries(&Vec::from_iter(view.names.iter().cloned()));

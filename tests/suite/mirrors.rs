@@ -64,7 +64,7 @@ fn only_what_is_missing_is_copied_and_what_was_dropped_goes() {
     let from = Place::new();
     let to = Place::new();
     let store = StoreOptions::new().retention(Retention::new().last(3)).open(from.path()).unwrap();
-    Store::open(to.path()).unwrap();
+    Store::open(to.path()).unwrap().create().unwrap();
     save(&store, 0..3);
     assert_eq!(store.copy_to(to.path()).unwrap().added, [0, 1, 2]);
     assert_eq!(store.copy_to(to.path()).unwrap().files, 0);

@@ -144,7 +144,7 @@ impl Client {
         if outcome.is_ok() || refusal.is_some() {
             self.has_answered.store(true, Relaxed);
         }
-        outcome.map_err(|error| Failure { error, refusal })
+        outcome.map_err(|error| Failure { error, refusal: refusal.map(Box::new) })
     }
 }
 

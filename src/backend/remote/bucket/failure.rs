@@ -11,7 +11,7 @@ use crate::base::error::{Error, ErrorKind};
 pub(super) struct Failure {
     pub error: object_store::Error,
     /// `None` if the server did not answer, or if the fault is not in its answer.
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<Box<Refusal>>,
 }
 
 impl From<object_store::Error> for Failure {
@@ -38,7 +38,7 @@ impl Failure {
     }
 
     pub fn may_pass(&self) -> bool {
-        self.refusal.as_ref().map_or_else(|| self.is_in_transport(), Refusal::may_pass)
+        self.refusal.as_deref().map_or_else(|| self.is_in_transport(), Refusal::may_pass)
     }
 
     /// The region that the server says the bucket is in, if that is why it refused.
