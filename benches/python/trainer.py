@@ -20,7 +20,10 @@ TOOLS = {"stock": transformers.Trainer, "parablob": parablob.transformers.Traine
 
 
 class Clock(transformers.TrainerCallback):
-    """Between the end of a step and `on_save` there is only the checkpoint."""
+    """Between two steps there are only the checkpoint and the fetch of one small batch.
+
+    An `on_save` would make our Trainer wait for the folder.
+    """
 
     def __init__(self) -> None:
         self.blocked: list[float] = []
@@ -28,12 +31,11 @@ class Clock(transformers.TrainerCallback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.first_step = self.first_step or time.perf_counter()
+        if self.mark:
+            self.blocked.append(time.perf_counter() - self.mark)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.mark = time.perf_counter()
-
-    def on_save(self, *_: Any, **__: Any) -> None:
-        self.blocked.append(time.perf_counter() - self.mark)
 
 
 def model_of(name: str, tuning: str) -> Any:
@@ -71,7 +73,7 @@ def train(name: str, tuning: str, tool: str, folder: str, resume: bool) -> tuple
     start = time.perf_counter()
     trainer.train(resume)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    return statistics.median(clock.blocked), clock.first_step - start, peak
+    return statistics.median(clock.blocked or [0]), clock.first_step - start, peak
 
 
 def in_a_new_process(*arguments: Any) -> tuple[float, float, int]:

@@ -380,8 +380,8 @@ impl Store {
 }
 
 #[pyfunction]
-pub fn is_store(py: Python<'_>, path: PathBuf) -> bool {
-    py.detach(|| parablob::Store::exists(path))
+pub fn is_store(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
+    interruptible(py, || Ok(parablob::Store::exists(path)))
 }
 
 #[pyfunction]

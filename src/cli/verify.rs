@@ -91,9 +91,7 @@ fn fault_of_the_folder(path: &Path, source: &Checkpoint) -> Result<Option<Error>
     let folder = if source.step().is_some() { source.path().parent() } else { Some(path) };
     let Some(folder) = folder else { return Ok(None) };
     let is_numbered = folder.file_name().and_then(|name| step_number(name.to_str()?)).is_some();
-    // DeepSpeed keeps the optimizer in a folder of its own, which `latest` names.
-    let is_stock =
-        is_numbered && folder.join(TRAINER_STATE).is_file() && !folder.join("latest").exists();
+    let is_stock = is_numbered && folder.join(TRAINER_STATE).is_file();
     if !is_stock && !folder.join(FolderRun::RESUME_FILE).is_file() {
         return Ok(None);
     }

@@ -186,11 +186,11 @@ fn stock_listing(folder: &Path) -> Result<Listing> {
     if has(INCOMPLETE) {
         return Err(err!(Truncated, "the Trainer did not finish this folder").in_file(folder));
     }
-    // With `save_only_model` there is none of these.
-    if has("optimizer") || has("scheduler") || has("rng_state") {
-        if let Some(absent) = ["optimizer", "scheduler"].iter().find(|start| !has(start)) {
-            return Err(lacks(folder, &format!("{absent}.pt")));
-        }
+    // With `save_only_model` there is none of these. DeepSpeed has them in a folder of its own.
+    let has_training_state = has("optimizer") || has("scheduler") || has("rng_state");
+    let absent = ["optimizer", "scheduler"].into_iter().find(|start| !has(start));
+    if let Some(absent) = absent.filter(|_| has_training_state && !has("global_step")) {
+        return Err(lacks(folder, &format!("{absent}.pt")));
     }
     let has_folder = names.iter().any(|name| folder.join(name).is_dir());
     if !Run::has_final_model(folder) && !has_folder && !has("pytorch_model_fsdp") {

@@ -1,5 +1,6 @@
 """`save`, `async_save` and `load`, to be called on every rank."""
 
+import contextlib
 import functools
 import os
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 from .. import _native, _parts
 from .._decode import Decoder
-from .._errors import FormatError, InvalidError, NotFoundError, warn
+from .._errors import DamagedError, FormatError, InvalidError, NotFoundError, warn
 from .._native import label, whole_number
 from .._objects.restore import Restore
 from .._pending import PendingSave
@@ -135,6 +136,12 @@ def other_source(place: Store | PathLike) -> _native.File | None:
         if os.path.isfile(path) or _native.split_step(path):
             raise
     # A run must not start afresh because it was pointed at, or just above, another checkpoint.
+    if _native.is_address(path):
+        # Of a bucket's objects only torch's own is looked for.
+        with contextlib.suppress(NotFoundError):
+            with contextlib.suppress(FormatError, DamagedError):
+                _native.File(f"{path.rstrip('/')}/.metadata")
+            raise FormatError(f"{path} is not a store, and holds .metadata of torch's")
     for file in (*Path(path).glob("*"), *Path(path).glob("*/*")):
         if _CHECKPOINT.fullmatch(file.name):
             other = file.relative_to(path)
