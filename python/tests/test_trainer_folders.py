@@ -65,6 +65,11 @@ def test_a_step_has_the_stock_files_and_the_stock_trainer_resumes_from_it(out, e
         "w1", max_new_tokens=1
     )
     cli("verify", f"{out}@4")
+    found = [
+        parablob.transformers.from_pretrained(transformers.AutoModelForCausalLM, f"{out}@latest"),
+        transformers.AutoModelForCausalLM.from_pretrained(out / "checkpoint-4"),
+    ]
+    assert_same(*(each.state_dict() for each in found))
 
 
 FILES = ["model.safetensors", "optimizer.pt", "scheduler.pt", "parablob_resume.pblob"]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from .. import _native
 from .._errors import FormatError, InvalidError
 from .._files import open
 from .._types import PathLike
@@ -38,12 +39,16 @@ def _from_weights(cls: Any, name: str, folder: str, state: Any, arguments: dict[
 
 
 def from_pretrained(cls: Any, source: PathLike, **arguments: Any) -> Any:
-    """As `cls.from_pretrained`, from a step of our Trainer, such as `"run/checkpoints@latest"`.
+    """As `cls.from_pretrained`, from a step of our Trainer, such as `"run@latest"`.
 
     `cls` is a class of model, tokenizer, processor or config, or an Auto class. A step with
     adapters loads its base from where that came, as a folder of PEFT's does.
     """
     with open(source) as step, tempfile.TemporaryDirectory() as folder:
+        stock = Path(step._file.path).parent if step.step is not None else Path(os.fsdecode(source))
+        if (stock / "trainer_state.json").is_file() and "weights" not in step:
+            _native.Folders.check(stock, ["optimizer.pt"])
+            return cls.from_pretrained(str(stock), **arguments)
         if "weights" not in step:
             raise FormatError(f"{source} was not saved by parablob.transformers.Trainer")
         is_model = issubclass(cls, transformers.PreTrainedModel) or "Model" in cls.__name__
