@@ -98,7 +98,7 @@ def main() -> None:
         path.write_text(source.replace(code, instead))
         output = cargo_test("store::tests::model")
         path.write_text(source)
-        assert "running 1 test" in output.stdout, output.stderr
+        assert "running 2 tests" in output.stdout, output.stderr
         print(f"{rule}: {'noticed' if output.returncode else 'NOT NOTICED'}", flush=True)
         if not output.returncode:
             unnoticed.append(rule)

@@ -360,8 +360,36 @@ fn a_step_that_was_acknowledged_and_is_to_stay_is_never_deleted() {
     // A count, or a range of seeds such as 6129..6130.
     let seeds = std::env::var("PARABLOB_HISTORIES").unwrap_or("100".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    // These two reach rules that few others do.
+    for seed in [359, 1871].into_iter().chain(first.parse().unwrap()..end.parse().unwrap()) {
         let mut world = World::new(seed);
         (0..40).for_each(|_| world.event());
     }
+}
+
+/// Random histories hardly ever come to this.
+#[test]
+fn a_step_that_another_folder_gave_up_as_cut_short_stays_where_it_is_whole() {
+    let disk = SimulatedDisk::default();
+    let copy_all = |from: usize| {
+        for (name, bytes) in disk.files(FOLDERS[from]) {
+            disk.put(FOLDERS[1 - from], &name, Some(bytes));
+        }
+    };
+    let [run, fork] = [0, 1].map(|folder| open(&disk, &options(2), folder).unwrap());
+    run.save(1, &state(1)).unwrap();
+    disk.folder(FOLDERS[1]).prepare().unwrap();
+    copy_all(0);
+    fork.save(50, &state(50)).unwrap();
+    let (name, bytes) = disk.files(FOLDERS[1]).pop_last().unwrap();
+
+    run.save(2, &state(2)).unwrap();
+    disk.put(FOLDERS[0], &name, Some(bytes[..100].to_vec()));
+    disk.pass(Duration::from_secs(30 * 3600));
+    run.save(3, &state(3)).unwrap();
+    assert!(!disk.files(FOLDERS[0]).contains_key(&name));
+
+    copy_all(0);
+    fork.prune(&rules(2)).unwrap();
+    assert_eq!(disk.files(FOLDERS[1]).get(&name), Some(&bytes));
 }
