@@ -27,8 +27,10 @@ pub(crate) struct Sharing {
     pub kept_steps: usize,
 }
 
-/// Writing fewer bytes again costs less than depending on one more file.
-const LEAST_WORTH_REUSING: usize = 8 << 10;
+/// Writing small constants again, such as a run's configs, costs less than depending on one more
+/// file. Chunks are small below the first size, unless together they reach the second.
+const SMALL_CHUNK: usize = 8 << 10;
+const MANY_SMALL_CHUNKS: usize = 256 << 10;
 
 impl Sharing {
     /// Whether to keep a file of `length` bytes alive in order not to write `used` bytes.
@@ -38,7 +40,7 @@ impl Sharing {
     fn pays(&self, used: usize, length: usize) -> bool {
         // With many steps kept, each must still use a sixteenth of the file.
         let kept_steps = self.kept_steps.clamp(2, 28);
-        used >= LEAST_WORTH_REUSING && used.saturating_mul(kept_steps) / 2 >= length - length / 8
+        used.saturating_mul(kept_steps) / 2 >= length - length / 8
     }
 }
 
@@ -145,12 +147,16 @@ impl History {
         &self,
         places: impl Iterator<Item = &'p Place>,
     ) -> HashSet<usize> {
-        let mut used = HashMap::<usize, usize>::new();
+        let mut used = HashMap::<usize, (usize, usize)>::new();
         for place in places {
-            *used.entry(place.file).or_default() += place.length;
+            let (total, largest) = used.entry(place.file).or_default();
+            *total += place.length;
+            *largest = place.length.max(*largest);
         }
-        used.retain(|&position, &mut used| {
-            self.file.input(position).is_ok_and(|input| self.sharing.pays(used, input.len()))
+        used.retain(|&position, &mut (total, largest)| {
+            let is_small = largest < SMALL_CHUNK && total < MANY_SMALL_CHUNKS;
+            let length = self.file.input(position).map(|input| input.len());
+            !is_small && length.is_ok_and(|length| self.sharing.pays(total, length))
         });
         used.into_keys().collect()
     }
