@@ -38,6 +38,8 @@ impl Contents {
 
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Folders {
+    #[pyo3(get)]
+    location: OsString,
     run: FolderRun,
     unheard: Arc<Mutex<Vec<Warning>>>,
 }
@@ -63,10 +65,11 @@ impl Folders {
 
     #[new]
     fn new(path: PathBuf) -> PyResult<Self> {
+        let location = std::path::absolute(&path)?.into();
         let (run, unheard) = (FolderRun::new(path).raise()?, Arc::<Mutex<Vec<_>>>::default());
         let list = unheard.clone();
         run.on_warning(move |new| list.lock().unwrap_or_else(PoisonError::into_inner).push(new));
-        Ok(Self { run, unheard })
+        Ok(Self { location, run, unheard })
     }
 
     #[staticmethod]
@@ -74,8 +77,8 @@ impl Folders {
         interruptible(py, || FolderRun::check(folder, &read_later))
     }
 
-    fn staging(&self, name: &str) -> OsString {
-        self.run.staging(name).into()
+    fn staging(&self, py: Python<'_>) -> PyResult<OsString> {
+        Ok(self.with(py, FolderRun::staging)?.into())
     }
 
     fn steps(&self, py: Python<'_>) -> PyResult<Vec<u64>> {

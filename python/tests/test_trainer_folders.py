@@ -461,7 +461,14 @@ def test_a_run_that_a_callback_stops_in_mid_epoch_goes_on_exactly(strategy, tmp_
         if state.global_step == 3:
             control.should_save = control.should_training_stop = True
 
-    make = functools.partial(short, eval_strategy="epoch", save_strategy=strategy)
+    plateau = {"factor": 0.5, "patience": 0, "threshold": 0.9}
+    make = functools.partial(
+        runs.trainer,
+        eval_strategy="epoch",
+        save_strategy=strategy,
+        lr_scheduler_type="reduce_lr_on_plateau",
+        lr_scheduler_kwargs=plateau,
+    )
     whole = trained(make, transformers.Trainer, tmp_path / "stock")
     make(Trainer, tmp_path / "ours", callbacks=[hook(on_step_end=wall_time)]).train()
     with pytest.raises(FileExistsError):
@@ -473,3 +480,57 @@ def test_a_checkpoint_can_be_saved_after_training(tmp_path):
     trainer = trained(functools.partial(short, save_strategy="no"), Trainer, tmp_path)
     trainer._save_checkpoint(trainer.model, None)
     assert steps(tmp_path) == [6] and first_step(tmp_path, True)[0] == 6
+
+
+def test_a_stop_between_the_batches_of_one_step_loses_none_of_them(tmp_path):
+    def stop(args, state, control, **_):
+        control.should_training_stop |= state.global_step == 1
+
+    make = functools.partial(short, save_strategy="epoch", gradient_accumulation_steps=2)
+    whole = trained(make, transformers.Trainer, tmp_path / "stock")
+    make(Trainer, tmp_path / "ours", callbacks=[hook(on_step_begin=stop)]).train()
+    assert steps(tmp_path / "ours") == [1]
+    assert_same(weights(trained(make, Trainer, tmp_path / "ours", True)), weights(whole))
+
+
+class Weighted:
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.WeightedRandomSampler([1.0] * 20, 20)
+
+
+class RarelyDrawing:
+    def get_train_dataloader(self):
+        def collate(rows):
+            if rows[0]["input_ids"] in odd_rows:
+                rows = [rows[at] for at in torch.randint(len(rows), [len(rows)])]
+            return transformers.default_data_collator(rows)
+
+        odd_rows = [row["input_ids"] for row in self.train_dataset[1:]]
+        self.data_collator = collate
+        return super().get_train_dataloader()
+
+
+@pytest.mark.parametrize("habit", [Weighted, RarelyDrawing])
+def test_data_that_draws_where_a_probe_does_not_look_resumes_exactly(habit, tmp_path):
+    def make(cls, folder):
+        return runs.trainer(type("WithHabit", (habit, cls), {}), folder, max_steps=10)
+
+    whole = trained(make, transformers.Trainer, tmp_path / "stock")
+    stopped(make, Trainer, tmp_path / "ours", 7)
+    assert_same(weights(trained(make, Trainer, tmp_path / "ours", True)), weights(whole))
+
+
+def test_an_output_folder_may_be_named_through_its_parent(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    short(Trainer, "../out", max_steps=2).train()
+    assert b"parablob" in (tmp_path / "out/checkpoint-2/model.safetensors").read_bytes()[:200]
+
+
+def test_a_run_whose_epochs_were_cut_short_is_finished(tmp_path):
+    def cut(args, state, control, **_):
+        control.should_epoch_stop = True
+
+    for _ in range(2):
+        short(Trainer, tmp_path, callbacks=[hook(on_step_end=cut)]).train()
+    assert steps(tmp_path / "_set-aside.1") == [2]

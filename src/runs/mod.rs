@@ -14,12 +14,15 @@ mod contents;
 mod moves;
 mod rotation;
 
+use std::collections::HashMap;
 use std::fmt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::base::error::{IoContext, Result, err};
 use crate::base::limits::Limits;
+use crate::base::sync::lock;
 use crate::base::warning::Warning;
 use crate::format::check_limits;
 use crate::locate::{TRAINER_STATE, step_number};
@@ -39,7 +42,7 @@ const FINISHED: &str = "parablob_finished";
 /// # use parablob::{Blob, FolderRun, Retention, State};
 /// # let output = tempfile::tempdir().unwrap();
 /// let run = FolderRun::new(&output)?;
-/// let staged = run.staging("first").join("checkpoint-5");
+/// let staged = run.staging()?.join("checkpoint-5");
 /// std::fs::create_dir_all(&staged).unwrap();
 /// std::fs::write(staged.join("trainer_state.json"), r#"{"global_step": 5}"#).unwrap();
 ///
@@ -54,6 +57,8 @@ const FINISHED: &str = "parablob_finished";
 pub struct FolderRun {
     path: PathBuf,
     background: Arc<Background>,
+    /// The locks of the staging folders that have not been handed over yet.
+    claims: Mutex<HashMap<PathBuf, File>>,
 }
 
 fn folder_of(run: &Path, step: u64) -> PathBuf {
@@ -81,6 +86,7 @@ impl FolderRun {
         Ok(Self {
             path: absolute.map_err(|error| error.in_file(path))?,
             background: Arc::default(),
+            claims: Mutex::default(),
         })
     }
 
@@ -89,9 +95,12 @@ impl FolderRun {
         folder_of(&self.path, step)
     }
 
-    /// A folder in which to make a `checkpoint-N`. Each save in flight needs a `name` of its own.
-    pub fn staging(&self, name: &str) -> PathBuf {
-        self.path.join(format!("{}{name}", moves::SAVING))
+    /// Makes a folder in the run's, in which to make one `checkpoint-N`. It is locked until that is
+    /// saved, so that another process's [`recover`](Self::recover) leaves it alone.
+    pub fn staging(&self) -> Result<PathBuf> {
+        let (folder, claim) = moves::new_staging(&self.path)?;
+        lock(&self.claims).insert(folder.clone(), claim);
+        Ok(folder)
     }
 
     /// The steps, in ascending order. A folder with no `trainer_state.json` is none, since the
@@ -102,9 +111,11 @@ impl FolderRun {
         Ok(steps)
     }
 
-    /// Completes or clears away what a process that was killed had begun.
+    /// Completes or clears away what a process that was killed had begun. Call it only on a run
+    /// that you are about to write to.
     pub fn recover(&self) -> Result<()> {
         self.wait()?;
+        lock(&self.claims).clear();
         moves::recover(&self.path)
     }
 
@@ -119,9 +130,9 @@ impl FolderRun {
         files: &[(String, State)],
         rules: Retention,
     ) -> Result<()> {
-        let is_staged = staged.parent().is_some_and(|parent| moves::is_staging(&self.path, parent));
-        let name = staged.file_name().and_then(|name| name.to_str()).filter(|_| is_staged);
-        let Some(step) = name.and_then(step_number) else {
+        let step = staged.file_name().and_then(|name| step_number(name.to_str()?));
+        let claim = staged.parent().and_then(|parent| lock(&self.claims).remove(parent));
+        let (Some(step), Some(claim)) = (step, claim) else {
             let error =
                 err!(InvalidInput, "this is no checkpoint-N in a staging folder of the run");
             return Err(error.in_file(staged));
@@ -143,7 +154,7 @@ impl FolderRun {
             let files = emptied.into_iter().zip(roots);
             let files = files.map(|((name, state), root)| (name, state.with_root(root.clone())));
             let mut warnings = contents::complete(&staged, files.collect())?;
-            moves::put_in_place(&run, &staged, step)?;
+            moves::put_in_place(&run, &staged, step, claim)?;
             warnings.extend(rotation::prune(&run, step, &rules));
             Ok(warnings)
         };

@@ -1,15 +1,18 @@
 //! Moving a run's folders, so that a crash at any moment leaves each step whole under some name
 //! from which [`recover`] brings it back.
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind::{AlreadyExists, NotFound};
 use std::path::{Path, PathBuf};
 
 use super::{FINISHED, folder_of};
 use crate::backend;
-use crate::base::error::{IoContext, Result};
+use crate::base::error::{IoContext, Result, err};
+use crate::base::hash::random_id;
 
-pub(super) const SAVING: &str = "_saving-";
+const SAVING: &str = "_saving-";
+/// A file in a staging folder, which its writer keeps locked.
+const CLAIM: &str = "claim";
 const REPLACED: &str = "_replaced-";
 const REMOVING: &str = "_removing-";
 
@@ -40,12 +43,26 @@ fn remove_tree(folder: &Path) -> Result<()> {
     at(folder, "remove the folder", fs::remove_dir_all(folder))
 }
 
-pub(super) fn is_staging(run: &Path, folder: &Path) -> bool {
-    let name = folder.file_name().unwrap_or_default().to_string_lossy();
-    folder.parent() == Some(run) && name.starts_with(SAVING)
+pub(super) fn new_staging(run: &Path) -> Result<(PathBuf, File)> {
+    let folder = run.join(format!("{SAVING}{:016x}", random_id()));
+    at(&folder, "create the folder", fs::create_dir_all(&folder))?;
+    let claim = at(&folder, "claim the folder", File::create(folder.join(CLAIM)))?;
+    // Some network file systems have no locks. `put_in_place` notices what that lets happen.
+    let _ = claim.try_lock();
+    Ok((folder, claim))
 }
 
-pub(super) fn put_in_place(run: &Path, staged: &Path, step: u64) -> Result<()> {
+fn is_claimed(staging: &Path) -> bool {
+    let claim = File::options().write(true).open(staging.join(CLAIM));
+    claim.is_ok_and(|claim| matches!(claim.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
+pub(super) fn put_in_place(run: &Path, staged: &Path, step: u64, claim: File) -> Result<()> {
+    let staging = staged.parent().expect("it is in a staging folder");
+    if !staging.join(CLAIM).exists() {
+        let error = err!(Io, "another process cleared this folder away while it was being written");
+        return Err(error.in_file(staging));
+    }
     let place = folder_of(run, step);
     let is_taken = place.exists();
     if is_taken {
@@ -58,7 +75,10 @@ pub(super) fn put_in_place(run: &Path, staged: &Path, step: u64) -> Result<()> {
     placed?;
     // The run's own folder may be as new as its first step.
     run.parent().map(sync_folder);
-    remove_tree(staged.parent().expect("it is in a staging folder"))
+    drop(claim);
+    // Whatever cannot be removed now is cleared away when the run next starts.
+    let _ = remove_tree(staging);
+    Ok(())
 }
 
 /// Puts the old folder back if no new one took its place. Otherwise the new one is given whatever
@@ -119,7 +139,9 @@ pub(super) fn recover(run: &Path) -> Result<()> {
     for name in names_in(run)? {
         if let Some(step) = name.strip_prefix(REPLACED).and_then(|step| step.parse().ok()) {
             finish_replacing(run, step)?;
-        } else if name.starts_with(SAVING) || name.starts_with(REMOVING) {
+        } else if name.starts_with(REMOVING)
+            || name.starts_with(SAVING) && !is_claimed(&run.join(&name))
+        {
             remove_tree(&run.join(name))?;
         }
     }

@@ -30,7 +30,13 @@ fn try_to_prune(run: &Path, newest: u64, rules: &Retention) -> Result<Vec<Warnin
         };
         steps.push((step, is_damaged));
     }
-    let dropped = rules.dropped(&steps)?;
+    let mut dropped = rules.dropped(&steps)?;
+    // People delete the optimizers of older steps. Such a step goes when it would if it were whole.
+    let as_if_whole =
+        rules.dropped(&Vec::from_iter(steps.iter().map(|&(step, _)| (step, false))))?;
+    dropped.extend(as_if_whole.into_iter().filter(|&step| steps.contains(&(step, true))));
+    dropped.sort_unstable();
+    dropped.dedup();
     let mut finite = BTreeMap::new();
     if rules.keeps_finite() && !dropped.is_empty() {
         finite = last_finite(run, newest, &steps)?;

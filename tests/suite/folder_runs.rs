@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use parablob::{Blob, ErrorKind, FolderRun, Retention, State, WarningKind};
 
 fn stage(run: &FolderRun, step: u64) -> std::path::PathBuf {
-    let staged = run.staging(&step.to_string()).join(format!("checkpoint-{step}"));
+    let staged = run.staging().unwrap().join(format!("checkpoint-{step}"));
     fs::create_dir_all(staged.join("more")).unwrap();
     let state = format!(r#"{{"global_step": {step}, "max_steps": 9, "loss": NaN}}"#);
     fs::write(staged.join("trainer_state.json"), state).unwrap();
@@ -113,7 +113,33 @@ fn a_save_that_fails_leaves_no_step_and_is_heard_of() {
     run.save_async(&staged, &named("optimizer.pt"), Retention::new()).and(run.wait()).unwrap_err();
     assert_eq!(run.steps().unwrap(), [] as [u64; 0]);
 
-    assert!(run.save_async(&staged, &named("../out.pt"), Retention::new()).is_err());
+    assert!(run.save_async(&stage(&run, 1), &named("../out.pt"), Retention::new()).is_err());
     let elsewhere = run.save_async(&run.folder(1), &[], Retention::new());
     assert_eq!(elsewhere.unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn another_handle_leaves_a_save_in_flight_alone_or_fails_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = FolderRun::new(&folder).unwrap();
+    let staged = stage(&run, 1);
+    FolderRun::new(&folder).unwrap().recover().unwrap();
+    assert!(staged.join("more/table.dat").exists());
+
+    // With no locks it is removed, and the trainer goes on to make part of it again.
+    fs::remove_dir_all(staged.parent().unwrap()).unwrap();
+    fs::create_dir_all(&staged).unwrap();
+    run.save_async(&staged, &[], Retention::new()).and(run.wait()).unwrap_err();
+    assert!(!run.folder(1).exists());
+}
+
+#[test]
+fn steps_whose_optimizers_were_deleted_still_count_toward_the_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = FolderRun::new(&folder).unwrap();
+    for step in 1..=5 {
+        save(&run, step, &[1.0], Retention::new().limit(3));
+        fs::remove_file(run.folder(step).join("optimizer.pt")).unwrap();
+    }
+    assert_eq!(run.steps().unwrap(), [3, 4, 5]);
 }

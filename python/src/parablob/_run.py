@@ -207,11 +207,15 @@ class FolderRun(Run):
         super().__init__(path)
         self.folders = _native.Folders(path)
 
+    def new_staging(self) -> str:
+        """Each rank may know the run by another path."""
+        name = self.ranks.on_first(lambda: os.path.basename(self.folders.staging()))
+        return os.path.join(self.folders.location, name)
+
     def newest_whole(self, read_later: list[str]) -> int | None:
         """The highest step that is whole. The values of some files may be left for their loads."""
 
         def search() -> tuple[int | None, list[str]]:
-            self.folders.recover()
             skipped = []
             for step in reversed(self.folders.steps()):
                 try:
@@ -244,7 +248,6 @@ class FolderRun(Run):
             self.folders.finish(steps[-1])
 
     def _latest(self) -> tuple[int | None, bool]:
-        self.folders.recover()
         steps = self.folders.steps()
         return (steps[-1], self.folders.is_finished(steps[-1])) if steps else (None, False)
 
@@ -252,11 +255,7 @@ class FolderRun(Run):
         return str(self.ranks.on_first(lambda: self.folders.set_aside_after(None)))
 
     def _go_on_from(self, start: int | None, *, is_own: bool) -> None:
-        def make_way() -> str | None:
-            self.folders.recover()
-            return self.folders.set_aside_after(start) if is_own else None
-
-        if aside := self.ranks.on_first(make_way):
+        if is_own and (aside := self.ranks.on_first(lambda: self.folders.set_aside_after(start))):
             warn("Branch", f"the run goes on from step {start}; later ones are moved to {aside}")
 
 

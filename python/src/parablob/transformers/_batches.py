@@ -50,13 +50,14 @@ class Batches:
         self._place: dict[str, Any] = {}
         self._before_step: dict[str, Any] | None = None
         self._held: dict[str, Any] | None = None
+        self.fetched_at: int | None = None
+        """The step that had been reached at the last fetch."""
+        self._has_drawn = bool(saved and saved.get("has_drawn"))
+        """Whether a fetch has drawn numbers, other than an epoch's first, which draws its order."""
 
     def state(self) -> dict[str, Any]:
-        return self._held or {"rng": capture_rng(), "place": dict(self._place)}
-
-    def hold(self) -> None:
-        """Later saves get the state of this moment."""
-        self._held = self.state()
+        state = self._held or {"rng": capture_rng(), "place": dict(self._place)}
+        return state | {"has_drawn": self._has_drawn}
 
     @contextlib.contextmanager
     def before_the_step(self, is_mid_step: bool) -> Iterator[None]:
@@ -92,12 +93,17 @@ class Batches:
             self._place["start"] = None
             return
         self._place = place
-        if _draws(loader):
+        if self._has_drawn or _draws(loader):
             self._replay(loader, epoch, place)
+        else:
+            # The sampler draws the epoch's order in the first fetch.
+            restore_rng(place["start"])
 
-    def source(self, stock: Iterator[Any], count: int, trainer: Any) -> Iterator[Any]:
-        """The iterator from which to take `count` batches."""
-        if stock is not self._stock:
+    @contextlib.contextmanager
+    def fetching(self, stock: Iterator[Any], count: int, trainer: Any) -> Iterator[Iterator[Any]]:
+        """Gives the iterator from which to take `count` batches."""
+        self.fetched_at = trainer.state.global_step
+        if is_first := stock is not self._stock:
             loader = trainer.callback_handler.train_dataloader
             length = len(loader) if transformers.trainer_utils.has_length(loader) else None
             sizes = [
@@ -117,4 +123,6 @@ class Batches:
         }
         fetched = self._place["fetched"] + count
         self._place = self._place | {"before_last": now, "fetched": fetched, "last": count}
-        return self._iterator
+        yield self._iterator
+        if not (is_first or self._has_drawn):
+            self._has_drawn = _fingerprint(peek_rng(devices=False)) != _fingerprint(now)

@@ -182,7 +182,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 if hook := getattr(self, "neftune_hook_handle", None):
                     hook.remove()
                 result = attempt(verifies_first=True)
-            if self._is_over() and training.run.last_step is not None:
+            is_finished = self._is_over() or not self.control.should_training_stop
+            if is_finished and training.run.last_step is not None:
                 training.run.finish()
             return result
         finally:
@@ -259,7 +260,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 return [], None
             if self.args.save_strategy != "no":
                 training.begin()
-            epoch_iterator = training.batches.source(epoch_iterator, num_batches, self)
+            with training.batches.fetching(epoch_iterator, num_batches, self) as iterator:
+                return super().get_batch_samples(iterator, num_batches, device)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
 

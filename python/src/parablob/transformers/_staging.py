@@ -40,10 +40,10 @@ class Staging:
 
     def write(self, path: Any, value: Any, metadata: Any = None, *, at_once: bool) -> bool:
         """Whether the file is ours to write. If it is not, the stock code must write it."""
-        path = os.path.abspath(path)
-        if threading.get_ident() != self._thread or not path.startswith(self.folder + os.sep):
-            return False
+        path = os.path.join(os.getcwd(), path)
         name = os.path.relpath(path, self.folder).replace(os.sep, "/")
+        if threading.get_ident() != self._thread or name.startswith("../"):
+            return False
         self.files.pop(name, None)
         try:
             contents = _native.Contents(value, Encoder(), metadata)

@@ -24,15 +24,24 @@ class Timing(transformers.TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_save |= self._is_due
         self._is_due = False
-        # A run that is stopped in mid-epoch now evaluates, which an unbroken one would not.
-        is_cut_short = control.should_training_stop and (state.epoch or 0) % 1 != 0
-        if is_cut_short and (training := self._trainer._training):
-            training.batches.hold()
+        trainer, training = self._trainer, self._trainer._training
+        if not training or not control.should_training_stop or trainer._is_over():
+            return
+        # A run that is stopped in mid-epoch now evaluates, which an unbroken one would not. That
+        # draws numbers, and may change the rate and the best step, so the save comes first.
+        is_mid_step = training.batches.fetched_at == state.global_step
+        if control.should_save and (is_mid_step or (state.epoch or 0) % 1 != 0):
+            if training.run.last_step != state.global_step:
+                with training.batches.before_the_step(is_mid_step):
+                    trainer._save_checkpoint(trainer.model, trainer._trial)
+                trainer.callback_handler.on_save(args, state, control)
+            control.should_save = False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         """The summary of the run is the first that is heard of its end."""
         if "train_runtime" in (logs or {}) and (training := self._trainer._training):
             training.is_ending = True
+            training.name_the_best()
             training.run.wait()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

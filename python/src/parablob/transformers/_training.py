@@ -77,6 +77,7 @@ def _run_for(trainer: Any, output: str) -> Run:
         and not is_split
         and not folders.ranks.on_first(lambda: _native.is_store(path))
     ):
+        folders.ranks.on_first(folders.folders.recover)
         return folders
     _check_for_a_store(trainer)
     return StoreRun(Store(path, **options or {}))
@@ -100,7 +101,6 @@ class Training:
         self._steps: set[int] = set()
         self._parts: ModelParts | None = None
         self._in_files: tuple[object, set[str]] = (None, set())
-        self._saves = itertools.count()
         self._said: set[str] = set()
 
     @property
@@ -133,7 +133,11 @@ class Training:
 
     def on_train_begin(self) -> None:
         """What cannot be saved fails now, and not at the first checkpoint."""
-        self.is_loaded = True
+        self.is_loaded, step = True, self._trainer.state.global_step
+        # `auto_find_batch_size` starts again when memory runs out.
+        if (self.run.last_step or 0) > step:
+            self.run.begin(step, is_own=True, advice=_ADVICE)
+            self._steps = {each for each in self._steps if each <= step}
         self.trained.known |= self.source.extra_names if self.source else set()
         self.trained.watch(self.model)
         if isinstance(self.run, StoreRun) and self._trainer.args.save_strategy != "no":
@@ -170,14 +174,18 @@ class Training:
         assert isinstance(run, StoreRun)
         return StoreStep(run, Checkpoint(run.store._store.peek(int(number)), None, None))
 
+    def name_the_best(self) -> None:
+        state = self._trainer.state
+        if state.best_global_step in self._steps:
+            state.best_model_checkpoint = self.run.name_of(state.best_global_step)
+
     def save(self, write_stock_folder: Callable[[], None]) -> None:
         state = self._trainer.state
         if self.source is not None and self.source.step == state.global_step:
             return
         self.begin()
         self._steps.add(state.global_step)
-        if state.best_global_step in self._steps:
-            state.best_model_checkpoint = self.run.name_of(state.best_global_step)
+        self.name_the_best()
         count, best = self._trainer.args.save_total_limit or 0, state.best_model_checkpoint
         number = _number_in(best)
         is_here = number is not None and best == self.run.name_of(number)
@@ -240,7 +248,7 @@ class Training:
     def _save_folder(self, run: FolderRun, limit: Any, write_stock: Callable[[], None]) -> None:
         trainer, state, ranks = self._trainer, self._trainer.state, run.ranks
         own, best = self.batches.state(), state.best_model_checkpoint
-        staging = Staging(run.folders.staging(str(next(self._saves))), state.global_step)
+        staging = Staging(run.new_staging(), state.global_step)
         if reader := reader_of_weights(trainer):
             self._say_once(reader, "the weights")
         self.staging, self.wants_push = staging, False
