@@ -126,9 +126,9 @@ def test_a_mirror_is_valid_wherever_a_copy_of_a_live_store_is_killed():
                 assert found.is_whole
                 assert_is_step(step, mirror.load(step))
     source.pin("latest")
-    assert json.loads(cli("store", "copy", "run", "mirror", "--json"))["steps"] == list(
-        source.verify().steps
-    )
+    # A warning follows the JSON if the writer was killed between its file and its commit.
+    report, _ = json.JSONDecoder().raw_decode(cli("store", "copy", "run", "mirror", "--json"))
+    assert report["steps"] == list(source.verify().steps)
     assert not parablob.Store("mirror").verify().strays
 
 

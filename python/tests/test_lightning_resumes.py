@@ -6,6 +6,8 @@ import lightning
 import parablob
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler
+from lightning.pytorch.utilities import CombinedLoader
 from support import assert_same, python
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -101,6 +103,7 @@ SETTINGS = {
     "max_steps": {"max_epochs": -1, "max_steps": 12, "loader": with_seeded_epochs},
     "stream": {"loader": lambda: DataLoader(Stream(), 2)},
     "own generator": {"loader": with_own_generator},
+    "growing accumulation": {"more": lambda: [GradientAccumulationScheduler({1: 2})]},
     "reloading": {"reload_dataloaders_every_n_epochs": 1},
     "workers": {"loader": functools.partial(shuffled, num_workers=1), "max_epochs": 2},
 }
@@ -108,6 +111,7 @@ SETTINGS = {
 
 def fit(folder, every, stop=lambda module: None, loader=shuffled, schedule=by_epoch, **settings):
     torch.manual_seed(0)
+    more = settings.pop("more", list)()
     make = (lambda: parablob.Resumable(loader())) if every else loader
     module = Module(make, schedule, stop)
     savers = (
@@ -116,7 +120,7 @@ def fit(folder, every, stop=lambda module: None, loader=shuffled, schedule=by_ep
         else []
     )
     settings = {"max_epochs": 3, "enable_checkpointing": bool(savers)} | QUIET | settings
-    lightning.Trainer(callbacks=savers, **settings).fit(
+    lightning.Trainer(callbacks=more + savers, **settings).fit(
         module, ckpt_path=savers[0].resume_path() if savers else None
     )
     return module
@@ -148,6 +152,31 @@ def test_a_run_that_stops_at_every_step_sees_the_same_batches_and_rates(name, ho
     resumed = fit(tmp_path, every, **settings)
     assert 0 < len(resumed.seen) < 8 and resumed.seen == whole.seen[-len(resumed.seen) :]
     assert_same(resumed.state_dict(), whole.state_dict())
+
+
+def test_a_run_that_early_stopping_ended_trains_no_more(tmp_path):
+    patient = {"more": lambda: [EarlyStopping("val", min_delta=9, patience=1)], "max_epochs": 9}
+    assert fit(tmp_path, None, **patient).global_step == 10
+    assert fit(tmp_path, None, **patient).seen == []
+
+
+def test_a_shorter_loader_that_has_run_out_stays_so(tmp_path):
+    class Pairs(Module):
+        def training_step(self, batch):
+            return super().training_step(torch.cat([each for each in batch if each is not None]))
+
+    def run(folder, stop=lambda module: None):
+        torch.manual_seed(0)
+        loaders = [parablob.Resumable(DataLoader(Rows(), size)) for size in (5, 2)]
+        module = Pairs(lambda: CombinedLoader(loaders, "max_size"), by_epoch, stop)
+        saver = parablob.lightning.StoreCheckpoint(folder, every_n_train_steps=1)
+        trainer = lightning.Trainer(max_epochs=2, callbacks=[saver], **QUIET)
+        trainer.fit(module, ckpt_path=saver.resume_path())
+        return module.state_dict()
+
+    with pytest.raises(Stop):
+        run(tmp_path / "a", functools.partial(crash_at, 4))
+    assert_same(run(tmp_path / "a"), run(tmp_path / "b"))
 
 
 def test_what_cannot_be_exact_is_said_before_training(tmp_path):

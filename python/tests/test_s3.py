@@ -230,7 +230,7 @@ def test_half_of_a_source_of_credentials_asks_nobody(proxy, url, monkeypatch, gi
 
 @pytest.fixture
 def config(monkeypatch, tmp_path):
-    """Writes the profile "work", which is then the only source of credentials and of the endpoint."""
+    """Writes the profile "work", the only source of credentials and of the endpoint."""
     endpoint = os.environ["AWS_ENDPOINT_URL"]
     for name in ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"]:
         monkeypatch.delenv(name)

@@ -534,3 +534,17 @@ def test_a_run_whose_epochs_were_cut_short_is_finished(tmp_path):
     for _ in range(2):
         short(Trainer, tmp_path, callbacks=[hook(on_step_end=cut)]).train()
     assert steps(tmp_path / "_set-aside.1") == [2]
+
+
+def test_the_best_step_is_verified_even_if_other_code_loads_it(tmp_path):
+    class Loading(transformers.Trainer):
+        def _load_best_model(self):
+            raise AssertionError("the damaged weights would be loaded")
+
+    def spoil(args, state, control, **_):
+        path = tmp_path / "checkpoint-2/model.safetensors"
+        path.write_bytes(path.read_bytes()[:-4] + b"\1" * 4)
+
+    ours = type("Ours", (TrainerMixin, Loading), {})
+    with pytest.raises(parablob.DamagedError):
+        short(ours, tmp_path, max_steps=2, callbacks=[hook(on_save=spoil)], **BEST).train()

@@ -117,7 +117,7 @@ impl<'a> Mirror<'a> {
             let may_be_left_over = view.root.is_copy
                 && view.damaged.is_empty()
                 && !is_spared
-                && !source.names.contains(&name)
+                && (!source.names.contains(&name) || source.root.dropped.contains(&name))
                 && engine.writer_lock(&name) != WriterLock::Held;
             if !matches!(names::kind(&name), Some(names::Kind::Step { .. })) {
                 found.leftovers.extend(may_be_left_over.then_some(name));

@@ -323,3 +323,20 @@ fn a_mirror_survives_the_loss_of_any_file_and_the_next_copy_mends_it() {
         assert_mirrors(&source, harmed.path());
     }
 }
+
+#[test]
+fn what_a_stopped_copy_left_goes_though_the_source_has_yet_to_delete_it() {
+    let (folder, mirror) = (Folder::new(), Folder::new());
+    let source = keeping(&folder, 1);
+    save(&source, 0..1);
+    source.copy_to(mirror.path()).unwrap();
+    save(&source, 1..2);
+    let dropped = step_file(folder.path(), 1);
+    let leftover = mirror.path().join(dropped.file_name().unwrap());
+    fs::copy(&dropped, &leftover).unwrap();
+    save(&source, 2..3);
+    fs::copy(&leftover, &dropped).unwrap();
+    source.copy_to(mirror.path()).unwrap();
+    assert_mirrors(&source, mirror.path());
+    assert!(!leftover.exists());
+}

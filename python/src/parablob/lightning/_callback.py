@@ -105,7 +105,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
                 "no step is saved after a validation in mid-epoch, so the best would be missed; "
                 "leave out monitor or val_check_interval"
             )
-        loops.warn_of_what_cannot_be_exact()
+        loops.warn_of_what_cannot_be_exact(saves_in_mid_epoch=bool(self._every))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.fast_dev_run:
@@ -114,6 +114,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self._check(trainer, loops)
         self._begin(trainer)
         saved, self._saved = self._saved, {}
+        trainer.should_stop |= bool(saved) and loops.has_stopped_early()
         self._validated_at |= saved.get("validated_at", {})
         own = self._run.own(saved["rng"], "the random state") if saved else None
 

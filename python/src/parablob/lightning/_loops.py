@@ -54,7 +54,22 @@ class Loops:
     def is_epoch_over(self) -> bool:
         return bool(self.epoch._num_ready_batches_reached())
 
-    def warn_of_what_cannot_be_exact(self) -> None:
+    def _starts_epochs(self) -> Iterator[str]:
+        """Who acts at the start of an epoch, in a way that a step may not hold."""
+        for each in (self._trainer.lightning_module, *self._trainer.callbacks):
+            module = type(each).on_train_epoch_start.__module__
+            is_lightnings = module.partition(".")[0] in ("lightning", "pytorch_lightning")
+            if not is_lightnings or module.endswith(("stochastic_weight_avg", "finetuning")):
+                yield type(each).__name__
+
+    def has_stopped_early(self) -> bool:
+        patient = self._trainer.early_stopping_callbacks
+        return any(each.wait_count >= max(each.patience, 1) for each in patient)
+
+    def warn_of_what_cannot_be_exact(self, *, saves_in_mid_epoch: bool) -> None:
+        if saves_in_mid_epoch and (owner := next(self._starts_epochs(), None)):
+            lost = f"a resume in mid-epoch does not run {owner}.on_train_epoch_start again"
+            warn("NotRestored", f"{lost}; what that sets must be in a state_dict")
         validation = getattr(self.epoch.val_loop._combined_loader, "flattened", [])
         if any(getattr(each, "persistent_workers", False) for each in self.loaders + validation):
             lost = "persistent workers keep random states that no step can hold"
@@ -116,6 +131,7 @@ class Loops:
                 "places": self._before_fetch if is_ahead else self._places(),
                 "generators": [generator_states(each) for each in self.loaders],
                 "gradients": self._gradients() if is_mid_epoch else {},
+                "accumulation": self._trainer.accumulate_grad_batches,
                 "reloaded_at": self.fit._last_train_dl_reload_epoch,
                 "metrics": {name: each for name, each in metrics.items() if each is not None},
                 "sums": {
@@ -163,6 +179,12 @@ class Loops:
             lost = "the step was saved in mid-epoch, and the loader starts its epoch again"
             warn("NotRestored", f"{lost}; wrap it in parablob.Resumable")
         iter(self.fit._data_fetcher)
+        # Of several loaders, a shorter one may have ended its pass, and must not begin the next.
+        for at, loader in enumerate(self.loaders):
+            if isinstance(loader, Resumable) and loader._start is None:
+                self.fit._combined_loader._iterator.iterators[at] = iter(())
+        trainer = self._trainer
+        trainer.accumulate_grad_batches = saved.get("accumulation", trainer.accumulate_grad_batches)
         start()
         _stop_restarting(self.fit)
         for name, gradient in saved.get("gradients", {}).items():

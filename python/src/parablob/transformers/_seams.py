@@ -163,8 +163,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             raise UnsupportedError("of the searches, parablob's Trainer serves only Optuna's")
         self._trial = trial
         training = self._training = Training(self, self._get_output_dir(trial))
-        owners = (cls for cls in type(self).__mro__[:-1] if "_load_from_checkpoint" in vars(cls))
-        reads_weights = set(owners) == {TrainerMixin, _InPlaceOfStock, transformers.Trainer}
+        reads_weights = not self._has_another("_load_from_checkpoint")
 
         def attempt(*, verifies_first: bool) -> Any:
             start = training.start_from(
@@ -183,7 +182,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                     hook.remove()
                 result = attempt(verifies_first=True)
             is_finished = self._is_over() or not self.control.should_training_stop
-            if is_finished and training.run.last_step is not None:
+            if is_finished and not training.is_cut_short and training.run.last_step is not None:
                 training.run.finish()
             return result
         finally:
@@ -223,10 +222,19 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if self._training and isinstance(step := self._training.best(), StoreStep):
-            step.load_model(self._training.model)
-        else:
-            super()._load_best_model()
+        training = self._training
+        step = training.best() if training else None
+        if training and isinstance(step, StoreStep):
+            step.load_model(training.model)
+            return
+        if isinstance(step, FolderStep) and self._has_another("_load_best_model"):
+            step.verify()
+        super()._load_best_model()
+
+    def _has_another(self, method: str) -> bool:
+        """Whether a third class defines it, and so may read the step's files by itself."""
+        owners = {cls for cls in type(self).__mro__ if method in vars(cls)}
+        return not owners <= {TrainerMixin, _InPlaceOfStock, transformers.Trainer}
 
     def _load_callback_state(self) -> None:
         super()._load_callback_state()

@@ -30,12 +30,14 @@ class Timing(transformers.TrainerCallback):
         # A run that is stopped in mid-epoch now evaluates, which an unbroken one would not. That
         # draws numbers, and may change the rate and the best step, so the save comes first.
         is_mid_step = training.batches.fetched_at == state.global_step
-        if control.should_save and (is_mid_step or (state.epoch or 0) % 1 != 0):
-            if training.run.last_step != state.global_step:
-                with training.batches.before_the_step(is_mid_step):
-                    trainer._save_checkpoint(trainer.model, trainer._trial)
-                trainer.callback_handler.on_save(args, state, control)
-            control.should_save = False
+        training.is_cut_short = is_mid_step or (state.epoch or 0) % 1 != 0
+        if not training.is_cut_short:
+            return
+        if control.should_save and training.run.last_step != state.global_step:
+            with training.batches.before_the_step(is_mid_step):
+                trainer._save_checkpoint(trainer.model, trainer._trial)
+            trainer.callback_handler.on_save(args, state, control)
+        control.should_save = False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         """The summary of the run is the first that is heard of its end."""

@@ -98,6 +98,7 @@ class Training:
         self.is_loaded = False
         """Whether all that a resume reads has been read."""
         self.is_ending = False
+        self.is_cut_short = False
         self._steps: set[int] = set()
         self._parts: ModelParts | None = None
         self._in_files: tuple[object, set[str]] = (None, set())
