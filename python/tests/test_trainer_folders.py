@@ -548,3 +548,22 @@ def test_the_best_step_is_verified_even_if_other_code_loads_it(tmp_path):
     ours = type("Ours", (TrainerMixin, Loading), {})
     with pytest.raises(parablob.DamagedError):
         short(ours, tmp_path, max_steps=2, callbacks=[hook(on_save=spoil)], **BEST).train()
+
+
+@pytest.mark.parametrize("cls", [Trainer, StoreTrainer])
+def test_a_parameter_of_the_loss_is_restored(cls, tmp_path):
+    def make(cls, folder):
+        model, scale = runs.language_model(), torch.nn.Parameter(torch.ones(()))
+
+        class Scaling(cls):
+            def compute_loss(self, *arguments, **named):
+                scale.grad = None
+                return super().compute_loss(*arguments, **named) * scale
+
+        trainer = short(Scaling, folder, model)
+        trainer.optimizer = torch.optim.SGD([*model.parameters(), scale], 0.1)
+        return trainer
+
+    whole = trained(make, transformers.Trainer, tmp_path / "stock")
+    stopped(make, cls, tmp_path / "ours", 5)
+    assert_same(weights(trained(make, cls, tmp_path / "ours", True)), weights(whole))

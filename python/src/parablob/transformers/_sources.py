@@ -16,7 +16,7 @@ from .._errors import AbsentError, DamagedError, InvalidError, UnsupportedError,
 from .._files import open
 from .._run import FolderRun, Run, StoreRun
 from .._store import Store
-from ._trained import adapters_of, trainable
+from ._trained import adapters_of, outside_the_model, trainable
 from ._weights import Weights
 
 STORE = "checkpoints"
@@ -51,6 +51,14 @@ class Source(abc.ABC):
             warn("NotRestored", f"{self.name} lacks {len(absent)} tensors, such as {absent[0]!r}")
         if unused := weights.unused:
             warn("NotRestored", f"the model has no place for {unused[0]!r} of {self.name}")
+
+    def _load_outside(self, saved: Checkpoint | None, optimizer: Any, model: Any) -> None:
+        found = outside_the_model(optimizer, model)
+        if saved is not None and "outside" in saved:
+            self.run.restore(saved, {"outside": found}, cast=True)
+        elif found:
+            lost = f"{len(found)} parameters that are trained beside the model's"
+            warn("NotRestored", f"{self.name} lacks {lost}")
 
     def _match_types(self, optimizer: Any) -> None:
         """torch gives the moments the type of their parameters, as a cast model needs."""
@@ -94,6 +102,7 @@ class StoreStep(Source):
             if trainer.accelerator.scaler is not None and "scaler" in self._saved:
                 objects["scaler"] = trainer.accelerator.scaler
             self.run.restore(self._saved, objects, models=[model])
+            self._load_outside(self._saved, trainer.optimizer, model)
             self._match_types(trainer.optimizer)
 
 
@@ -148,6 +157,7 @@ class FolderStep(Source):
         path = os.path.join(self.folder, "optimizer.pt")
         if not os.path.isfile(path):
             return False
+        self._load_outside(self._rest, trainer.optimizer, model)
         try:
             saved = open(path)
             if any(kind == "UnknownClass" for kind, *_ in saved._file.warnings):

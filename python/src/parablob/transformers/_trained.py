@@ -55,6 +55,13 @@ def trainable(model: Any) -> set[str]:
     return {uncompiled(name) for name, each in model.named_parameters() if each.requires_grad}
 
 
+def outside_the_model(optimizer: Any, model: Any) -> list[Any]:
+    """Parameters that are trained beside the model's, such as those of a loss."""
+    own = {id(each) for each in model.parameters()}
+    trained = (each for group in optimizer.param_groups for each in group["params"])
+    return [each for each in trained if id(each) not in own and not is_sharded(each)]
+
+
 def _marks(model: Any) -> dict[str, tuple[int, int]]:
     """Each changes when its tensor is replaced, or is written in place."""
     named = (*model.named_parameters(), *model.named_buffers())

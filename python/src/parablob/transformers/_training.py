@@ -21,7 +21,7 @@ from ._model_files import ModelParts
 from ._overrides import overrides, reader_of_folder, reader_of_weights
 from ._sources import STORE, FolderStep, Source, StoreStep, choose, run_at
 from ._staging import Staging
-from ._trained import Trained, adapters_of
+from ._trained import Trained, adapters_of, outside_the_model
 from ._weights import WHOLE, written_adapters
 
 _ADVICE = "go on with resume_from_checkpoint=True, or remove it, or choose another output_dir"
@@ -141,6 +141,8 @@ class Training:
             self._steps = {each for each in self._steps if each <= step}
         self.trained.known |= self.source.extra_names if self.source else set()
         self.trained.watch(self.model)
+        if getattr(self._trainer.args, "sync_ref_model", False):
+            warn("NotRestored", "sync_ref_model changes the reference model, which is in no step")
         if isinstance(self.run, StoreRun) and self._trainer.args.save_strategy != "no":
             self._model_parts().state()
 
@@ -216,6 +218,7 @@ class Training:
             if not trainer.args.save_only_model:
                 tensors["optimizer"] = optimizer_state(trainer.optimizer, model)
                 described |= {"scheduler": trainer.lr_scheduler, "ranks": every_rank}
+                described |= self._outside()
                 if trainer.accelerator.scaler is not None:
                     described["scaler"] = trainer.accelerator.scaler
             fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
@@ -223,6 +226,11 @@ class Training:
 
         step = state.global_step
         run.save(step, contents, _metrics(state), is_sharded=is_sharded(model), limit=limit)
+
+    def _outside(self) -> dict[str, Any]:
+        optimizer = self._trainer.optimizer
+        found = outside_the_model(optimizer, self.model) if optimizer else []
+        return {"outside": found} if found else {}
 
     def _omitted(self) -> dict[str, Any]:
         """The tensors that a resume needs, and that `save_pretrained` leaves out."""
@@ -266,6 +274,7 @@ class Training:
             if is_misnamed:
                 state.save_to_json(os.path.join(staging.folder, "trainer_state.json"))
             rest: dict[str, Any] = {} if trainer.args.save_only_model else {"ranks": every_rank}
+            rest |= self._outside()
             rest |= {"model": omitted} if (omitted := self._omitted()) else {}
             staging.files[run.folders.RESUME_FILE] = _native.Contents(rest, Encoder(), None)
             run.folders.save_async(staging.folder, list(staging.files.items()), limit)
