@@ -327,3 +327,24 @@ fn testing_a_gpus_values_go_to_a_stock_file_and_back_with_no_copy_left_on_the_ho
         assert!(target.to_vec().unwrap() == values);
     }
 }
+
+#[test]
+fn a_transposed_blob_of_several_slabs_is_read_once_on_its_way_to_torchs_order() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    static READ: AtomicUsize = AtomicUsize::new(0);
+    let (rows, columns) = (40, MIB / 16);
+    // Each element is a c128, whose first byte is its row.
+    let fill = move |offset: usize, to: &mut [u8]| {
+        READ.fetch_add(to.len(), Relaxed);
+        to.fill(0);
+        (0..to.len()).step_by(16).for_each(|at| to[at] = ((offset + at) / MIB) as u8);
+        Ok(())
+    };
+    let blob = LazyBlob::from_bytes_fn(DType::C128, [rows, columns], fill).unwrap();
+    let bytes = saved("a.pt", &State::from_root(with_strides(&blob, &[1, rows])));
+    assert_eq!(READ.load(Relaxed), blob.size());
+    let mut archive = zip::ZipArchive::new(Cursor::new(&bytes)).unwrap();
+    let start = archive.by_name("archive/data/0").unwrap().data_start().unwrap() as usize;
+    let firsts = bytes[start..][..blob.size()].iter().step_by(16);
+    assert!(firsts.enumerate().all(|(at, &row)| usize::from(row) == at % rows));
+}

@@ -22,6 +22,8 @@ struct Strided {
     axes: Vec<Axis>,
     /// A slab is a range of this axis, with all of the later ones.
     cut: usize,
+    /// How many bytes one read may cover for each that is wanted.
+    most_read_per_byte: usize,
 }
 
 impl Data {
@@ -33,6 +35,24 @@ impl Data {
         offset: usize,
         dims: &[usize],
         strides: &[usize],
+    ) -> Result<Self> {
+        // From a file, one long read costs less than several short ones.
+        self.view(width, offset, dims, strides, 8)
+    }
+
+    /// As [`strided`](Self::strided), but hardly a byte is read that is not wanted. That suits values
+    /// that are dear to get, such as those that Python copies out of a tensor.
+    pub fn reordered(&self, width: usize, dims: &[usize], strides: &[usize]) -> Result<Self> {
+        self.view(width, 0, dims, strides, 1)
+    }
+
+    fn view(
+        &self,
+        width: usize,
+        offset: usize,
+        dims: &[usize],
+        strides: &[usize],
+        most_read_per_byte: usize,
     ) -> Result<Self> {
         ensure!(
             dims.len() == strides.len(),
@@ -74,7 +94,7 @@ impl Data {
             .iter()
             .position(|axis| axis.to <= SLAB_BYTES)
             .expect("the last axis steps by one element");
-        Ok(computed(Strided { storage, width, axes, cut }, len))
+        Ok(computed(Strided { storage, width, axes, cut, most_read_per_byte }, len))
     }
 }
 
@@ -109,7 +129,7 @@ impl Strided {
     ) -> Result<()> {
         let reach = axes.iter().map(|axis| (axis.len - 1) * axis.from).sum::<usize>() + self.width;
         let wanted = axes.iter().map(|axis| axis.len).product::<usize>() * self.width;
-        if reach <= (8 * wanted + 8192).min(1 << 20) {
+        if reach <= (self.most_read_per_byte * wanted + 8192).min(1 << 20) {
             return scratch.with_buffer(reach, |stored, scratch| {
                 self.storage.reader.read_at(from, stored, scratch)?;
                 match self.width {

@@ -72,7 +72,7 @@ fn in_memory_order(blob: &LazyBlob, strides: &[usize]) -> Result<LazyBlob> {
         axes.iter().map(|&axis| (blob.shape()[axis], usual[axis])).unzip();
     let (width, len) = (blob.dtype().bits() / 8, blob.size());
     Ok(blob.derive(Form::new(blob.dtype(), &dims)?, move |reader| {
-        let reordered = Data { reader, len }.strided(width, 0, &dims, &steps);
+        let reordered = Data { reader, len }.reordered(width, &dims, &steps);
         reordered.expect("the same axes in another order reach no further").reader
     }))
 }
