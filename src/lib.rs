@@ -88,8 +88,8 @@ pub use resource::{
     CpuSpace, Dropout, GpuSpace, ParallelRandom, Philox, Random, RandomStreams, Request, Resource,
     ResourceManager, TempSpace, TempStats,
 };
-#[cfg(feature = "serde")]
 pub use runs::FolderRun;
+#[cfg(feature = "serde")]
 pub use state::serde::as_blob;
 pub use state::{FromValue, Int, Key, LoadPlan, LoadReport, Map, Part, State, Target, Value};
 pub use store::{
