@@ -135,7 +135,7 @@ class FolderStep(Source):
     def load_model(self, model: Any, *, is_shared: bool) -> bool:
         """Whether its weights were in a form that we know."""
         weights = Weights(self.run, model)
-        if not weights.fill_from_folder(self.folder, has_the_rest=self._rest is not None):
+        if not weights.fill_from_folder(self.folder, self._rest):
             return False
         self._load_the_rest(weights)
         if self._rest is None:

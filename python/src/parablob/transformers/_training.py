@@ -22,7 +22,7 @@ from ._overrides import overrides, reader_of_folder, reader_of_weights
 from ._sources import STORE, FolderStep, Source, StoreStep, choose, run_at
 from ._staging import Staging
 from ._trained import Trained, adapters_of, outside_the_model
-from ._weights import WHOLE, written_adapters
+from ._weights import WHOLE, AdapterNames, written_adapters
 
 _ADVICE = "go on with resume_from_checkpoint=True, or remove it, or choose another output_dir"
 
@@ -101,7 +101,7 @@ class Training:
         self.is_cut_short = False
         self._steps: set[int] = set()
         self._parts: ModelParts | None = None
-        self._in_files: tuple[object, set[str]] = (None, set())
+        self._adapters: tuple[object, AdapterNames] = (None, {})
         self._said: set[str] = set()
 
     @property
@@ -233,21 +233,21 @@ class Training:
         return {"outside": found} if found else {}
 
     def _omitted(self) -> dict[str, Any]:
-        """The tensors that a resume needs, and that `save_pretrained` leaves out."""
-        model = self.model
+        """What a resume of the model needs, and `save_pretrained` leaves out."""
+        model, found = self.model, dict[str, Any]()
         if not (adapters := adapters_of(model)):
             names = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
         else:
             names = self.trained.names(model)
-            if self._in_files[0] != (key := (list(adapters), names)):
-                files = written_adapters(model)
-                self._in_files = key, {name for file in files for name in file.own.values()}
-            names = names - self._in_files[1]
-        return (
-            {name: each for name, each in weights_of(model).items() if name in names}
-            if names
-            else {}
-        )
+            if self._adapters[0] != (key := (list(adapters), names)):
+                self._adapters = key, written_adapters(model)
+            found["adapters"] = files = self._adapters[1]
+            names = names - {name for file in files.values() for name in file.values()}
+        if names:
+            found["model"] = {
+                name: each for name, each in weights_of(model).items() if name in names
+            }
+        return found
 
     def _say_once(self, cause: str, what: str) -> None:
         if cause not in self._said and self.run.ranks.rank == 0:
@@ -274,8 +274,7 @@ class Training:
             if is_misnamed:
                 state.save_to_json(os.path.join(staging.folder, "trainer_state.json"))
             rest: dict[str, Any] = {} if trainer.args.save_only_model else {"ranks": every_rank}
-            rest |= self._outside()
-            rest |= {"model": omitted} if (omitted := self._omitted()) else {}
+            rest |= self._outside() | self._omitted()
             staging.files[run.folders.RESUME_FILE] = _native.Contents(rest, Encoder(), None)
             run.folders.save_async(staging.folder, list(staging.files.items()), limit)
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,20 +14,24 @@ from .._files import open
 from .._native import uncompiled
 from .._objects.restore import LoadReport
 from .._run import Run, weights_of
-from ._trained import ADAPTER_WEIGHTS, AdapterFile, adapter_files, adapters_of, is_peft
+from ._trained import ADAPTER_WEIGHTS, adapter_files, adapters_of, is_peft
 
 WHOLE = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def written_adapters(model: Any) -> list[AdapterFile]:
+AdapterNames = dict[str, dict[str, str | None]]
+"""For each file, from its names to the model's. A tensor that is computed from others has None."""
+
+
+def written_adapters(model: Any) -> AdapterNames:
     """The files of `save_pretrained`. After `add_adapter` it writes only the active one."""
-    files = list(adapter_files(model, weights_of(model))) if adapters_of(model) else []
-    if files and not is_peft(model):
-        files = [file for file in files if file.adapter in model.active_adapters()]
-        for file in files:
-            file.name = ADAPTER_WEIGHTS
-    return files
+    found: AdapterNames = {}
+    for file in adapter_files(model, weights_of(model)) if adapters_of(model) else ():
+        if is_peft(model) or file.adapter in model.active_adapters():
+            name = file.name if is_peft(model) else ADAPTER_WEIGHTS
+            found[name] = dict.fromkeys(file.derived) | file.own
+    return found
 
 
 def _own_names(model: Any) -> dict[str, str] | None:
@@ -71,22 +76,22 @@ class Weights:
         self.missing &= set(map(uncompiled, report.missing))
         self.unused += report.unused
 
-    def fill_from_folder(self, folder: str, *, has_the_rest: bool) -> bool:
-        """Whether the weights are in a form that we know. `has_the_rest` says that the folder also
-        has the trained tensors from which an adapter's file was computed."""
+    def fill_from_folder(self, folder: str, rest: Checkpoint | None) -> bool:
+        """Whether the weights are in a form that we know. `rest` is our own file in the folder,
+        which has the trained tensors from which those of an adapter's file were computed."""
         paths = (os.path.join(folder, name) for name in (*WHOLE, *_PICKLED))
         if path := next(filter(os.path.isfile, paths), None):
             self._fill_whole(folder, open(path))
             return True
-        files = written_adapters(self._model)
-        paths = (os.path.join(folder, file.name) for file in files)
-        if not files or not all(map(os.path.isfile, paths)):
+        # Asking PEFT for the names takes longer than the load, and may call the Hub.
+        files = (rest and rest.get("adapters")) or written_adapters(self._model)
+        there = {each.relative_to(folder).as_posix() for each in Path(folder).rglob("*")}
+        if not files or not files.keys() <= there:
             return False
-        if not has_the_rest and any(file.derived for file in files):
+        if rest is None and any(None in names.values() for names in files.values()):
             return False
-        for file in files:
-            names = dict.fromkeys(file.derived) | file.own
-            self.fill(open(os.path.join(folder, file.name)), rename=names)
+        for file, names in files.items():
+            self.fill(open(os.path.join(folder, file)), rename=names)
         return True
 
     def _fill_whole(self, folder: str, saved: Checkpoint) -> None:
