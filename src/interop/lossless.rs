@@ -26,6 +26,12 @@ pub(crate) fn expect_no_loss(
     })
 }
 
+/// Whether an export in this format loses the state's nesting or its ties.
+pub(crate) fn is_flattened_by(format: Format, state: &State, settings: &WriteSettings) -> bool {
+    !matches!(format, Format::Pblob | Format::Pytorch)
+        && expect_flat(state, format, settings).is_err()
+}
+
 fn expect_flat(state: &State, format: Format, settings: &WriteSettings) -> Result<()> {
     let flat = Flat::new(state, settings)?;
     let left_out = flat.left_out(format);

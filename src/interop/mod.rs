@@ -25,6 +25,6 @@ pub(crate) use detect::detect;
 pub(crate) use flat::Flat;
 pub(crate) use handler::{for_export, read, write};
 pub(crate) use import::{FilesRead, Imported, Opening};
-pub(crate) use lossless::expect_no_loss;
+pub(crate) use lossless::{expect_no_loss, is_flattened_by};
 pub(crate) use output::Output;
 pub use table::Format;

@@ -221,6 +221,10 @@ impl SaveOptions {
         format: Format,
     ) -> Result<ExportReport> {
         let path = path.as_ref();
+        let as_partial = Guard::of_state(&self.inputs, state, true);
+        if as_partial.is_read(path) && interop::is_flattened_by(format, state, &self.settings) {
+            as_partial.expect_dispensable(path)?;
+        }
         interop::for_export(format, state, &self.settings)
             .and_then(|(held, left_out)| self.write_file(&held, left_out, path, format))
             .map_err(|error| error.in_file(path))

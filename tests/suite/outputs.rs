@@ -135,3 +135,18 @@ fn only_the_store_writes_over_its_files() {
     }
     assert!(contents(store.path()) == before);
 }
+
+#[test]
+fn an_export_may_not_flatten_the_file_that_it_reads() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.safetensors");
+    let mut state = parablob::State::new();
+    state
+        .insert("list", parablob::Value::List(vec![parablob::Blob::from(vec![1f32]).into()]))
+        .unwrap();
+    parablob::save(&state, &path).unwrap();
+    let source = parablob::open(&path).unwrap();
+    let refusal =
+        parablob::SaveOptions::new().export(&source, &path, parablob::Format::Safetensors);
+    assert_eq!(refusal.unwrap_err().kind(), parablob::ErrorKind::InvalidInput);
+}

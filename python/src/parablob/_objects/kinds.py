@@ -38,6 +38,9 @@ class Parts:
     is_fixed: bool = False
     """Whether it can be rebuilt only with these very keys."""
 
+    are_its_own: bool = True
+    """Whether restoring the children restores it. They may be copies that it makes to be saved."""
+
 
 def is_tensor(obj: Any) -> bool:
     return isinstance(obj, np.ndarray) or is_a(obj, "torch", "Tensor")
@@ -57,6 +60,16 @@ def parts_of(obj: Any, encoder: Encoder, decoder: Decoder) -> tuple[Parts | None
     """Also gives the tag that the object is saved under. A value with no live parts has none."""
     if type(obj) in (dict, list, tuple):
         return _listed(obj, type(obj)), None
+    parts, tag = _described(obj, encoder, decoder)
+    if parts is not None and (again := _described(obj, encoder, decoder)[0]) is not None:
+        pairs = zip(parts.children.values(), again.children.values(), strict=False)
+        are_kept = all(first is second or type(first) in SCALARS for first, second in pairs)
+        has_decoder = type(obj) in ENCODERS or classes.own_method(type(obj), "__setstate__")
+        parts.are_its_own = are_kept and not has_decoder
+    return parts, tag
+
+
+def _described(obj: Any, encoder: Encoder, decoder: Decoder) -> tuple[Parts | None, str | None]:
     described = obj if isinstance(obj, Tagged) else encoder(obj)
     if not isinstance(described, Tagged):
         return None, None

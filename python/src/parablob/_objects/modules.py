@@ -208,8 +208,13 @@ def _drive(walker: Walker, module: torch.nn.Module, name: str | None, prefix: st
                 stack.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore", UserWarning)
             stack.enter_context(_before_hooks(module, walker.targets.run))
+            # An override may return nothing, so the names that differ are also taken from a hook.
+            heard: list[Any] = [([], [])]
+            if not isinstance(module, torch.jit.ScriptModule):
+                hook = module.register_load_state_dict_post_hook(lambda _, keys: heard.append(keys))
+                stack.enter_context(hook)
             stack.enter_context(mode)
-            missing, unexpected = module.load_state_dict(state, strict=False) or ([], [])
+            missing, unexpected = module.load_state_dict(state, strict=False) or heard[-1]
     except RuntimeError as cause:
         raise mode.failure or MismatchError(" ".join(str(cause).split())) from None
     if mode.failure:
@@ -232,6 +237,11 @@ def _drive(walker: Walker, module: torch.nn.Module, name: str | None, prefix: st
 
 def restore_module(walker: Walker, module: torch.nn.Module, name: str | None) -> None:
     prefix = "" if name is None else f"{name}."
+    if walker.choices.is_resume and not walker.choices.ranks:
+        saved = {key: at for at, key in enumerate(walker.plan.keys(name))}
+        for at, (key, parameter) in enumerate(module.named_parameters()):
+            if key in saved:
+                walker.saved_places.setdefault(id(parameter), (id(module), at, saved[key]))
     if (plain := _plain_tensors(walker, module, prefix)) is not None:
         for each, tensor in plain.items():
             walker.tensor(tensor, each, Mode.STRICT)

@@ -1,9 +1,11 @@
 """A torch optimizer, filled in place. Its own `load_state_dict` would copy its state, and give that
 its parameters' type."""
 
+import itertools
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .._errors import MismatchError
 from .._native import uncompiled
@@ -25,6 +27,17 @@ def _plain(names: list[str]) -> list[str]:
     return [uncompiled(name).removeprefix("module.") for name in names]
 
 
+def _expect_the_saved_order(walker: Walker, parameters: list[Any], name: str) -> None:
+    """Parameters that are in their module's order have other positions once that has changed."""
+    known = (walker.saved_places.get(id(each)) for each in parameters)
+    for first, second in itertools.pairwise(filter(None, known)):
+        if first[0] == second[0] and first[1] < second[1] and first[2] > second[2]:
+            raise MismatchError(
+                f"{name!r} goes by positions, and the model's parameters were saved in another "
+                "order; declare them as before, or give optimizers named_parameters()"
+            )
+
+
 def _saved_keys(walker: Walker, group: dict[str, Any], name: str) -> list[Any]:
     """The key of each parameter's saved state: by its name if both sides have names."""
     keys = walker.read(f"{name}.params")
@@ -36,6 +49,7 @@ def _saved_keys(walker: Walker, group: dict[str, Any], name: str) -> list[Any]:
         walker.survey.parameter_names.get(id(p)) for p in group["params"]
     ]
     if not all(isinstance(each, str) for each in (*saved, *own)):
+        _expect_the_saved_order(walker, group["params"], name)
         return list(keys)
     by_name = dict(zip(_plain(saved), keys, strict=True))
     if sorted(by_name) == sorted(_plain(own)):
@@ -55,7 +69,9 @@ def _new_tensor(walker: Walker, parameter: Any, name: str, device: Any) -> torch
     if (form := walker.plan.form(name)) is None or form[0] not in THEIRS:
         return None
     dtype, shape = getattr(torch, THEIRS[form[0]]), form[1]
-    if shape == list(parameter.shape):
+    if not is_lazy(parameter) and shape == list(parameter.shape):
+        if walker.choices.cast and shape and dtype.is_floating_point:
+            dtype = parameter.dtype if parameter.is_floating_point() else dtype
         return torch.empty_like(parameter, dtype=dtype, device=device, requires_grad=False)
     if shape and walker.survey.is_sharded(parameter):
         raise cannot_be_sharded(name)
@@ -73,6 +89,7 @@ def _state_of(walker: Walker, optimizer: Any, group: Any, parameter: Any, name: 
         device = "cpu" if is_on_host or parameter.is_meta else parameter.device
         if old is None:
             is_moment = key in _MOMENTS and type(optimizer).__module__.startswith("torch.optim")
+            is_moment &= not is_lazy(parameter)
             if is_moment and (walker.plan.form(child) or (0, list(parameter.shape)))[1] != list(
                 parameter.shape
             ):
@@ -115,14 +132,16 @@ def _only_sets_state(optimizer: Any) -> bool:
 def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
     optimizer, plan = unwrapped(optimizer), walker.plan
     groups_name, state_name = joined(name, "param_groups"), joined(name, "state")
-    if plan.kind(groups_name) != "list" or not plan.kind(state_name):
+    if plan.kind(groups_name) != "list" or not (
+        plan.kind(state_name) and hasattr(optimizer, "state")
+    ):
         walker.through_state(optimizer, name)
         return
     groups, saved_count = optimizer.param_groups, len(plan.keys(groups_name))
     if saved_count != len(groups):
         raise MismatchError(f"{groups_name!r} has {len(groups)} groups, and had {saved_count}")
 
-    settings, states = [], {}
+    settings, states, of_parameters = [], {}, set()
     for at, group in enumerate(groups):
         group_name = joined(groups_name, at)
         own = {key: value for key, value in group.items() if key not in _OF_PARAMETERS}
@@ -130,6 +149,7 @@ def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
         for parameter, key in zip(
             group["params"], _saved_keys(walker, group, group_name), strict=True
         ):
+            of_parameters.add(key)
             if not plan.kind(entry := joined(state_name, key)):
                 continue
             is_known = id(parameter) in walker.survey.parameter_names or isinstance(key, str)
@@ -140,11 +160,18 @@ def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
             states[parameter] = _state_of(walker, optimizer, group, parameter, entry)
     if not plan.keys(state_name):
         plan.pass_over(state_name)
+    # Some optimizers keep counts of their own among their parameters' states.
+    shared = {
+        key: walker.restore(None, joined(state_name, key), Mode.STATE)
+        for key in plan.keys(state_name)
+        if key not in of_parameters and isinstance(key, str)
+    }
     others = [key for key in plan.keys(name) if key not in ("state", "param_groups")]
     extra = {key: walker.restore(None, joined(name, key), Mode.STATE) for key in others}
 
     def load() -> None:
         state = {parameter: make() for parameter, make in states.items()}
+        counts = {key: later and later() for key, later in shared.items()}
         rates: dict[int, Any] = {}
         for group, later in zip(groups, settings, strict=True):
             _set_settings(group, later() if later else {}, rates)
@@ -153,21 +180,24 @@ def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
             optimizer.state.update(state)
             # This brings the state of an older torch up to date.
             optimizer.__setstate__({"state": optimizer.state, "param_groups": groups})
+            optimizer.state.update(counts)
         else:
             _load_through_its_own(
-                optimizer, state, {key: later and later() for key, later in extra.items()}
+                optimizer, state, counts, {key: later and later() for key, later in extra.items()}
             )
 
     walker.actions.append(load)
 
 
-def _load_through_its_own(optimizer: Any, state: dict[Any, Any], extra: dict[str, Any]) -> None:
+def _load_through_its_own(
+    optimizer: Any, state: dict[Any, Any], counts: dict[str, Any], extra: dict[str, Any]
+) -> None:
     """For a class or a hook that does more. Tensors that it only copied or cast are put back."""
     groups = [dict(group) for group in optimizer.param_groups]
     positions = {p: at for at, p in enumerate(p for group in groups for p in group["params"])}
     packed = [group | {"params": [positions[p] for p in group["params"]]} for group in groups]
     by_position = {positions[parameter]: dict(entries) for parameter, entries in state.items()}
-    optimizer.load_state_dict({"state": by_position, "param_groups": packed, **extra})
+    optimizer.load_state_dict({"state": by_position | counts, "param_groups": packed, **extra})
     pairs = [(entries, optimizer.state.get(parameter, {})) for parameter, entries in state.items()]
     for ours, theirs in (*pairs, *zip(groups, optimizer.param_groups, strict=False)):
         for key, tensor in ours.items():

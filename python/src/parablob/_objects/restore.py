@@ -97,6 +97,9 @@ class Restore:
     """Whether plain values are restored too, and saved parts that a dict lacks are left out."""
 
     is_follower: bool = False
+    fills_states: bool = False
+    """Whether `load_state_dict` is given the object's own tensors, filled, as under torch's DCP."""
+
     ranks: Ranks | None = None
     """Those that load shards together. Their templates may hold optimizers' `state_dict`s."""
 
@@ -138,9 +141,7 @@ class Restore:
     def plan(self, file: _native.File) -> _Left:
         with _in_file(file):
             plan = self._plan_for(file)
-            self._walker = walker = Walker(
-                plan, self.survey(), self.ranks, is_resume=self.is_resume, device=self.device
-            )
+            self._walker = walker = Walker(plan, self.survey(), self)
             try:
                 walker.walk(self.objects)
             finally:

@@ -1,7 +1,11 @@
 """What the live objects are, before any checkpoint is looked at."""
 
+import collections
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from .._decode import Decoder
 from .._encode import Encoder, is_a, is_stateful
@@ -65,6 +69,8 @@ class Survey:
         if not is_own and (kinds.is_tensor(obj) or is_a(obj, "jax", "Array") or is_stateful(obj)):
             self.has_shards |= self.is_sharded(obj)
             self.decoder.classes.add(type(obj))
+            if isinstance(obj, np.ndarray) and obj.dtype == object:
+                self._expect_only_values(obj, obj.flat, name)
             return found
         if (
             self._is_resume
@@ -78,6 +84,8 @@ class Survey:
             if self._is_resume and not in_state:
                 raise UnsupportedError(f"{name!r}: {cause}") from None
         self._learn(obj, found.tag)
+        if isinstance(obj, collections.deque) and found.parts is None:
+            self._expect_only_values(obj, obj, name)
         children = found.parts.children if found.parts else {}
         # The members of a set and the keys of a map are only looked at for their classes.
         for each in obj if isinstance(obj, set | frozenset | dict) else ():
@@ -91,6 +99,13 @@ class Survey:
         found.is_firm = any(holds_firm) or kinds.is_generator(obj) or isinstance(obj, PerRank)
         found.is_firm |= is_own and kinds.is_tensor(obj)
         return found
+
+    def _expect_only_values(self, obj: Any, members: Iterable[Any], name: str | None) -> None:
+        """This container is restored as a whole, which would replace the live objects in it."""
+        held = (each for each in members if not isinstance(each, (np.ndarray, *SCALARS)))
+        if self._is_resume and any(self.of(each, name).is_firm for each in held):
+            kind = type(obj).__name__
+            raise UnsupportedError(f"{name!r}: the objects in a {kind} cannot be restored in place")
 
     def state_of(self, obj: Any) -> Any:
         """Its `state_dict`, or None if it is restored from the saved one alone."""

@@ -10,21 +10,25 @@ import collections
 import enum
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._decode import CLASS_TAG, Decoder
 from .._encode import is_a, is_stateful
-from .._errors import InvalidError, MismatchError, UnsupportedError
+from .._errors import Error, InvalidError, MismatchError, UnsupportedError
 from .._native import Plan, Tagged, flat_part
 from .._random import GlobalRandom, is_captured, restore_rng
 from .._ranks import Ranks
 from .._types import ENCODERS, PerRank, RankValues
 from . import kinds
 from .kinds import SCALARS
+from .stand_ins import StandIns
 from .survey import Found, Survey, is_optimizer_state, is_stateful_loader
 from .targets import Targets, is_dense
+
+if TYPE_CHECKING:
+    from .restore import Restore
 
 Later = Callable[[], Any] | None
 """Gives the value that takes an object's place in its parent. None means that the object stays."""
@@ -38,6 +42,9 @@ class Mode(enum.Flag):
     IN_STATE = enum.auto()
     """The containers are a `state_dict`'s. Its owner is given new ones, which it may keep."""
 
+    FRESH = enum.auto()
+    """So are the tensors, but for parameters and shards; see `stand_ins`."""
+
     STATE = AS_SAVED | IN_STATE
 
 
@@ -48,11 +55,13 @@ def joined(parent: str | None, key: Any) -> str:
 class Walker:
     """One attempt to restore objects from one checkpoint."""
 
-    def __init__(
-        self, plan: Plan, survey: Survey, ranks: Ranks | None, *, is_resume: bool, device: Any
-    ) -> None:
-        self.plan, self.survey, self.targets = plan, survey, Targets(plan, device)
-        self._ranks, self._is_resume = ranks, is_resume
+    def __init__(self, plan: Plan, survey: Survey, choices: "Restore") -> None:
+        self.plan, self.survey, self.targets = plan, survey, Targets(plan, choices.device)
+        self.choices, self._ranks, self._is_resume = choices, choices.ranks, choices.is_resume
+        self._stand_ins = StandIns()
+        self.saved_places: dict[int, tuple[int, int, int]] = {}
+        """For each parameter: its module's id, and its place in that now and in the checkpoint."""
+
         self.actions: list[Callable[[], object]] = []
         self.last_actions: list[Callable[[], object]] = []
         """These restore the global generators, from which the other actions may draw."""
@@ -76,7 +85,7 @@ class Walker:
                 f"a {type(root).__name__} cannot be changed in place; put it in a dict, "
                 "or for a tree of JAX's use load(..., like=tree)"
             )
-        # A `state_dict` may show tensors that are really a module's, so theirs are planned first.
+        # A `state_dict` may show tensors that are really a module's, so plain modules come first.
         steps, self._state_steps = self._state_steps or [], None
         for step in steps:
             step()
@@ -85,7 +94,7 @@ class Walker:
 
     def _container_or_leaf(self, root: Any) -> Later:
         found = self.survey.of(root, None)
-        if isinstance(root, Mapping) and found.parts:
+        if isinstance(root, Mapping) and found.parts and not is_captured(root):
             return self._container(root, None, Mode.STRICT, found, is_strict=True)
         return self.restore(root, None, Mode.STRICT)
 
@@ -157,7 +166,10 @@ class Walker:
             and self._stays(obj, name, mode, tag)
             and kinds.is_alike(obj, value)
         ):
-            self.actions.append(lambda: kinds.assign(obj, value))
+            self.actions.append(assign := lambda: kinds.assign(obj, value))
+            if Mode.FRESH in mode and kinds.is_generator(obj):
+                # Its owner may seed it before it copies from what it is given, which is this one.
+                self.last_actions.append(assign)
             return None
         return lambda: value
 
@@ -200,9 +212,13 @@ class Walker:
         stays = self._stays(obj, name, mode, found.tag)
         if not (stays or is_copied or is_strict) and kinds.is_mutable(obj, found.tag):
             return self._value(None, name, mode)
-        inner = mode & ~Mode.IN_STATE if stays else mode
+        inner = mode & ~(Mode.IN_STATE | Mode.FRESH) if stays else mode
         children, changes = {}, {}
-        for key in parts.children if is_strict else plan.keys(name):
+        keys = list(parts.children) if is_strict else plan.keys(name)
+        if isinstance(obj, collections.OrderedDict) and self._is_resume and not self._ranks:
+            places = {key: at for at, key in enumerate(plan.keys(name))}
+            keys.sort(key=lambda key: places.get(key, len(places)))
+        for key in keys:
             child, child_name = parts.children.get(key), joined(name, key)
             if child_name in self.left_out:
                 continue
@@ -212,7 +228,8 @@ class Walker:
                 children[key] = child or Tagged("attribute", {})
             elif later := self.restore(child, child_name, inner):
                 changes[key] = later
-        if not changes and list(children) == list(parts.children) and not is_copied:
+        is_done = not changes and list(children) == list(parts.children) and parts.are_its_own
+        if is_done and not is_copied:
             return None
 
         def rebuild() -> Any:
@@ -229,6 +246,12 @@ class Walker:
         self.has_paired |= plan.kind(name) is not None
         if self.survey.is_sharded(tensor) and (self._ranks or type(tensor).__name__ != "Tensor"):
             self._shards(tensor, name)
+        elif Mode.FRESH in mode and not getattr(tensor, "requires_grad", False):
+            if not is_dense(tensor):
+                return self._value(None, name, mode)
+            stand_ins = self._stand_ins
+            later = self.tensor(stand_ins.given_for(tensor), name, mode & ~Mode.FRESH)
+            return later or (lambda: stand_ins.given_for(tensor) if plan.kind(name) else tensor)
         elif is_dense(tensor) and (plan.form(name) or not plan.kind(name)):
             target = self.targets.of(name, tensor)
             if Mode.AS_SAVED in mode and not plan.fits(name, target):
@@ -286,6 +309,9 @@ class Walker:
 
             restore_module(self, obj, name)
             return
+        first = self._names.setdefault(id(obj), name)
+        if first != name and self.plan.kind(name) and not self.plan.are_equal(first, name):
+            raise MismatchError(f"{first!r} and {name!r} are one object, and were saved as two")
         restore: Callable[[Walker, Any, str | None], None] = Walker.through_state
         if is_a(obj, "torch.optim", "Optimizer"):
             from .optimizers import restore_optimizer as restore
@@ -295,7 +321,7 @@ class Walker:
             self._state_steps.append(lambda: restore(self, obj, name))
 
     def through_state(self, obj: Any, name: str | None, *, is_strict: bool = False) -> None:
-        """Restores what its `state_dict` shows in place, and gives it the rest as it was saved."""
+        """Gives it the saved state. The objects that its own state shows are restored in place."""
         if not self.plan.kind(name) and not self.plan.names_left(f"{name}."):
             self.plan.claim(name)
             return
@@ -305,9 +331,25 @@ class Walker:
         is_strict |= is_firm and (
             not self.plan.kind(name) or bool(self._ranks and self._ranks.count > 1)
         )
-        later = self.restore(state, name, Mode.IN_STATE if is_strict else Mode.STATE)
+        mode = Mode.IN_STATE if is_strict else Mode.STATE
+        is_filled = self.choices.fills_states or is_a(obj, "torch.nn", "Module")
+        outer, stand_ins = self._stand_ins, StandIns()
+        self._stand_ins = stand_ins
+        later = self.restore(state, name, mode if is_filled else mode | Mode.FRESH)
+        self._stand_ins = outer
+
+        def load() -> None:
+            try:
+                obj.load_state_dict(later() if later else state)
+                if later and stand_ins.take_back(obj):
+                    obj.load_state_dict(later())
+            except RuntimeError as cause:
+                if isinstance(cause, Error):
+                    raise
+                raise MismatchError(f"{name!r}: {' '.join(str(cause).split())}") from cause
+
         actions = self.last_actions if isinstance(obj, GlobalRandom) else self.actions
-        actions.append(lambda: obj.load_state_dict(later() if later else state))
+        actions.append(load)
         if is_stateful_loader(obj):
             # It makes its iterator now, and so draws before the global generators are restored.
             actions.append(obj.state_dict)

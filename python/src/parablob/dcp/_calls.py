@@ -96,7 +96,9 @@ def load(
     """
     ranks = Ranks(process_group)
     ranks.on_each(lambda: [store._settled_location() for store in _last_store])
-    with Restore(objects=state_dict, cast=cast, strict=strict, ranks=ranks) as restore:
+    with Restore(
+        fills_states=True, objects=state_dict, cast=cast, strict=strict, ranks=ranks
+    ) as restore:
         if step is None and not ranks.agree(lambda: _has_store(path), _seen_by_all):
             file = ranks.on_each(lambda: other_source(path))
             if file is None:

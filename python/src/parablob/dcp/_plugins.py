@@ -116,7 +116,11 @@ class LoadPlanner(dcp.LoadPlanner):
         self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False
     ) -> None:
         self._restore = Restore(
-            objects=state_dict, cast=self._cast, strict=self._strict, ranks=Ranks()
+            fills_states=True,
+            objects=state_dict,
+            cast=self._cast,
+            strict=self._strict,
+            ranks=Ranks(),
         )
 
     def create_local_plan(self) -> dcp.LoadPlan:
