@@ -438,4 +438,6 @@ for run in range(runs):
 def test_a_rank_ends_cleanly_and_leaves_no_thread_of_gloo(runs, tmp_path, monkeypatch):
     """Such a thread aborts the process if it frees a tensor while the interpreter ends."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    python("-c", ENDING, tmp_path, runs)
+    for done in range(0, runs, 10):
+        (folder := tmp_path / str(done)).mkdir()
+        python("-c", ENDING, folder, min(runs, 10))
