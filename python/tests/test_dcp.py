@@ -441,3 +441,26 @@ def test_a_rank_ends_cleanly_and_leaves_no_thread_of_gloo(runs, tmp_path, monkey
     for done in range(0, runs, 10):
         (folder := tmp_path / str(done)).mkdir()
         python("-c", ENDING, folder, min(runs, 10))
+
+
+def resume_as_the_trainers_do(path):
+    def start():
+        mesh = init_device_mesh("cpu", (2,))
+        shards = {name: distribute_tensor(torch.ones(5), mesh, [Shard(0)]) for name in "ab"}
+        model = torch.nn.ParameterDict(shards)
+        return model, torch.optim.Adam(model.parameters())
+
+    model, optimizer = start()
+    model.a.grad = torch.ones_like(model.a)
+    optimizer.step()
+    store = parablob.Store(path)
+    parablob.dcp.save({"optimizer": parablob._run.optimizer_state(optimizer, model)}, store, 1)
+    other, fresh = start()
+    parablob._run.StoreRun(store).restore(store.open(1), {"optimizer": fresh}, models=[other])
+    assert len(fresh.state) == 1
+    moments = (fresh.state[other.a]["exp_avg"], optimizer.state[model.a]["exp_avg"])
+    assert_same(*(each.to_local() for each in moments))
+
+
+def test_a_trainers_sharded_optimizer_resumes_with_a_parameter_that_was_never_used(tmp_path):
+    succeed(2, resume_as_the_trainers_do, tmp_path)

@@ -135,7 +135,7 @@ impl Snapshot {
             // The state goes with the closure, so its memory is free when the job leaves.
             let saved = catch_unwind(AssertUnwindSafe(move || save(&state)));
             let saved = saved.unwrap_or_else(|_| Err(err!(Io, "the background save panicked")));
-            #[cfg_attr(not(unix), expect(clippy::drop_non_drop))]
+            #[cfg_attr(not(unix), allow(clippy::drop_non_drop))]
             drop(in_flight);
             let waker = given.give(note(saved));
             // A waker may run its task at once, and the task may wait for this lane.
