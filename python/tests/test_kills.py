@@ -49,6 +49,6 @@ def test_a_sharded_run_goes_on_with_another_number_of_ranks(kind, ranks, tmp_pat
     kill(2, "fsdp", tmp_path, 3, "after")
     weights, warnings = finish(ranks, kind, tmp_path, "ours")
     last = parablob.load(f"{tmp_path}/checkpoints@12")
-    assert "saved by 2 ranks" in warnings
+    assert "saved by each of 2 ranks" in warnings
     assert {float(state["step"]) for state in last["optimizer"]["state"].values()} == {12}
     assert all(torch.equal(last["model"][name], each) for name, each in weights.items())
