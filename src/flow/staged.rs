@@ -14,7 +14,7 @@ use crate::types::shape::Form;
 const WINDOW_BYTES: usize = 16 << 20;
 
 /// How values reach a [staged target](crate::Target::staged). The two calls alternate.
-pub trait Staging: Send {
+pub trait Staging: Send + Sync {
     /// Gives host memory for these bytes of the values, which are counted in row-major order.
     ///
     /// `with_values` asks for the target's present values in it, so that a follower need read only
