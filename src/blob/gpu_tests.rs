@@ -219,7 +219,7 @@ fn gpu_loads_that_run_out_of_memory_change_no_target() {
     assert_eq!((error.kind(), a.to_vec().unwrap()), (ErrorKind::OutOfMemory, vec![1]));
 }
 
-#[cfg(all(feature = "cuda-unpinned", target_os = "linux"))]
+#[cfg(all(feature = "cuda", target_os = "linux"))]
 mod driver {
     use std::process::Command;
 

@@ -1,12 +1,12 @@
 //! GPUs: where work runs, and the narrow seam under which a driver or a simulation sits.
 
 mod buffer;
-#[cfg(feature = "cuda-unpinned")]
+#[cfg(feature = "cuda")]
 mod cuda;
-#[cfg(feature = "cuda-unpinned")]
+#[cfg(feature = "cuda")]
 mod driver;
 mod kernel;
-#[cfg(feature = "cuda-unpinned")]
+#[cfg(feature = "cuda")]
 mod library;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) mod simulated;
@@ -26,7 +26,7 @@ pub(crate) use kernel::Elements;
 use kernel::{Arguments, Kernel};
 #[cfg(feature = "cudnn")]
 pub(crate) use library::functions;
-#[cfg(any(feature = "cudnn", all(test, feature = "cuda-unpinned", target_os = "linux")))]
+#[cfg(any(feature = "cudnn", all(test, feature = "cuda", target_os = "linux")))]
 pub(crate) use library::load_library;
 pub(crate) use stream::Event;
 pub use stream::Stream;
@@ -146,18 +146,18 @@ pub struct GpuInfo {
 
 /// Lists the GPUs, or says why there can be none: there is no driver, say.
 pub fn gpus() -> Result<Vec<GpuInfo>> {
-    #[cfg(feature = "cuda-unpinned")]
+    #[cfg(feature = "cuda")]
     return cuda::list();
-    #[cfg(not(feature = "cuda-unpinned"))]
+    #[cfg(not(feature = "cuda"))]
     Err(err!(Device, "this build lacks the cuda feature"))
 }
 
-#[cfg(feature = "cuda-unpinned")]
+#[cfg(feature = "cuda")]
 fn open(ordinal: u32) -> Result<&'static dyn Device> {
     Ok(Box::leak(Box::new(cuda::Cuda::open(ordinal)?)))
 }
 
-#[cfg(not(feature = "cuda-unpinned"))]
+#[cfg(not(feature = "cuda"))]
 fn open(_: u32) -> Result<&'static dyn Device> {
     Err(gpus().expect_err("there is no driver to ask"))
 }

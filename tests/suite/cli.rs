@@ -185,7 +185,7 @@ fn bash_completes_commands_and_flags() {
     assert_eq!(output.unwrap().stdout, b"--keep-last\n");
 }
 
-#[cfg(all(feature = "cuda-unpinned", target_os = "linux"))]
+#[cfg(all(feature = "cuda", target_os = "linux"))]
 #[test]
 fn a_stand_in_driver_that_is_a_stub_or_has_no_card_means_no_gpu() {
     use std::process::Command;

@@ -27,7 +27,7 @@ mod plans;
 mod proto;
 mod resources;
 mod run_folders;
-#[cfg(feature = "s3")]
+#[cfg(feature = "remote")]
 mod s3;
 mod safetensors;
 mod samples;
