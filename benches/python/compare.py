@@ -106,10 +106,15 @@ def loads_into_a_model(tensors: Tensors, folder: Path) -> list[Entry]:
             module = module.get_submodule(part)
         module.register_buffer(last, torch.zeros_like(tensor))
     return [
-        Entry("parablob", partial(parablob.load_into, folder / "parablob", model)),
+        Entry(
+            "parablob",
+            partial(parablob.load_into, folder / "parablob", model),
+            partial(warm, folder / "parablob"),
+        ),
         Entry(
             "safetensors",
             lambda: model.load_state_dict(safetensors.torch.load_file(folder / "safetensors")),
+            partial(warm, folder / "safetensors"),
         ),
     ]
 
@@ -124,12 +129,20 @@ def files(tensors: Tensors, folder: Path) -> None:
     race(
         "Load, warm, in a new process",
         [
-            Entry(name, partial(in_a_new_process, _first_load, name, folder), elsewhere=True)
+            Entry(
+                name,
+                partial(in_a_new_process, _first_load, name, folder),
+                partial(warm, folder / name),
+                elsewhere=True,
+            )
             for name in names[:2]
         ],
     )
     race("Load, warm, with room in the heap", loads_with_room(tensors, folder))
-    race("Load into a model", loads_into_a_model(tensors, folder))
+    into_a_model = loads_into_a_model(tensors, folder)
+    race("Load into a model", into_a_model)
+    cold = [dataclasses.replace(it, before=partial(evict, folder / it.name)) for it in into_a_model]
+    race("Load into a model, cold", [*cold, Entry("the disk", disk.read)])
     ours = Entry("parablob", partial(parablob.load, folder / "parablob", mmap=True, verify=False))
     theirs = Entry("safetensors", partial(safetensors.torch.load_file, folder / "safetensors"))
     race("Map, unverified", [ours, theirs])

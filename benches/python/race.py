@@ -1,6 +1,7 @@
 """Timing pieces of work in turns, so that all of them meet the same machine."""
 
 import gc
+import operator
 import os
 import shutil
 import statistics
@@ -84,13 +85,16 @@ def _once(entry: Entry) -> tuple[float, int]:
 
 
 def race(title: str, entries: list[Entry], report: bool = True, peaks: bool = False) -> None:
-    """Prints a row. The first entry is ours, and the first round warms up."""
+    """Prints a row. The first entry is ours, and the first round warms up.
+
+    A ratio is the median of the rounds' ratios, since the machine's pace drifts between rounds.
+    """
     rounds = [[_once(entry) for entry in entries] for _ in range(1 + ROUNDS)][1:]
     times = [[seconds for seconds, _ in results] for results in zip(*rounds, strict=True)]
     low, ours, high = statistics.quantiles(times[0])
     peak = statistics.median(results[0][1] for results in rounds) / 1e6
     ratios = ", ".join(
-        f"{entry.name} {statistics.median(seconds) / ours:.2f}x"
+        f"{entry.name} {statistics.median(map(operator.truediv, seconds, times[0])):.2f}x"
         for entry, seconds in zip(entries[1:], times[1:], strict=True)
     )
     if peaks:

@@ -39,6 +39,7 @@ pub fn save(
         .compress(named.flag("compress")?)
         .durable(named.flag("durable")?)
         .limits(named.limits()?)
+        .threads(named.threads()?)
         .progress(&progress());
     let warnings = interruptible(object.py(), || match (place, format) {
         (Place::Path(path), None) => options.save_with_warnings(&state, path),
@@ -98,18 +99,22 @@ impl File {
 #[pymethods]
 impl File {
     #[new]
-    #[pyo3(signature = (place, *, format = None, verify = true, mmap = false, limits = None))]
+    #[pyo3(signature = (place, *, format = None, verify = true, mmap = false, limits = None, threads = None))]
     fn new(
         place: &Bound<'_, PyAny>,
         format: Option<&str>,
         verify: bool,
         mmap: bool,
         limits: Option<Bound<'_, PyAny>>,
+        threads: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let (py, place) = (place.py(), Place::new(place, "read")?);
         let mut options = OpenOptions::new().verify(verify).progress(&progress());
         if let Some(limits) = limits {
             options = options.limits(settings::limits(&limits)?);
+        }
+        if let Some(threads) = threads {
+            options = options.threads(settings::whole_number(&threads, "threads")? as usize);
         }
         if let Some(format) = format {
             options = options.format(format.parse().raise()?);

@@ -110,6 +110,11 @@ impl<'py> Arguments<'_, 'py> {
         if value.is_none() { Ok(None) } else { Ok(Some(whole_number(&value, name)? as usize)) }
     }
 
+    /// 0 stands for the default.
+    pub fn threads(&self) -> PyResult<usize> {
+        Ok(self.number("threads")?.unwrap_or(0))
+    }
+
     pub fn limits(&self) -> PyResult<Limits> {
         limits(&self.any("limits")?)
     }
@@ -144,6 +149,7 @@ impl<'py> Arguments<'_, 'py> {
             .delta(self.flag("delta")?)
             .reuse(self.flag("reuse")?)
             .limits(self.limits()?)
+            .threads(self.threads()?)
             .retention(self.retention()?);
         if let Some(bytes) = self.number("memory_budget")? {
             options = options.memory_budget(bytes);

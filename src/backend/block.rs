@@ -1,5 +1,6 @@
 //! A run of a file's bytes, in memory that a disk can take as it lies.
 
+use crate::base::cores;
 use crate::base::error::Result;
 use crate::base::sync::PerProcess;
 use crate::memory::HostBuffer;
@@ -9,7 +10,11 @@ pub(crate) const PAGE: usize = 4096;
 
 /// Full blocks that earlier saves have left. New ones can cost a third of a small model's save.
 static SPARE: PerProcess<Vec<HostBuffer>> = PerProcess::new();
-const MOST_SPARE: usize = 8;
+
+/// As many as one save has in use: three for each two threads, and those that are being written.
+fn most_spare() -> usize {
+    5 * cores::threads_for(0, usize::MAX) / 2 + 8
+}
 
 #[derive(Default)]
 pub(crate) struct Block {
@@ -67,7 +72,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         if let Some(buffer) = self.buffer.take_if(|buffer| buffer.len() == Self::FULL) {
             let mut spare = SPARE.lock();
-            if spare.len() < MOST_SPARE {
+            if spare.len() < most_spare() {
                 spare.push(buffer);
             }
         }

@@ -7,6 +7,18 @@ use std::path::Path;
 
 pub fn expect_sequential_reads(_: &File) {}
 
+pub fn is_cached(_: &File, _: usize) -> io::Result<bool> {
+    Err(Unsupported.into())
+}
+
+pub fn reopen_direct(_: &File) -> io::Result<File> {
+    Err(Unsupported.into())
+}
+
+pub fn read_some(_: &File, _: usize, _: &mut [u8]) -> io::Result<usize> {
+    Err(Unsupported.into())
+}
+
 pub fn create_unnamed(_: &Path) -> io::Result<File> {
     Err(Unsupported.into())
 }

@@ -5,10 +5,13 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::bulk::{BulkReads, Inspect};
 use crate::base::error::{Error, IoContext, Result, ensure};
+use crate::base::hash::{Hasher, hash};
 use crate::base::sync::lock;
 use crate::flow::{MayMap, Scratch, Wanted};
 use crate::memory::{HostBuffer, resize_buffer};
@@ -71,6 +74,7 @@ struct Opened {
     /// Never 0, and never reused.
     id: usize,
     map: Option<Arc<MmapRaw>>,
+    bulk: BulkReads,
 }
 
 impl Input {
@@ -82,6 +86,7 @@ impl Input {
             path,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             map: None,
+            bulk: BulkReads::default(),
         }))
     }
 
@@ -169,9 +174,10 @@ impl Input {
         Ok(bytes)
     }
 
-    /// As [`Input::read_at`], but a series of small reads is served from larger ones.
+    /// As [`Input::read_at`], for values. A series of small reads is served from larger ones, and a
+    /// large one may go past the page cache.
     pub fn read_buffered(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        if to.len() <= self.read_ahead() / 2 {
+        if self.is_small(to.len()) {
             self.check_range(offset, to.len())?;
             let ahead = self.len().min(offset + self.read_ahead());
             let fetch = |start, block: &mut [u8]| self.read_at(start, block).is_ok();
@@ -181,8 +187,62 @@ impl Input {
                 to.copy_from_slice(bytes);
                 return Ok(());
             }
+            return self.read_at(offset, to);
         }
-        self.read_at(offset, to)
+        self.read_large(offset, to, scratch, None)
+    }
+
+    /// As [`Input::read_buffered`], and shows the bytes to `inspect` in order, at no second pass
+    /// through memory.
+    pub fn read_inspected(
+        &self,
+        offset: usize,
+        to: &mut [u8],
+        scratch: &mut Scratch,
+        inspect: Inspect<'_>,
+    ) -> Result<()> {
+        if self.is_small(to.len()) {
+            return self.read_buffered(offset, to, scratch).map(|()| inspect(to));
+        }
+        self.read_large(offset, to, scratch, Some(inspect))
+    }
+
+    /// As [`Input::read_buffered`], and gives the hash of the bytes.
+    pub fn read_hashed(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<u128> {
+        if self.is_small(to.len()) {
+            return self.read_buffered(offset, to, scratch).map(|()| hash(to));
+        }
+        let mut hasher = Hasher::new();
+        self.read_large(offset, to, scratch, Some(&mut |slice| hasher.write(slice)))?;
+        Ok(hasher.finish_128())
+    }
+
+    fn is_small(&self, len: usize) -> bool {
+        len <= self.read_ahead() / 2
+    }
+
+    fn read_large(
+        &self,
+        offset: usize,
+        to: &mut [u8],
+        scratch: &mut Scratch,
+        inspect: Option<Inspect<'_>>,
+    ) -> Result<()> {
+        let Some(file) = self.0.file.local_file() else {
+            self.read_at(offset, to)?;
+            if let Some(inspect) = inspect {
+                inspect(to);
+            }
+            return Ok(());
+        };
+        self.check_range(offset, to.len())?;
+        let read = self.0.bulk.read(file, offset, to, scratch, inspect);
+        read.cannot("read").map_err(|error| self.locate(error))
+    }
+
+    /// When a local file was last written.
+    pub fn modified(&self) -> Option<SystemTime> {
+        self.0.file.local_file()?.metadata().ok()?.modified().ok()
     }
 
     /// Says that [`Input::read_buffered`] is about to be asked for these bytes.

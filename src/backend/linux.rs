@@ -4,14 +4,43 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, Advice, AtFlags, CWD, Mode, OFlags, RenameFlags};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::process::{Resource, getrlimit};
 
-/// This doubles the kernel's read-ahead, which is what bounds a cold load.
+/// This doubles the kernel's read-ahead, which is what bounds a cold read through the cache.
 pub fn expect_sequential_reads(file: &File) {
     let _ = fs::fadvise(file, 0, None, Advice::Sequential);
+}
+
+/// Whether the page cache has this byte. Unlike `mincore` and `cachestat`, asking by a read is right
+/// for other users' files and under overlays too. Network file systems refuse the question.
+pub fn is_cached(file: &File, offset: usize) -> io::Result<bool> {
+    let mut byte = [0];
+    match preadv2(
+        file,
+        &mut [io::IoSliceMut::new(&mut byte)],
+        offset as u64,
+        ReadWriteFlags::NOWAIT,
+    ) {
+        Ok(_) => Ok(true),
+        Err(Errno::AGAIN) => Ok(false),
+        Err(refusal) => Err(refusal.into()),
+    }
+}
+
+/// The same file, even if it has lost its name, for reads that go past the page cache.
+pub fn reopen_direct(file: &File) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::DIRECT | OFlags::CLOEXEC;
+    Ok(File::from(fs::open(descriptor_path(file), flags, Mode::empty())?))
+}
+
+/// One read, which is short at the end of the file.
+pub fn read_some(file: &File, offset: usize, to: &mut [u8]) -> io::Result<usize> {
+    file.read_at(to, offset as u64)
 }
 
 pub fn create_unnamed(folder: &Path) -> io::Result<File> {

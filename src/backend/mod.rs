@@ -1,8 +1,9 @@
 //! Where files live: a `Directory` is a local folder, a prefix of a bucket or a folder on the web.
 
 mod block;
+mod block_writer;
+mod bulk;
 mod descriptors;
-mod direct;
 mod disk;
 mod extent;
 #[cfg_attr(unix, path = "unix.rs")]

@@ -1,38 +1,23 @@
 //! A local file from its creation until it is whole under a name.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::block::Block;
-use super::direct::DirectWriter;
+use super::block_writer::BlockWriter;
 use super::disk::{Access, Disk, DiskFile, Lock};
-use super::extent::Extent;
 
 /// It holds its lock until it is dropped.
 pub(super) struct NewFile {
     /// Until the file is finished.
-    writer: Option<Writer>,
+    writer: Option<BlockWriter>,
     file: Arc<dyn DiskFile>,
     /// The name that the file is yet to be given.
     unnamed: Option<PathBuf>,
     durable: bool,
     /// What is written over the first bytes, once all the rest is there.
     pub new_start: Vec<u8>,
-}
-
-enum Writer {
-    Direct(DirectWriter),
-    Cached(BufWriter<Extent>),
-}
-
-impl Writer {
-    fn plain(&mut self) -> &mut dyn Write {
-        match self {
-            Self::Direct(writer) => writer,
-            Self::Cached(writer) => writer,
-        }
-    }
 }
 
 impl NewFile {
@@ -55,10 +40,7 @@ impl NewFile {
             false => file,
         };
         let file = Arc::<dyn DiskFile>::from(file);
-        let writer = match durable {
-            true => Writer::Direct(DirectWriter::new(file.clone())),
-            false => Writer::Cached(BufWriter::with_capacity(256 << 10, Extent::new(file.clone()))),
-        };
+        let writer = BlockWriter::new(file.clone(), durable);
         Ok(Self { writer: Some(writer), file, unnamed, durable, new_start: Vec::new() })
     }
 
@@ -70,7 +52,7 @@ impl NewFile {
     /// Its folder is not synced.
     pub fn finish(&mut self) -> io::Result<()> {
         let Some(mut writer) = self.writer.take() else { return Ok(()) };
-        writer.plain().flush()?;
+        writer.flush()?;
         drop(writer);
         if !self.new_start.is_empty() {
             self.file.write_at(0, &std::mem::take(&mut self.new_start))?;
@@ -86,18 +68,15 @@ impl NewFile {
         Ok(())
     }
 
-    fn writer(&mut self) -> &mut Writer {
+    fn writer(&mut self) -> &mut BlockWriter {
         self.writer.as_mut().expect("nothing is written after the end")
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.writer().plain().write(bytes)
+        self.writer().write(bytes)
     }
 
     pub fn write_block(&mut self, block: &mut Block) -> io::Result<()> {
-        match self.writer() {
-            Writer::Direct(writer) => writer.write_block(block),
-            Writer::Cached(writer) => writer.write_all(block.bytes()),
-        }
+        self.writer().write_block(block)
     }
 }

@@ -11,15 +11,12 @@ use std::time::SystemTime;
 use super::disk::{Access, Disk, DiskFile, Kind, Lock, Stat};
 use super::{ReadFile, descriptors, family, system};
 use crate::base::hash::hash;
-use crate::memory::HugePageWatch;
 
 pub(crate) struct RealDisk;
 
 struct RealFile {
     file: File,
     is_locked: AtomicBool,
-    is_direct: AtomicBool,
-    huge_pages: HugePageWatch,
 }
 
 fn or_current(folder: &Path) -> &Path {
@@ -44,12 +41,7 @@ impl Disk for RealDisk {
             Access::CreateNew => File::create_new(path),
             Access::CreateUnnamed => system::create_unnamed(or_current(path)),
         };
-        Ok(Box::new(RealFile {
-            file: file?,
-            is_locked: false.into(),
-            is_direct: AtomicBool::new(false),
-            huge_pages: HugePageWatch::default(),
-        }))
+        Ok(Box::new(RealFile { file: file?, is_locked: false.into() }))
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
@@ -112,16 +104,7 @@ impl DiskFile for RealFile {
     }
 
     fn write_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        let write = |offset, bytes| family::write_at(&self.file, offset, bytes);
-        if self.is_direct.load(Relaxed) {
-            return write(offset, bytes);
-        }
-        if !self.huge_pages.are_dear() {
-            return self.huge_pages.time(bytes.len(), || write(offset, bytes));
-        }
-        // The page cache takes pages as large as the write.
-        const PART: usize = 256 << 10;
-        (offset..).step_by(PART).zip(bytes.chunks(PART)).try_for_each(|(at, part)| write(at, part))
+        family::write_at(&self.file, offset, bytes)
     }
 
     fn allocate(&self, bytes: Range<usize>) -> io::Result<()> {
@@ -136,7 +119,7 @@ impl DiskFile for RealFile {
     }
 
     fn set_direct(&self, direct: bool) -> io::Result<()> {
-        system::set_direct(&self.file, direct).map(|()| self.is_direct.store(direct, Relaxed))
+        system::set_direct(&self.file, direct)
     }
 
     fn sync(&self) -> io::Result<()> {

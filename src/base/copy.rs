@@ -1,6 +1,7 @@
 //! Copying large runs of bytes.
 
-use super::parallel::{BYTES_PER_THREAD, for_all, threads_for};
+use super::cores::{BYTES_PER_THREAD, threads_for};
+use super::parallel::for_all;
 
 /// `copy_from_slice`, on several threads when the slices are large.
 pub(crate) fn copy_bytes(to: &mut [u8], from: &[u8]) {
@@ -29,7 +30,7 @@ pub(crate) fn copy_all(threads: usize, pairs: Vec<(&mut [u8], &[u8])>) {
 
 /// `copy_from_slice` for data that is far larger than the caches. Stores that bypass them do not
 /// first read the memory that they replace, which saves a third of the traffic.
-fn copy_past_cache(to: &mut [u8], from: &[u8]) {
+pub(crate) fn copy_past_cache(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     #[cfg(target_arch = "x86_64")]
     if std::arch::is_x86_feature_detected!("avx") {

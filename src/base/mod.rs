@@ -1,6 +1,7 @@
 //! What every other module stands on.
 
 pub(crate) mod copy;
+pub(crate) mod cores;
 pub(crate) mod error;
 pub(crate) mod figures;
 pub(crate) mod hash;

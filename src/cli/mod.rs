@@ -20,8 +20,11 @@ mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::num::NonZeroUsize;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::base::cores;
 
 /// Convert, inspect, verify and compare model checkpoints.
 #[derive(Parser)]
@@ -34,6 +37,9 @@ struct Arguments {
     command: Command,
     #[command(flatten)]
     limits: limits::LimitOptions,
+    /// The most threads to work on [default: this process's share of the cores]
+    #[arg(long, global = true, value_name = "N")]
+    threads: Option<NonZeroUsize>,
 }
 
 #[derive(Subcommand)]
@@ -76,9 +82,9 @@ impl From<String> for Outcome {
 
 /// Runs the command, once in a process, and gives its exit status. The first argument is its name.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { command, limits } = Arguments::parse_from(arguments);
+    let Arguments { command, limits, threads } = Arguments::parse_from(arguments);
     limits.apply();
-    let outcome = match command {
+    let outcome = cores::within(threads.map_or(0, NonZeroUsize::get), || match command {
         Command::Convert(command) => command.run(),
         Command::Inspect(command) => command.run(),
         Command::Verify(command) => command.run(),
@@ -88,7 +94,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Devices => Ok(devices::list().into()),
         Command::Store(command) => command.run(),
         Command::Completions { shell } => Ok(completions(shell).into()),
-    };
+    });
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     let failure = match outcome {
         Ok(Outcome { text, is_negative }) => match io::stdout()

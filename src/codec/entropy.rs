@@ -23,8 +23,8 @@ fn no_context() -> Error {
 }
 
 impl Coder {
-    /// A zstd frame that is shorter than the plane, or else the plane itself.
-    pub fn compress<'a>(&'a mut self, plane: &'a [u8]) -> Result<&'a [u8]> {
+    /// A zstd frame that is shorter than the plane, if there is one.
+    pub fn compress(&mut self, plane: &[u8]) -> Result<Option<&[u8]>> {
         self.best.clear();
         let levels = [
             (HUFFMAN_ONLY, entropy_bits(&sample_counts(plane)) < HOPELESS_BITS),
@@ -52,7 +52,7 @@ impl Coder {
                 std::mem::swap(&mut self.best, &mut self.trial);
             }
         }
-        Ok(if (1..plane.len()).contains(&self.best.len()) { &self.best } else { plane })
+        Ok((1..plane.len()).contains(&self.best.len()).then_some(&self.best[..]))
     }
 
     pub fn decompress(&mut self, frame: &[u8], plane: &mut [u8]) -> Result<()> {
@@ -74,9 +74,13 @@ pub(super) fn counts_of<'a>(bytes: impl IntoIterator<Item = &'a u8>) -> [u32; 25
     counts
 }
 
-/// How often each byte comes in 64 stretches of a plane.
-pub(super) fn sample_counts(plane: &[u8]) -> [u32; 256] {
-    counts_of(plane.chunks((plane.len() / 64).max(64)).flat_map(|stretch| stretch.iter().take(64)))
+/// The 64 short stretches that stand for a plane of this length.
+pub(super) fn sampled_ranges(len: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+    (0..len).step_by((len / 64).max(64)).map(move |start| start..len.min(start + 64))
+}
+
+fn sample_counts(plane: &[u8]) -> [u32; 256] {
+    counts_of(sampled_ranges(plane.len()).flat_map(|range| &plane[range]))
 }
 
 /// The bits in a symbol. The choices that follow from it must be the same on every machine, so the

@@ -7,6 +7,7 @@
 mod bits;
 mod choice;
 mod entropy;
+mod output;
 mod pairs;
 mod places;
 mod scaled;
@@ -22,6 +23,7 @@ use crate::base::error::{Result, ensure};
 use crate::base::wire::pb::Codec;
 use crate::types::dtype::DType;
 use choice::Delta;
+pub(crate) use output::Output;
 use streams::Streams;
 use words::Transform;
 
@@ -93,21 +95,37 @@ pub(crate) fn delta(
 }
 
 /// Decodes into `values`. For a delta they hold the previous values, and are updated in place.
-pub(crate) fn decode(
+pub(crate) fn decode(codec: Codec, dtype: DType, encoded: &[u8], values: &mut [u8]) -> Result<()> {
+    decode_to(codec, dtype, encoded, Output { values, is_cold: false, inspect: &mut |_| {} })
+}
+
+/// As [`decode`], and shows the new values to the output's inspector.
+pub(crate) fn decode_to(
     codec: Codec,
     dtype: DType,
     mut encoded: &[u8],
-    values: &mut [u8],
+    mut output: Output<'_>,
 ) -> Result<()> {
     let rest = &mut encoded;
-    WORKSPACE.with_borrow_mut(|work| match codec {
-        Codec::Raw => streams::take(rest, values.len()).map(|raw| values.copy_from_slice(raw)),
-        Codec::Planes | Codec::Delta => {
-            work.streams.take_planes(Transform::new(dtype, codec.is_delta()), rest, None, values)
+    let transform = Transform::new(dtype, codec.is_delta());
+    let len = output.values.len();
+    WORKSPACE.with_borrow_mut(|work| {
+        match codec {
+            Codec::Pairs => return pairs::decode(work, dtype, rest, &mut output),
+            Codec::Planes => {
+                let planes = work.streams.planes(rest, transform.width, len / transform.width)?;
+                return output.by_tiles(transform.width, &mut work.buffers[0], |words, tile| {
+                    let parts = planes.map(|plane| plane.get(words.clone()).unwrap_or_default());
+                    transform.combine(&parts, tile);
+                });
+            }
+            Codec::Raw => output.values.copy_from_slice(streams::take(rest, len)?),
+            Codec::Delta => work.streams.take_planes(transform, rest, output.values)?,
+            Codec::Sparse => sparse::decode(work, dtype, rest, output.values)?,
+            Codec::Scaled => scaled::decode(work, dtype, rest, output.values)?,
         }
-        Codec::Pairs => pairs::decode(work, dtype, rest, values),
-        Codec::Sparse => sparse::decode(work, dtype, rest, values),
-        Codec::Scaled => scaled::decode(work, dtype, rest, values),
+        (output.inspect)(output.values);
+        Ok(())
     })?;
     ensure!(encoded.is_empty(), Damaged, "a compressed chunk has bytes left over");
     Ok(())

@@ -130,7 +130,7 @@ pub(super) fn decode(
     let pairs = streams.coder.take(encoded, resize_buffer(pairs, values.len().div_ceil(2))?)?;
     streams.take_places(encoded, values.len(), places)?;
     let exceptions = resize_buffer(exceptions, 2 * places.len())?;
-    streams.take_planes(Transform::new(DType::U16, false), encoded, None, exceptions)?;
+    streams.take_planes(Transform::new(DType::U16, false), encoded, exceptions)?;
     let mut exceptions = places.iter().zip(exceptions.as_chunks::<2>().0).peekable();
     let run = std::mem::take(encoded);
     let used = vectorised(

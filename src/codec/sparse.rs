@@ -106,7 +106,7 @@ pub(super) fn decode(
     let transform = Transform::new(dtype, true);
     streams.take_places(encoded, values.len() / transform.width, places)?;
     let words = gather(transform.width, values, places, room)?;
-    streams.take_planes(transform, encoded, None, words)?;
+    streams.take_planes(transform, encoded, words)?;
     macro_rules! scatter {
         ($word:ty, $signed:ty, $width:literal) => {{
             let values = values.as_chunks_mut::<$width>().0;

@@ -25,7 +25,7 @@ pub(super) fn take_count(encoded: &mut &[u8]) -> Result<usize> {
 
 impl Coder {
     pub fn put(&mut self, stream: &[u8], out: &mut Vec<u8>) -> Result<()> {
-        let stored = self.compress(stream)?;
+        let stored = self.compress(stream)?.unwrap_or(stream);
         put_count(stored.len(), out);
         out.extend_from_slice(stored);
         Ok(())
@@ -56,9 +56,25 @@ impl Streams {
         significance: usize,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        let plane = resize_buffer(&mut self.buffer, values.len() / transform.width)?;
-        transform.extract(values, previous, significance, plane);
-        self.coder.put(plane, out)
+        // A low plane is mostly noise, and stays as it is. So it is made where it will then lie.
+        let count = values.len() / transform.width;
+        let start = out.len();
+        put_count(count, out);
+        let plane_start = out.len();
+        let mut tile = [0; 4096];
+        for first in (0..count).step_by(tile.len()) {
+            let tile = &mut tile[..(count - first).min(4096)];
+            let skipped = first * transform.width;
+            let previous = previous.map(|previous| &previous[skipped..]);
+            transform.extract(&values[skipped..], previous, significance, tile);
+            out.extend_from_slice(tile);
+        }
+        if let Some(frame) = self.coder.compress(&out[plane_start..])? {
+            out.truncate(start);
+            put_count(frame.len(), out);
+            out.extend_from_slice(frame);
+        }
+        Ok(())
     }
 
     pub fn put_planes(
@@ -73,22 +89,30 @@ impl Streams {
         })
     }
 
-    /// Makes the values of their planes. The most significant is `top`, or else is stored too.
-    pub fn take_planes(
-        &mut self,
-        transform: Transform,
-        encoded: &mut &[u8],
-        top: Option<&[u8]>,
-        values: &mut [u8],
-    ) -> Result<()> {
-        let count = values.len() / transform.width;
-        let stored = transform.width - usize::from(top.is_some());
+    /// The next `stored` planes, of `count` bytes each. The other places are empty.
+    pub fn planes<'a, 'e: 'a>(
+        &'a mut self,
+        encoded: &mut &'e [u8],
+        stored: usize,
+        count: usize,
+    ) -> Result<[&'a [u8]; 8]> {
         let mut room = resize_buffer(&mut self.buffer, count * stored)?;
-        let mut planes = [top.unwrap_or_default(); 8];
+        let mut planes = [&[][..]; 8];
         for plane in &mut planes[..stored] {
             let room = room.split_off_mut(..count).expect("there is room for every plane");
             *plane = self.coder.take(encoded, room)?;
         }
+        Ok(planes)
+    }
+
+    /// Makes the values of their planes.
+    pub fn take_planes(
+        &mut self,
+        transform: Transform,
+        encoded: &mut &[u8],
+        values: &mut [u8],
+    ) -> Result<()> {
+        let planes = self.planes(encoded, transform.width, values.len() / transform.width)?;
         transform.combine(&planes, values);
         Ok(())
     }

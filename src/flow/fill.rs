@@ -1,10 +1,12 @@
 //! Reading blobs into new memory, or into blobs that exist.
 
+use std::ops::Range;
+
 use super::overlap::into_rounds;
 use super::staged::fill_staged;
-use super::{BlobReader, Footprint, LazyBlob, Named, Scratch, Staged, batches};
+use super::{BlobReader, Footprint, LazyBlob, Named, Scratch, Staged, batches, total_bytes};
 use crate::base::error::{Result, err};
-use crate::base::parallel;
+use crate::base::{cores, parallel};
 use crate::blob::{Blob, RawBlob, expect_dtype};
 use crate::device::STAGING_BYTES;
 use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, NewPages, SyncedMemory};
@@ -19,12 +21,17 @@ enum Destination<'a> {
     Mapped(&'a [u8]),
 }
 
+/// A load of more than this leaves nothing of use in the processor's caches.
+const LARGER_THAN_THE_CACHES: usize = 32 << 20;
+
 /// Moves each blob to its destination. A span is checked by the thread that read it, while it is
-/// still in that core's cache.
-fn fill<'a>(
-    threads: usize,
-    work: impl Iterator<Item = (&'a BlobReader<'a>, Destination<'a>)> + Send,
+/// still in that core's cache. `bytes` is how much will be read or checked.
+fn fill<'d>(
+    readers: &[BlobReader<'_>],
+    destinations: impl Iterator<Item = Destination<'d>> + Send,
+    bytes: usize,
 ) -> Result<()> {
+    let work = readers.iter().zip(destinations);
     let spans = work.flat_map(|(reader, mut rest)| {
         let mut start = 0;
         std::iter::from_fn(move || {
@@ -41,46 +48,56 @@ fn fill<'a>(
             Some((reader, range, part))
         })
     });
-    parallel::for_each(
-        threads,
-        batches(spans, |(_, range, _)| range.len()),
-        |batch, scratch: &mut Scratch| {
-            scratch.expect(batch.iter().map(|(reader, range, _)| (*reader, range.clone())));
-            batch.into_iter().try_for_each(|(reader, range, part)| match part {
-                Destination::Host(bytes) => reader.refresh_at(range.start, bytes, scratch),
-                Destination::New(bytes, pages) => {
-                    pages.supply(bytes);
-                    reader.read_at(range.start, bytes, scratch)
-                }
-                Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
-                Destination::Device(view)
-                    if range.len() <= STAGING_BYTES && !reader.refreshes() =>
-                {
-                    view.upload_with(range.start, range.len(), |pinned| {
-                        reader.read_at(range.start, pinned, scratch)
-                    })
-                    .map_err(|error| reader.locate(error))
-                }
-                Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
-                    if reader.refreshes() {
-                        view.download(range.start, bytes).map_err(|error| reader.locate(error))?;
-                    }
-                    reader.refresh_at(range.start, bytes, scratch)?;
-                    view.upload(range.start, bytes).map_err(|error| reader.locate(error))
-                }),
-            })
-        },
-    )
+    let requested = readers.iter().map(|reader| reader.blob.settings().threads).max().unwrap_or(0);
+    let is_large = bytes > LARGER_THAN_THE_CACHES;
+    let has_neighbours = is_large && cores::ranks_on_this_machine() > 1;
+    let batches = batches(spans, |(_, range, _)| range.len());
+    parallel::for_each_read(requested, bytes, batches, |batch, scratch: &mut Scratch| {
+        scratch.expect(batch.iter().map(|(reader, range, _)| (*reader, range.clone())));
+        batch.into_iter().try_for_each(|(reader, range, part)| {
+            // Other ranks of this machine load the same whole blobs, and each its own boxes.
+            scratch.reads_once = is_large && (!has_neighbours || reader.blob.is_box());
+            fill_span(reader, range, part, is_large, scratch)
+        })
+    })
+}
+
+fn fill_span(
+    reader: &BlobReader<'_>,
+    range: Range<usize>,
+    destination: Destination<'_>,
+    is_large_load: bool,
+    scratch: &mut Scratch,
+) -> Result<()> {
+    let read = |to: &mut [u8], scratch: &mut Scratch| reader.read_at(range.start, to, scratch);
+    match destination {
+        Destination::New(bytes, pages) if pages.contains(bytes) => {
+            pages.supply(bytes);
+            read(bytes, scratch)
+        }
+        Destination::Host(bytes) if reader.refreshes() => {
+            reader.refresh_at(range.start, bytes, scratch)
+        }
+        Destination::Host(bytes) | Destination::New(bytes, _) if is_large_load => {
+            scratch.filling_cold(bytes, read)
+        }
+        Destination::Host(bytes) | Destination::New(bytes, _) => read(bytes, scratch),
+        Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
+        Destination::Device(view) if range.len() <= STAGING_BYTES && !reader.refreshes() => view
+            .upload_with(range.start, range.len(), |pinned| read(pinned, scratch))
+            .map_err(|error| reader.locate(error)),
+        Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
+            if reader.refreshes() {
+                view.download(range.start, bytes).map_err(|error| reader.locate(error))?;
+            }
+            reader.refresh_at(range.start, bytes, scratch)?;
+            view.upload(range.start, bytes).map_err(|error| reader.locate(error))
+        }),
+    }
 }
 
 fn open_all<'a>(blobs: impl Iterator<Item = &'a Named<'a>>) -> Result<Vec<BlobReader<'a>>> {
     blobs.map(|(name, blob)| BlobReader::open(name, blob)).collect()
-}
-
-/// The threads for reading or checking `bytes` of these blobs.
-fn load_threads(readers: &[BlobReader<'_>], bytes: usize) -> usize {
-    let requested = readers.iter().map(|reader| reader.blob.settings().threads).max();
-    parallel::threads_for_reading(requested.unwrap_or(0), bytes)
 }
 
 /// Memory with each blob's values: an alias, the file's own pages, or new memory.
@@ -111,7 +128,7 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
         .iter()
         .zip(&buffers)
         .filter(|(reader, buffer)| buffer.is_writable() || reader.blob.settings().verify);
-    let threads = load_threads(&readers, touched.map(|(_, buffer)| buffer.len()).sum());
+    let bytes = touched.map(|(_, buffer)| buffer.len()).sum();
     let destinations = buffers.iter_mut().map(|buffer| {
         if buffer.is_writable() {
             Destination::New(buffer.bytes_mut(), &arena.pages)
@@ -119,7 +136,7 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
             Destination::Mapped(buffer.bytes())
         }
     });
-    fill(threads, readers.iter().zip(destinations))?;
+    fill(&readers, destinations, bytes)?;
     let mut buffers = buffers.into_iter();
     let memory_of = |(name, blob): &Named<'_>| match blob.is_in_memory() {
         true => {
@@ -136,8 +153,7 @@ pub(super) fn read_into<'a>(
     to: impl IntoIterator<Item = &'a mut [u8], IntoIter: Send>,
 ) -> Result<()> {
     let readers = open_all(blobs.iter())?;
-    let threads = load_threads(&readers, blobs.iter().map(|(_, blob)| blob.size()).sum());
-    fill(threads, readers.iter().zip(to).map(|(reader, to)| (reader, Destination::Host(to))))
+    fill(&readers, to.into_iter().map(Destination::Host), total_bytes(blobs))
 }
 
 impl LazyBlob {
@@ -220,5 +236,5 @@ fn fill_round(pairs: &[(Named<'_>, &RawBlob)], readers: &[BlobReader<'_>]) -> Re
         View::Device(view) => Destination::Device(view),
     });
     let bytes = readers.iter().map(|reader| reader.blob.size()).sum();
-    fill(load_threads(readers, bytes), readers.iter().zip(destinations))
+    fill(readers, destinations, bytes)
 }

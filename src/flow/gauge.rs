@@ -178,7 +178,7 @@ impl Gauge {
         let mut totals = vec![Measure::default(); blobs.len()];
         let mut seen = HashMap::new();
         let threads = blobs.first().map_or(0, |(_, blob)| blob.settings().threads);
-        stream_batches(blobs, threads, 1 << 19, prepare, |measures, ()| {
+        stream_batches(blobs, threads, true, 1 << 19, prepare, |measures, ()| {
             for (blob, key, measure) in measures {
                 totals[blob].extend(measure);
                 seen.extend(key.map(|key| (key, Measure { moved_squares: 0.0, ..measure })));

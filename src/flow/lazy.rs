@@ -154,6 +154,11 @@ impl LazyBlob {
         }
     }
 
+    /// Whether it is only a part of the blob that it is derived from.
+    pub(super) fn is_box(&self) -> bool {
+        self.count() < self.underlying().count()
+    }
+
     /// Its position among the storages of its file.
     pub(crate) fn slot(&self) -> Option<usize> {
         match self.backing {

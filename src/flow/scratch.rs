@@ -15,13 +15,24 @@ pub(crate) struct Scratch {
     /// Shared with the operation's other threads.
     pub chunks: Arc<ChunkCache>,
     pub gatherer: Gatherer,
+    /// Whether nobody will soon read the same bytes of a file again, so that those which are not in
+    /// the page cache need not be brought into it.
+    pub reads_once: bool,
+    /// Whether a read has had to wait for a disk.
+    pub has_waited: bool,
+    /// The addresses of the target that is being filled, if it is in no cache and will not be read soon.
+    cold_target: Range<usize>,
 }
 
 impl PerThread for Scratch {
     type Common = Arc<ChunkCache>;
 
     fn new(chunks: &Arc<ChunkCache>) -> Self {
-        Self { spare: Vec::new(), chunks: chunks.clone(), gatherer: Gatherer::default() }
+        Self { chunks: chunks.clone(), ..Self::default() }
+    }
+
+    fn has_waited(&self) -> bool {
+        self.has_waited
     }
 }
 
@@ -31,6 +42,24 @@ impl Scratch {
         let mut wanted = Wanted::default();
         spans.for_each(|(reader, range)| reader.announce(range, &mut wanted));
         self.gatherer.plan(wanted);
+    }
+
+    /// Runs `fill` on a target that is in no cache, and that will not be read soon.
+    pub fn filling_cold<R>(
+        &mut self,
+        target: &mut [u8],
+        fill: impl FnOnce(&mut [u8], &mut Self) -> R,
+    ) -> R {
+        let start = target.as_ptr().addr();
+        self.cold_target = start..start + target.len();
+        let outcome = fill(target, self);
+        self.cold_target = 0..0;
+        outcome
+    }
+
+    /// Whether these bytes are best written past the processor's caches.
+    pub fn is_cold(&self, bytes: &[u8]) -> bool {
+        self.cold_target.contains(&bytes.as_ptr().addr())
     }
 
     /// A buffer of any length and contents, to be given back.

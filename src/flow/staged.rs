@@ -6,12 +6,15 @@ use std::ops::Range;
 use super::fill::read_into;
 use super::{Footprint, LazyBlob, Named};
 use crate::base::error::{Result, ensure};
+use crate::base::parallel;
 use crate::blob::AnyBlob;
 use crate::types::shape::Form;
 
 /// Windows are read in parallel until they hold this much, and are then handed over. It is a whole
-/// number of chunks, so that none is read twice.
-const WINDOW_BYTES: usize = 16 << 20;
+/// number of chunks, so that none is read twice, and has a few for each thread.
+fn window_bytes(requested_threads: usize) -> usize {
+    (4 * parallel::threads_for_computing(requested_threads, usize::MAX)).clamp(16, 64) << 20
+}
 
 /// How values reach a [staged target](crate::Target::staged). The two calls alternate.
 pub trait Staging: Send + Sync {
@@ -49,10 +52,11 @@ type StagedPair<'a, 't> = (Named<'a>, &'a mut Staged<'t>);
 pub(super) fn fill_staged(mut pairs: Vec<StagedPair<'_, '_>>) -> Result<()> {
     let mut batch = Vec::new();
     let mut batch_bytes = 0;
+    let window_bytes = window_bytes(pairs.first().map_or(0, |((_, it), _)| it.settings().threads));
     for pair in 0..pairs.len() {
         let blob = pairs[pair].0.1;
         // A window of elements that are narrower than a byte might start inside one.
-        let step = if blob.dtype().bits() < 8 { usize::MAX } else { WINDOW_BYTES };
+        let step = if blob.dtype().bits() < 8 { usize::MAX } else { window_bytes };
         for start in (0..blob.size()).step_by(step) {
             let bytes = start..start.saturating_add(step).min(blob.size());
             batch_bytes += bytes.len();
@@ -60,7 +64,7 @@ pub(super) fn fill_staged(mut pairs: Vec<StagedPair<'_, '_>>) -> Result<()> {
             let window = stage(pair, blob, target, bytes);
             batch.push(window.map_err(|error| error.in_blob(name))?);
             // A full window always ends its batch, so a target never has two staged at once.
-            if batch_bytes >= WINDOW_BYTES {
+            if batch_bytes >= window_bytes {
                 hand_over(std::mem::take(&mut batch), &mut pairs)?;
                 batch_bytes = 0;
             }

@@ -1,12 +1,12 @@
 //! Passing over the values of many blobs, in parallel and in bounded memory.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use super::{BlobReader, Named, Scratch, chunk_bytes, total_bytes};
 use crate::base::error::Result;
-use crate::base::parallel;
+use crate::base::{cores, parallel};
 use crate::memory::resize_buffer;
 
 /// Groups items into jobs of about a chunk, so that tiny blobs do not pay for a job each.
@@ -67,48 +67,70 @@ impl Span<'_> {
     }
 }
 
-/// Every span in order, in batches. A blob is opened when it is reached.
+/// A span whose blob may not be open yet. Opening can read a file, so it is left to the first thread
+/// that needs the blob, and is not done under the lock that hands out the jobs.
+struct Unopened<'a> {
+    position: usize,
+    blob: &'a Named<'a>,
+    range: Range<usize>,
+    reader: Arc<OnceLock<Result<Arc<BlobReader<'a>>>>>,
+}
+
+/// Every span in order, in batches.
 fn spans<'a>(
     blobs: &'a [Named<'a>],
     batch_bytes: usize,
-) -> impl Iterator<Item = Vec<(usize, Result<Span<'a>>)>> + Send {
-    let all = blobs.iter().enumerate().flat_map(|(position, (name, blob))| {
-        let reader = BlobReader::open(name, blob).map(Arc::new);
-        let size = if reader.is_ok() { blob.size() } else { 0 };
-        let step = chunk_bytes(blob.dtype());
-        (0..size.max(1)).step_by(step).map(move |start| {
-            (
-                position,
-                reader.clone().map(|reader| Span {
-                    blob: position,
-                    range: start..size.min(start + step),
-                    reader,
-                }),
-            )
+) -> impl Iterator<Item = Vec<Unopened<'a>>> + Send {
+    let all = blobs.iter().enumerate().flat_map(|(position, blob)| {
+        let reader = Arc::new(OnceLock::new());
+        let (size, step) = (blob.1.size(), chunk_bytes(blob.1.dtype()));
+        (0..size.max(1)).step_by(step).map_while(move |start| {
+            // A blob that does not open may claim any size, so the rest of its spans are left out.
+            let has_failed = matches!(reader.get(), Some(Err(_)));
+            let range = start..size.min(start + step);
+            (!has_failed).then(|| Unopened { position, blob, range, reader: reader.clone() })
         })
     });
-    batches_of(batch_bytes, all, |(_, span)| span.as_ref().map_or(0, |span| span.range.len()))
+    batches_of(batch_bytes, all, |span| span.range.len())
 }
 
-fn expect(batch: &[(usize, Result<Span<'_>>)], scratch: &mut Scratch) {
+/// Opens the blobs of a batch, and announces its reads. Each span comes with its blob's position.
+fn open<'a>(batch: Vec<Unopened<'a>>, scratch: &mut Scratch) -> Vec<(usize, Result<Span<'a>>)> {
+    let open = |Unopened { position, blob: (name, blob), range, reader }: Unopened<'a>| {
+        let reader = reader.get_or_init(|| BlobReader::open(name, blob).map(Arc::new)).clone();
+        (position, reader.map(|reader| Span { blob: position, range, reader }))
+    };
+    let batch: Vec<_> = batch.into_iter().map(open).collect();
     let spans = batch.iter().flat_map(|(_, span)| span);
     scratch.expect(spans.map(|span| (&*span.reader, span.range.clone())));
+    batch
 }
 
 /// Calls `prepare` on each batch of spans on some thread, and then `consume` in order on this one.
-/// A batch has a `B` to itself from the one call to the other.
+/// A batch has a `B` to itself from the one call to the other. `codes` says whether `prepare`
+/// does much more than copy and hash.
 pub(crate) fn stream_batches<'a, B: Default + Send, R: Send>(
     blobs: &'a [Named<'a>],
     threads: usize,
+    codes: bool,
     batch_bytes: usize,
     prepare: impl Fn(Vec<Span<'a>>, &mut B, &mut Scratch) -> Result<R> + Sync,
     consume: impl FnMut(R, &mut B) -> Result<()>,
 ) -> Result<()> {
     let prepare = |batch: Vec<_>, buffer: &mut B, scratch: &mut Scratch| {
-        expect(&batch, scratch);
-        prepare(batch.into_iter().map(|(_, span)| span).collect::<Result<_>>()?, buffer, scratch)
+        let spans = open(batch, scratch).into_iter().map(|(_, span)| span);
+        prepare(spans.collect::<Result<_>>()?, buffer, scratch)
     };
-    parallel::ordered(threads_for(blobs, threads), spans(blobs, batch_bytes), prepare, consume)
+    let requested = requested_threads(blobs, threads);
+    let count = if codes || blobs.iter().any(|(_, blob)| !blob.is_in_memory()) {
+        parallel::threads_for_computing(requested, total_bytes(blobs))
+    } else {
+        parallel::threads_for(requested, total_bytes(blobs))
+    };
+    // The sink may start threads of its own.
+    cores::within(requested, || {
+        parallel::ordered(count, spans(blobs, batch_bytes), prepare, consume)
+    })
 }
 
 /// Calls `transform` on each span's values on some thread, and then `consume` in order on this
@@ -128,7 +150,7 @@ pub(crate) fn stream<'a, R: Send>(
         };
         spans.into_iter().map(prepare).collect::<Result<Vec<_>>>()
     };
-    stream_batches(blobs, threads, USUAL_BATCH, prepare, |prepared, input| {
+    stream_batches(blobs, threads, true, USUAL_BATCH, prepare, |prepared, input| {
         let mut input = &input[..];
         prepared.into_iter().try_for_each(|(span, result)| {
             let read = input.split_off(..span.buffer_needed()).expect("it was sized above");
@@ -144,19 +166,15 @@ pub(crate) fn visit_unordered(
     threads: usize,
     visit: impl Fn(usize, Result<&[u8]>) -> Result<()> + Sync,
 ) -> Result<()> {
-    parallel::for_each(
-        threads_for(blobs, threads),
-        spans(blobs, USUAL_BATCH),
-        |batch, scratch: &mut Scratch| {
-            expect(&batch, scratch);
-            batch.into_iter().try_for_each(|(position, span)| match span {
-                Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
-                    visit(position, span.values(buffer, scratch))
-                }),
-                Err(error) => visit(position, Err(error)),
-            })
-        },
-    )
+    let (threads, batches) = (requested_threads(blobs, threads), spans(blobs, USUAL_BATCH));
+    parallel::for_each_read(threads, total_bytes(blobs), batches, |batch, scratch: &mut Scratch| {
+        open(batch, scratch).into_iter().try_for_each(|(position, span)| match span {
+            Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
+                visit(position, span.values(buffer, scratch))
+            }),
+            Err(error) => visit(position, Err(error)),
+        })
+    })
 }
 
 /// Whether the first `len` bytes of `a` differ from those of `b` at `offset`.
@@ -183,6 +201,10 @@ pub(super) fn differ(a: &Named<'_>, b: &Named<'_>, offset: usize, len: usize) ->
     Ok(found.into_inner())
 }
 
-fn threads_for(blobs: &[Named<'_>], requested: usize) -> usize {
-    parallel::threads_for(requested, total_bytes(blobs))
+/// The sink's choice, or else the one that the blobs were opened with. 0 is the default.
+fn requested_threads(blobs: &[Named<'_>], of_the_sink: usize) -> usize {
+    if of_the_sink > 0 {
+        return of_the_sink;
+    }
+    blobs.iter().map(|(_, blob)| blob.settings().threads).max().unwrap_or(0)
 }

@@ -1,26 +1,29 @@
 //! What an earlier file offers to the one being written: chunks to refer to, and bases for deltas.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::PblobFile;
 use super::chunks::{Chain, Place};
 use super::layout::SMALL_PIECE;
+use super::patrol::{LeantOn, ReadBack};
 use super::recent::{Kept, Recent};
 use super::stored::StoredBlob;
 use crate::base::error::Result;
 use crate::base::hash::hash;
-use crate::flow::{Scratch, Span, chunk_bytes, distinct};
+use crate::base::parallel;
+use crate::flow::{Named, Scratch, Span, chunk_bytes, distinct};
 use crate::memory::resize_buffer;
 use crate::state::State;
 use crate::types::dtype::DType;
 
 /// How a save may lean on an earlier one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub(crate) struct Sharing {
     pub reuse: bool,
-    /// Whether a chunk is read and verified before it is referred to.
-    pub read_back: bool,
+    /// Which chunks are read and verified before they are referred to.
+    pub read_back: ReadBack,
     /// The most deltas in one chain. 0 turns them off.
     pub deltas: usize,
     /// About how many steps the store keeps at once.
@@ -76,6 +79,22 @@ fn extended(digest: u128, stored: &[u8]) -> u128 {
     hash(bytemuck::bytes_of(&[digest, hash(stored)]))
 }
 
+/// Opens the storages in these slots and fetches their chunk tables, which may each need a read.
+fn open_all(file: &Arc<PblobFile>, storages: &[(usize, Named<'_>)]) -> Vec<Option<StoredBlob>> {
+    /// A table costs about as much as copying this share of its blob.
+    const SHARE: usize = 256;
+    let bytes = storages.iter().map(|(_, (_, blob))| blob.size() / SHARE).sum();
+    let threads = parallel::threads_for(file.settings().threads, bytes);
+    let mut opened = Vec::from_iter(storages.iter().map(|_| None));
+    parallel::for_all(threads, storages.iter().zip(&mut opened), |((slot, _), place)| {
+        *place = StoredBlob::open(file.clone(), *slot).ok();
+        for piece in place.iter().flat_map(|blob| &blob.pieces) {
+            drop(piece.table(file));
+        }
+    });
+    opened
+}
+
 impl History {
     /// `is_live` says whether a file would be kept even if nothing referred to its chunks, and
     /// `is_avoided` whether the new file must not refer to it.
@@ -92,8 +111,10 @@ impl History {
         let mut by_hash = HashMap::new();
         let mut used = HashMap::<usize, HashMap<usize, usize>>::new();
         let storages = distinct(state.blobs()).0.into_iter().enumerate();
-        for (slot, (name, _)) in storages.filter(|(_, (_, blob))| blob.size() >= SMALL_PIECE) {
-            let Ok(blob) = StoredBlob::open(file.clone(), slot) else { continue };
+        let storages: Vec<_> = storages.filter(|(_, (_, it))| it.size() >= SMALL_PIECE).collect();
+        let opened = open_all(&file, &storages);
+        for ((_, (name, _)), blob) in storages.into_iter().zip(opened) {
+            let Some(blob) = blob else { continue };
             for (at, piece) in blob.pieces.iter().enumerate() {
                 let Ok(table) = piece.table(&file) else { continue };
                 for chunk in 0..piece.cuts.chunks() {
@@ -138,8 +159,36 @@ impl History {
         self.sharing.deltas == 0
     }
 
-    pub(super) fn reads_back(&self) -> bool {
-        self.sharing.read_back
+    pub(super) fn makes_deltas(&self) -> bool {
+        self.sharing.deltas > 0
+    }
+
+    fn leant_on(&self, position: usize) -> Option<LeantOn<'_>> {
+        let input = self.file.input(position).ok()?;
+        let name = self.file.file_name(position).ok()?;
+        Some(LeantOn { name, len: input.len(), modified: input.modified() })
+    }
+
+    /// For each of these files, the offsets at which its chunks are to be read back in this save.
+    pub(super) fn due_for_reading(&self, files: &HashSet<usize>) -> HashMap<usize, Range<usize>> {
+        let due = |position: usize| match (&self.sharing.read_back, self.leant_on(position)) {
+            (ReadBack::Nothing, _) => 0..0,
+            (ReadBack::InTurns(patrol), Some(file)) => patrol.due(&file),
+            _ => 0..usize::MAX,
+        };
+        files.iter().map(|&position| (position, due(position))).collect()
+    }
+
+    pub(super) fn note_reading(&self, files: &HashSet<usize>, were_intact: bool) {
+        if let ReadBack::InTurns(patrol) = &self.sharing.read_back {
+            let files = files.iter().filter_map(|&position| self.leant_on(position));
+            patrol.note(&files.collect::<Vec<_>>(), were_intact);
+        }
+    }
+
+    /// Whether what is read back is not read again by the next saves.
+    pub(super) fn reads_in_turns(&self) -> bool {
+        matches!(self.sharing.read_back, ReadBack::InTurns(_))
     }
 
     /// The positions of the files that are worth leaning on, for a new file that wants these places.
@@ -178,7 +227,7 @@ impl History {
         let Some((address, chain)) = self.locate(span, hash) else { return false };
         let kept = (chain.len() > 1).then(|| self.recent.take(span.reader.name, span.range.start));
         let kept = kept.flatten().filter(|kept| kept.hash == hash);
-        if self.sharing.read_back
+        if !matches!(self.sharing.read_back, ReadBack::Nothing)
             && kept.as_ref().is_none_or(|kept| self.digest(&chain, scratch) != Some(kept.digest))
         {
             let read = |values: &mut [u8], scratch: &mut _| self.read(address, values, scratch);

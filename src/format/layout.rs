@@ -101,8 +101,11 @@ impl Layout {
     }
 
     /// Starts a record that may go on in the next blocks. Its chunks are whole pages, but for the last.
-    pub fn begin_raw_piece(&mut self, length: usize) {
-        self.begin(length, alignment_for(length));
+    ///
+    /// A piece of several chunks starts on a page. A block that ends inside it then ends on one too,
+    /// and no padding comes between its chunks.
+    pub fn begin_raw_piece(&mut self, length: usize, first_chunk: usize) {
+        self.begin(length, if first_chunk < length { PAGE } else { alignment_for(length) });
     }
 
     /// Starts a record of one chunk, unaligned.

@@ -8,6 +8,7 @@ mod history;
 mod layout;
 mod merge;
 mod non_finite;
+mod patrol;
 mod payload;
 mod piece;
 mod plan;
@@ -24,6 +25,7 @@ pub(crate) use footer::{check_footer, is_pblob};
 pub(crate) use history::{History, Sharing};
 pub(crate) use merge::Merger;
 pub(crate) use non_finite::count_non_finite;
+pub(crate) use patrol::{Patrol, ReadBack};
 pub(crate) use recent::Recent;
 pub(crate) use tree::{TreeWriter, check_limits, read_tree, size_hint};
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use indexmap::IndexSet;
 use prost::Message;
@@ -23,8 +24,9 @@ use crate::types::shape::Form;
 
 /// A larger table goes outside the index, so that opening a huge file reads little.
 const LARGEST_INLINE_TABLE: usize = 4096;
-/// With one chunk more, and the padding before the next, a batch still fits in a block.
-const BATCH_BYTES: usize = Block::FULL - (5 << 18);
+/// A batch that is coded must still be worth a write once it has shrunk. With one chunk more, and
+/// the padding before the next, it fits in a block.
+const CODED_BATCH_BYTES: usize = Block::FULL - (5 << 18);
 
 pub(super) struct Payload<W> {
     pub records: Records<W>,
@@ -46,12 +48,6 @@ struct Waiting {
     /// Where in `Payload::blobs` it belongs.
     place: usize,
     plans: Vec<Plan>,
-}
-
-impl Waiting {
-    fn has_proposals(&self) -> bool {
-        self.plans.iter().any(Plan::is_proposal)
-    }
 }
 
 impl<W: Write> Payload<W> {
@@ -82,30 +78,40 @@ impl<W: Write> Payload<W> {
         let mut plans = Vec::new();
         let mut message = Vec::new();
         let mut waiting = Vec::new();
-        flow::stream_batches(storages, settings.threads, BATCH_BYTES, fill, |batch, layout| {
-            let block_offset = self.records.put_block(layout)?;
-            for (span, plan) in batch {
-                plans.push(plan.in_block_at(block_offset));
-                if span.is_last() {
-                    let form = &span.reader.blob.form;
-                    let is_settled = !plans.iter().any(Plan::is_proposal);
-                    let table = is_settled.then(|| self.table(form, &plans, &planner));
-                    match table.transpose()? {
-                        Some(table) if table.encoded_len() <= LARGEST_INLINE_TABLE => {
-                            self.put_blob(form, Chunks::Table(table), &plans, &mut message);
-                            plans.clear();
+        let codes = settings.compress || history.is_some_and(History::makes_deltas);
+        // Small raw blocks are still in the processor's caches when the system copies them.
+        let batch_bytes = if codes { CODED_BATCH_BYTES } else { Block::WORTH_A_WRITE };
+        flow::stream_batches(
+            storages,
+            settings.threads,
+            codes,
+            batch_bytes,
+            fill,
+            |batch, layout| {
+                let block_offset = self.records.put_block(layout)?;
+                for (span, plan) in batch {
+                    plans.push(plan.in_block_at(block_offset));
+                    if span.is_last() {
+                        let form = &span.reader.blob.form;
+                        let is_settled = !plans.iter().any(Plan::is_proposal);
+                        let table = is_settled.then(|| self.table(form, &plans, &planner));
+                        match table.transpose()? {
+                            Some(table) if table.encoded_len() <= LARGEST_INLINE_TABLE => {
+                                self.put_blob(form, Chunks::Table(table), &plans, &mut message);
+                                plans.clear();
+                            }
+                            _ => waiting.push(Waiting {
+                                storage: span.blob,
+                                place: self.blobs.len(),
+                                plans: std::mem::take(&mut plans),
+                            }),
                         }
-                        _ => waiting.push(Waiting {
-                            storage: span.blob,
-                            place: self.blobs.len(),
-                            plans: std::mem::take(&mut plans),
-                        }),
                     }
+                    progress::advance(settings.progress.as_ref(), span.range.len())?;
                 }
-                progress::advance(settings.progress.as_ref(), span.range.len())?;
-            }
-            Ok(())
-        })?;
+                Ok(())
+            },
+        )?;
         if let Some(history) = history {
             self.settle_proposals(storages, &mut waiting, &planner, history)?;
         }
@@ -124,36 +130,78 @@ impl<W: Write> Payload<W> {
         let proposals = waiting.iter().flat_map(|blob| &blob.plans).filter(|it| it.is_proposal());
         let paying = history.paying_files(proposals.flat_map(|plan| &plan.inherited));
         let pays = |plan: &Plan| plan.inherited.iter().all(|place| paying.contains(&place.file));
-        let needs_work = |blob: &&mut Waiting| match history.reads_back() {
-            true => blob.has_proposals(),
-            false => blob.plans.iter().any(|plan| plan.is_proposal() && !pays(plan)),
+        let due = history.due_for_reading(&paying);
+        let is_due = |plan: &Plan| {
+            plan.inherited.iter().any(|place| due[&place.file].contains(&place.offset))
         };
-        let mut open: Vec<_> = waiting.iter_mut().filter(needs_work).collect();
+
+        let is_in_doubt = |plan: &Plan| !pays(plan) || is_due(plan);
+        let were_intact = self.rewrite(storages, waiting, planner, &is_in_doubt, &pays)?;
+        if !were_intact {
+            // Damage seldom keeps to one stretch, so the rest is read back too.
+            self.rewrite(storages, waiting, planner, &|plan| !is_in_doubt(plan), &pays)?;
+        }
+        history.note_reading(&paying, were_intact);
+        Ok(())
+    }
+
+    /// Writes the chosen proposals afresh, unless leaning on them pays and they read back intact.
+    /// Returns whether all that were read back were intact.
+    fn rewrite(
+        &mut self,
+        storages: &[Named<'_>],
+        waiting: &mut [Waiting],
+        planner: &Planner<'_>,
+        is_chosen: &(dyn Fn(&Plan) -> bool + Sync),
+        pays: &(dyn Fn(&Plan) -> bool + Sync),
+    ) -> Result<bool> {
+        let history = planner.history.expect("proposals come from one");
+        let is_chosen = |plan: &Plan| plan.is_proposal() && is_chosen(plan);
+        let mut open: Vec<_> =
+            waiting.iter_mut().filter(|blob| blob.plans.iter().any(is_chosen)).collect();
         let blobs: Vec<_> = open.iter().map(|blob| storages[blob.storage].clone()).collect();
         let chunk_of = |span: &Span<'_>| span.range.start / chunk_bytes(span.reader.blob.dtype());
 
+        let were_intact = AtomicBool::new(true);
         let fill = |mut spans: Vec<_>, layout: &mut Layout, scratch: &mut Scratch| {
+            scratch.reads_once = history.reads_in_turns();
             spans.retain(|span: &Span<'_>| {
                 let plan = &open[span.blob].plans[chunk_of(span)];
-                plan.is_proposal() && !(pays(plan) && history.is_intact(span, plan.hash, scratch))
+                if !is_chosen(plan) || !pays(plan) {
+                    return is_chosen(plan);
+                }
+                let is_intact = history.is_intact(span, plan.hash, scratch);
+                were_intact.fetch_and(is_intact, Relaxed);
+                !is_intact
             });
             planner.fill_afresh(spans, layout, scratch)
         };
         let mut rewritten = Vec::new();
         let settings = planner.settings;
-        flow::stream_batches(&blobs, settings.threads, BATCH_BYTES, fill, |batch, layout| {
-            if !batch.is_empty() {
-                let block_offset = self.records.put_block(layout)?;
-                for (span, plan) in batch {
-                    rewritten.push((span.blob, chunk_of(&span), plan.in_block_at(block_offset)));
+        flow::stream_batches(
+            &blobs,
+            settings.threads,
+            true,
+            CODED_BATCH_BYTES,
+            fill,
+            |batch, layout| {
+                if !batch.is_empty() {
+                    let block_offset = self.records.put_block(layout)?;
+                    for (span, plan) in batch {
+                        rewritten.push((
+                            span.blob,
+                            chunk_of(&span),
+                            plan.in_block_at(block_offset),
+                        ));
+                    }
                 }
-            }
-            progress::advance(settings.progress.as_ref(), 0)
-        })?;
+                progress::advance(settings.progress.as_ref(), 0)
+            },
+        )?;
         for (blob, chunk, plan) in rewritten {
             open[blob].plans[chunk] = plan;
         }
-        Ok(())
+        Ok(were_intact.into_inner())
     }
 
     /// Puts the blobs in among the others, and writes their tables if those are large.

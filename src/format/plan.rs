@@ -100,7 +100,7 @@ impl Planner<'_> {
             0 => {}
             1..SMALL_PIECE => layout.begin_small_piece(length),
             _ if self.has_chains(piece_bytes) => layout.begin_chunk(length),
-            _ if span.range.start == 0 => layout.begin_raw_piece(piece_bytes),
+            _ if span.range.start == 0 => layout.begin_raw_piece(piece_bytes, length),
             _ => {}
         }
         let raw = Place { file: 0, offset: layout.block.len(), length, codec: Codec::Raw };

@@ -14,7 +14,7 @@ use crate::base::error::{Error, Result, ensure, err};
 use crate::base::hash::{Hasher, hash};
 use crate::base::wire::{self, pb::Codec};
 use crate::blob::ProtoFields;
-use crate::codec;
+use crate::codec::{self, Output};
 use crate::flow::Wanted;
 use crate::flow::{ChunkKey, Wait};
 use crate::flow::{Reader, Scratch};
@@ -165,11 +165,35 @@ impl StoredBlob {
         scratch: &mut Scratch,
     ) -> Result<()> {
         let table = piece.table(&self.file)?;
-        self.apply(&table.chain(chunk), to, scratch)?;
-        if self.file.settings().verify && hash(to) != table.hash(chunk) {
+        let chain = table.chain(chunk);
+        if !self.file.settings().verify {
+            return self.apply(&chain, to, scratch);
+        }
+        let found = match &chain[..] {
+            [only] => self.read_hashed(only, to, scratch)?,
+            links => self.apply(links, to, scratch).map(|()| hash(to))?,
+        };
+        if found != table.hash(chunk) {
             return Err(self.failed_checksum(piece, chunk)?);
         }
         Ok(())
+    }
+
+    /// Decodes a chunk that has no deltas, and hashes its values on their way to `to`.
+    fn read_hashed(&self, place: &Place, to: &mut [u8], scratch: &mut Scratch) -> Result<u128> {
+        let input = self.file.input(place.file)?;
+        if place.codec == Codec::Raw {
+            return input.read_hashed(place.offset, to, scratch);
+        }
+        scratch.with_buffer(place.length, |encoded, scratch| {
+            input.read_buffered(place.offset, encoded, scratch)?;
+            let mut hasher = Hasher::new();
+            let is_cold = scratch.is_cold(to);
+            let output = Output { values: to, is_cold, inspect: &mut |tile| hasher.write(tile) };
+            codec::decode_to(place.codec, self.form.dtype, encoded, output)
+                .map_err(|error| input.locate(error))?;
+            Ok(hasher.finish_128())
+        })
     }
 
     /// Decodes links of a chain, each onto what the one before left in `to`.

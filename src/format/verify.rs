@@ -38,24 +38,30 @@ impl PblobFile {
                 .map_or(0, |(blob, piece, chunk)| blob.pieces[*piece].cuts.length_of(*chunk))
         };
         let damage = Mutex::new(BTreeMap::new());
-        let threads = parallel::threads_for(self.settings().threads, bytes);
-        parallel::for_each(threads, batches(chunks, size), |batch, scratch: &mut Scratch| {
-            let mut wanted = Wanted::default();
-            for (blob, piece, chunk) in batch.iter().flat_map(|(_, chunk)| chunk) {
-                blob.announce_chunk(&blob.pieces[*piece], *chunk, &mut wanted);
-            }
-            scratch.gatherer.plan(wanted);
-            for (slot, chunk) in batch {
-                if let Err(error) = chunk.and_then(|chunk| self.verify_chunk(chunk, scratch)) {
-                    let error = self.own().locate(self.explain(error)).in_blob(&self.name(slot));
-                    if !error.is_loss() && !error.is_bad_sector() {
-                        return Err(error);
-                    }
-                    lock(&damage).entry(slot).or_insert(error);
+        let threads = self.settings().threads;
+        parallel::for_each_read(
+            threads,
+            bytes,
+            batches(chunks, size),
+            |batch, scratch: &mut Scratch| {
+                let mut wanted = Wanted::default();
+                for (blob, piece, chunk) in batch.iter().flat_map(|(_, chunk)| chunk) {
+                    blob.announce_chunk(&blob.pieces[*piece], *chunk, &mut wanted);
                 }
-            }
-            Ok(())
-        })?;
+                scratch.gatherer.plan(wanted);
+                for (slot, chunk) in batch {
+                    if let Err(error) = chunk.and_then(|chunk| self.verify_chunk(chunk, scratch)) {
+                        let error =
+                            self.own().locate(self.explain(error)).in_blob(&self.name(slot));
+                        if !error.is_loss() && !error.is_bad_sector() {
+                            return Err(error);
+                        }
+                        lock(&damage).entry(slot).or_insert(error);
+                    }
+                }
+                Ok(())
+            },
+        )?;
         let damage: Vec<_> = std::mem::take(&mut *lock(&damage)).into_values().collect();
         if damage.is_empty() { Error::faults(self.verify_framing()) } else { Ok(damage) }
     }

@@ -198,16 +198,17 @@ impl Stored {
         Ok(crc)
     }
 
-    fn note(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        if let Some(verdict) =
-            self.entry.crc.map_or(Some(Ok(())), |_| lock(&self.progress).verdict.clone())
-        {
-            return verdict;
-        }
-        let mut crc = self.sum(0..if offset == 0 { self.start } else { 0 })?;
-        crc.update(bytes);
+    /// The outcome of the entry's check, if there is nothing left to sum.
+    fn verdict(&self) -> Option<Result<()>> {
+        self.entry.crc.map_or(Some(Ok(())), |_| lock(&self.progress).verdict.clone())
+    }
+
+    /// Notes the CRC of a range of the values, and checks the entry once the ranges cover it.
+    fn note(&self, range: std::ops::Range<usize>, of_range: &crc32fast::Hasher) -> Result<()> {
+        let mut crc = self.sum(0..if range.start == 0 { self.start } else { 0 })?;
+        crc.combine(of_range);
         let Progress { ranges, verdict } = &mut *lock(&self.progress);
-        ranges.insert(offset, (offset + bytes.len(), crc));
+        ranges.insert(range.start, (range.end, crc));
         let Some((mut end, mut crc)) = ranges.remove(&0) else { return Ok(()) };
         while let Some((next_end, next)) = ranges.remove(&end) {
             crc.combine(&next);
@@ -224,8 +225,13 @@ impl Stored {
 
 impl Reader for Stored {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        self.entry.input.read_buffered(self.entry.offset + self.start + offset, to, scratch)?;
-        self.note(offset, to)
+        let (input, place) = (&self.entry.input, self.entry.offset + self.start + offset);
+        if let Some(verdict) = self.verdict() {
+            return input.read_buffered(place, to, scratch).and(verdict);
+        }
+        let mut crc = crc32fast::Hasher::new();
+        input.read_inspected(place, to, scratch, &mut |slice| crc.update(slice))?;
+        self.note(offset..offset + to.len(), &crc)
     }
 
     fn announce(&self, range: std::ops::Range<usize>, wanted: &mut Wanted) {
@@ -249,7 +255,11 @@ impl Reader for Stored {
     }
 
     fn check_mapped(&self, offset: usize, span: &[u8]) -> Result<()> {
-        self.note(offset, span)
+        self.verdict().unwrap_or_else(|| {
+            let mut crc = crc32fast::Hasher::new();
+            crc.update(span);
+            self.note(offset..offset + span.len(), &crc)
+        })
     }
 }
 

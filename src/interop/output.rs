@@ -8,9 +8,6 @@ use crate::base::progress;
 use crate::flow::{self, Named, Scratch, Span};
 use crate::format::WriteSettings;
 
-/// With one chunk more, and the part of a page before it, a batch still fits in a block.
-const BATCH_BYTES: usize = Block::FULL - (5 << 18);
-
 pub(crate) enum Output<'a> {
     File(&'a mut dyn Upload),
     Stream(&'a mut dyn Write),
@@ -102,19 +99,26 @@ impl Output<'_> {
         let (pages, rest) = head.split_at(head.len() / PAGE * PAGE);
         self.write_all(pages).cannot("write")?;
         let mut left_over = rest.to_vec();
-        flow::stream_batches(blobs, settings.threads, BATCH_BYTES, fill, |filled, block| {
-            let mut value_bytes = 0;
-            for (span, digest, trailer) in filled {
-                note(&span, digest, &mut block.bytes_mut()[trailer]);
-                value_bytes += span.range.len();
-            }
-            block.bytes_mut()[..left_over.len()].copy_from_slice(&left_over);
-            let whole_pages = block.len() / PAGE * PAGE;
-            left_over = block.bytes()[whole_pages..].to_vec();
-            block.truncate(whole_pages);
-            self.write_block(block).cannot("write")?;
-            progress::advance(settings.progress.as_ref(), value_bytes)
-        })?;
+        flow::stream_batches(
+            blobs,
+            settings.threads,
+            false,
+            Block::WORTH_A_WRITE,
+            fill,
+            |filled, block| {
+                let mut value_bytes = 0;
+                for (span, digest, trailer) in filled {
+                    note(&span, digest, &mut block.bytes_mut()[trailer]);
+                    value_bytes += span.range.len();
+                }
+                block.bytes_mut()[..left_over.len()].copy_from_slice(&left_over);
+                let whole_pages = block.len() / PAGE * PAGE;
+                left_over = block.bytes()[whole_pages..].to_vec();
+                block.truncate(whole_pages);
+                self.write_block(block).cannot("write")?;
+                progress::advance(settings.progress.as_ref(), value_bytes)
+            },
+        )?;
         self.write_all(&left_over).cannot("write")
     }
 }

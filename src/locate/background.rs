@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 
 use super::SaveOptions;
 use crate::backend;
+use crate::base::cores;
 use crate::base::error::{IoContext, Result, print_unheard};
 use crate::base::outcome::Outcome;
 use crate::format::check_limits;
@@ -62,7 +63,8 @@ impl SaveOptions {
         let (options, path) = (self.clone(), absolute(path.as_ref())?);
         let lane = Lane::Path(path.clone());
         let save = move |snapshot: &State| options.save(snapshot, path);
-        lane.snapshot(state, DEFAULT_BUDGET, None)?.save(save, |saved| saved).map(PendingFile)
+        let snapshot = || lane.snapshot(state, DEFAULT_BUDGET, None);
+        cores::within(self.settings.threads, snapshot)?.save(save, |saved| saved).map(PendingFile)
     }
 }
 

@@ -82,7 +82,8 @@ impl OpenOptions {
         self
     }
 
-    /// The most threads that one read uses. The default, 0, is one for each core, up to 16.
+    /// The most threads that one read uses. The default, 0, is this process's share of the cores,
+    /// and at least 16 for a file that is not in the page cache.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = threads;
         self

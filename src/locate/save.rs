@@ -111,7 +111,8 @@ impl SaveOptions {
         self
     }
 
-    /// The most threads that hash and compress. The default, 0, is one for each core, up to 16.
+    /// The most threads that hash and compress. The default, 0, is this process's share of the
+    /// cores. As many again may wait for the disk.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = threads;
         self

@@ -82,6 +82,18 @@ impl HostBuffer {
         Ok(Self::new(pages[skip..].as_mut_ptr(), len, Origin::Owned, Arc::new(pages)))
     }
 
+    /// As [`zeroed`](Self::zeroed), for memory that a disk or a GPU writes by its physical address.
+    /// A forked child gets none of it, since the copy on write would leave the device with the
+    /// child's pages. So the child must neither use nor drop such a buffer.
+    pub fn for_a_device(len: usize) -> Result<Self> {
+        let mut buffer = Self::zeroed(len.max(HUGE_PAGE))?;
+        #[cfg(target_os = "linux")]
+        if let Some(pages) = buffer.pages() {
+            pages.advise(memmap2::Advice::DontFork).map_err(|_| out_of_memory(len))?;
+        }
+        Ok(buffer.split_off(len, len))
+    }
+
     /// Memory that the allocator has at hand, with any contents, if most of its pages are in place.
     /// Such memory needs no faults and no zeroing, which are most of the cost of a load.
     ///

@@ -16,7 +16,7 @@ pub(crate) use arena::Arena;
 pub use channels::ChannelLayout;
 pub(crate) use host::{HostBuffer, resize_buffer};
 pub use layout::Layout;
-pub(crate) use new_pages::{HugePageWatch, NewPages};
+pub(crate) use new_pages::NewPages;
 pub(crate) use pool::{BufferPool, new_buffers};
 pub use sides::Head;
 pub(crate) use sides::Intent;

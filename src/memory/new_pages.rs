@@ -1,49 +1,22 @@
 //! Having the system supply new memory, in whichever size of page is the cheaper today.
+//!
+//! A huge page that is at hand costs a tenth of its small pages. One that the kernel must first
+//! assemble, or that a virtual machine has handed back to its host, costs five times as much as they
+//! do. Only the clock tells the two kinds apart.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
-
-use super::host::HUGE_PAGE;
-
-/// Watches work that takes huge pages, of our own or for the page cache.
-///
-/// One that is at hand costs a tenth of its small pages. One that the kernel must first assemble,
-/// or that a virtual machine has handed back to its host, costs five times as much as they do. Only
-/// the clock tells them apart.
-#[derive(Default)]
-pub(crate) struct HugePageWatch {
-    slow_turns: AtomicUsize,
-}
-
-impl HugePageWatch {
-    /// More than the small pages of a huge one take.
-    const SLOW: Duration = Duration::from_micros(1500);
-
-    pub fn time<T>(&self, bytes: usize, work: impl FnOnce() -> T) -> T {
-        let began = Instant::now();
-        let result = work();
-        if began.elapsed() > Self::SLOW * bytes.div_ceil(HUGE_PAGE) as u32 {
-            self.slow_turns.fetch_add(1, Relaxed);
-        }
-        result
-    }
-
-    /// A single slow turn may be the scheduler's doing.
-    pub fn are_dear(&self) -> bool {
-        self.slow_turns.load(Relaxed) > 1
-    }
-}
 
 /// Mappings that nothing has touched yet, by address.
 #[derive(Default)]
 #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 pub(crate) struct NewPages {
     maps: BTreeMap<usize, Arc<MmapMut>>,
-    watch: HugePageWatch,
+    /// The nanoseconds that huge pages have lately cost beyond what small ones would have.
+    overpaid: AtomicU64,
     gave_up: OnceLock<()>,
 }
 
@@ -56,23 +29,41 @@ impl NewPages {
         self.maps.values().map(|map| map.len()).sum()
     }
 
+    /// The mapping that these bytes lie in, and their offset there.
+    fn find(&self, bytes: &[u8]) -> Option<(&MmapMut, usize)> {
+        let address = bytes.as_ptr().addr();
+        let (start, map) = self.maps.range(..=address).next_back()?;
+        (address - start + bytes.len() <= map.len()).then_some((map, address - start))
+    }
+
+    pub fn contains(&self, bytes: &[u8]) -> bool {
+        self.find(bytes).is_some()
+    }
+
     /// Call this just before writing `bytes`, so that their zeroing is still in this core's cache.
     /// It is all advice: if the kernel refuses it, the writes fault.
     #[cfg(target_os = "linux")]
     pub fn supply(&self, bytes: &[u8]) {
+        use std::sync::atomic::Ordering::Relaxed;
+
         use memmap2::Advice;
 
         /// Fewer pages than these are not worth a system call.
         const SMALLEST: usize = 32 << 10;
+        /// Small pages come at about 2 GB/s.
+        const BYTES_IN_A_NANOSECOND: u64 = 2;
+        /// Two or three slow pages may be chance.
+        const MOST_OVERPAID: u64 = 8_000_000;
 
-        let address = bytes.as_ptr().addr();
-        let Some((start, map)) = self.maps.range(..=address).next_back() else { return };
-        let (offset, len) = (address - start, bytes.len());
-        if len < SMALLEST || offset + len > map.len() {
+        let Some((map, offset)) = self.find(bytes).filter(|_| bytes.len() >= SMALLEST) else {
             return;
-        }
-        drop(self.watch.time(len, || map.advise_range(Advice::PopulateWrite, offset, len)));
-        if self.watch.are_dear() {
+        };
+        let began = thread_nanoseconds();
+        drop(map.advise_range(Advice::PopulateWrite, offset, bytes.len()));
+        let cost = thread_nanoseconds() - began;
+        let usual = bytes.len() as u64 / BYTES_IN_A_NANOSECOND;
+        let settle = |overpaid: u64| Some((overpaid + cost).saturating_sub(usual));
+        if self.overpaid.fetch_update(Relaxed, Relaxed, settle).is_ok_and(|it| it > MOST_OVERPAID) {
             let use_small = |map: &Arc<MmapMut>| drop(map.advise(Advice::NoHugePage));
             self.gave_up.get_or_init(|| self.maps.values().for_each(use_small));
         }
@@ -80,4 +71,11 @@ impl NewPages {
 
     #[cfg(not(target_os = "linux"))]
     pub fn supply(&self, _: &[u8]) {}
+}
+
+/// This thread's processor time. The wall clock would also count the turns of other threads.
+#[cfg(target_os = "linux")]
+fn thread_nanoseconds() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }

@@ -93,7 +93,9 @@ pub(crate) fn new_buffers(sizes: &[usize]) -> Result<Vec<HostBuffer>> {
 
 /// Has the system supply an arena's new pages on several threads, before a copy faults on each.
 fn supply_pages<'a>(arena: &Arena, buffers: impl Iterator<Item = &'a [u8]> + Send) {
-    let threads = parallel::threads_for_reading(0, arena.pages.len());
+    let threads = parallel::threads_for(0, arena.pages.len());
     let parts = buffers.flat_map(|bytes| bytes.chunks(1 << 20));
-    parallel::for_all(threads, parts, |part| arena.pages.supply(part));
+    parallel::for_all(threads, parts, |part| {
+        arena.pages.supply(part);
+    });
 }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use super::{BufferPool, HostBuffer, Layout};
 use crate::base::copy::{copy_bytes, copy_bytes_on};
+use crate::base::cores;
 use crate::base::error::{Result, ensure};
-use crate::base::parallel;
 use crate::device::{DeviceBuffer, Stream};
 
 /// Where the current values of a blob are.
@@ -146,7 +146,7 @@ impl Sides {
         if !buffer.is_writable() || Arc::get_mut(buffer).is_none() {
             let mut replacement = buffer.replacement()?;
             if keep_values {
-                copy_bytes_on(parallel::half_the_cores(), replacement.bytes_mut(), buffer.bytes());
+                copy_bytes_on(cores::half_the_cores(), replacement.bytes_mut(), buffer.bytes());
             }
             *buffer = Arc::new(replacement);
         }

@@ -12,9 +12,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex};
 
+use crate::base::cores::Allowance;
 use crate::base::error::{IoContext, Result, err};
 use crate::base::outcome::Outcome;
-use crate::base::parallel;
 use crate::base::sync::{PerProcess, lock, wait_while};
 use crate::flow;
 use crate::memory::BufferPool;
@@ -128,12 +128,12 @@ impl Snapshot {
         let turn = admission.take_turn();
         let outcome = Arc::new(Outcome::new());
         let given = outcome.clone();
+        let allowance = Allowance::current().beside_a_trainer();
         let run = move || {
             lane.wait_for_turn(&admission.queue, turn);
             OWN_LANE.set(Some(lane));
-            parallel::leave_half_the_cores();
             // The state goes with the closure, so its memory is free when the job leaves.
-            let saved = catch_unwind(AssertUnwindSafe(move || save(&state)));
+            let saved = catch_unwind(AssertUnwindSafe(move || allowance.during(|| save(&state))));
             let saved = saved.unwrap_or_else(|_| Err(err!(Io, "the background save panicked")));
             #[cfg_attr(not(unix), allow(clippy::drop_non_drop))]
             drop(in_flight);

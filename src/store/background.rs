@@ -13,6 +13,7 @@ use std::task::{Context, Poll, ready};
 
 use super::engine::Engine;
 use super::{NewStep, Saved, Store};
+use crate::base::cores;
 use crate::base::error::{Error, Result, print_unheard};
 use crate::base::outcome::Outcome;
 use crate::base::sync::{OnDrop, lock};
@@ -74,7 +75,10 @@ impl Background {
 
     fn snapshot(&self, engine: &Engine, state: &State) -> Result<Snapshot> {
         check_limits(state, &engine.options.writing.limits)?;
-        self.snapshot_within(engine.options.memory_budget, state)
+        let options = &engine.options;
+        cores::within(options.writing.threads, || {
+            self.snapshot_within(options.memory_budget, state)
+        })
     }
 
     pub fn snapshot_within(&self, budget: usize, state: &State) -> Result<Snapshot> {

@@ -265,7 +265,7 @@ impl Copying<'_> {
             upload.write_all(&block[..length]).cannot("write")?;
             progress::advance(self.from.log.reading.progress.as_ref(), length)
         };
-        let threads = parallel::threads_for(self.from.log.reading.threads, input.len()).min(8);
+        let threads = parallel::threads_for(self.from.log.reading.threads, input.len());
         parallel::ordered(threads, (0..input.len()).step_by(BLOCK_BYTES), read, write)
             .and_then(|()| upload.commit())
             .map_err(|error| error.in_file(self.to.log.directory.locate(name.as_ref())))?;

@@ -16,7 +16,7 @@ use crate::base::parallel;
 use crate::base::progress::Progress;
 use crate::base::sync::{PerProcess, lock};
 use crate::flow::ReadSettings;
-use crate::format::{Identity, Recent, check_footer};
+use crate::format::{Identity, Patrol, Recent, check_footer};
 
 /// The steps that were found damaged, by the paths of their files. A program often resumes through
 /// one handle and saves through another. The next commit writes this into the root.
@@ -32,6 +32,7 @@ pub(super) struct Engine {
     /// Unlisted steps that have been opened, for the same reason.
     pub step_files: Arc<Mutex<HashMap<String, Arc<StepFile>>>>,
     pub recent: Arc<Recent>,
+    pub patrol: Arc<Patrol>,
     pub census: Arc<Mutex<Census>>,
     pub loaded: Arc<Mutex<Option<Loaded>>>,
 }
@@ -45,6 +46,7 @@ impl Engine {
             recent,
             seen_whole: Arc::default(),
             step_files: Arc::default(),
+            patrol: Arc::default(),
             census: Arc::default(),
             loaded: Arc::default(),
         }

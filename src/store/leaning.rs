@@ -10,7 +10,7 @@ use super::NewStep;
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::View;
-use crate::format::{History, Sharing};
+use crate::format::{History, ReadBack, Sharing};
 
 /// How many of the steps that were saved last are considered as a base.
 const BASES_TRIED: usize = 4;
@@ -71,10 +71,18 @@ impl Engine {
         }
         let avoided = self.files_to_avoid(view, step);
         let base = self.base(view, &avoided)?;
+        let read_back = match options.verify_reused {
+            _ if self.is_suspect(view, base, step.step) => ReadBack::All,
+            Some(true) => ReadBack::All,
+            Some(false) => ReadBack::Nothing,
+            None if !self.log.directory.is_local() => ReadBack::Nothing,
+            // With no neighbour in other files, a fault that is met late could take the whole run.
+            None if avoided.is_empty() => ReadBack::All,
+            None => ReadBack::InTurns(self.patrol.clone()),
+        };
         let sharing = Sharing {
             reuse: options.reuse,
-            read_back: self.is_suspect(view, base, step.step)
-                || options.verify_reused.unwrap_or(self.log.directory.is_local()),
+            read_back,
             deltas: if options.delta { options.max_deltas } else { 0 },
             kept_steps: self.rules_for(step).most_kept(),
         };

@@ -107,8 +107,11 @@ impl StoreOptions {
     }
 
     /// Whether a chunk is read back before it is reused, and written afresh if it is damaged.
-    /// Default: true on a file system, false on an object store. Near a step that is known to be
-    /// damaged, and when a run goes back to an earlier step, chunks are always read back.
+    ///
+    /// By default nothing is read back from a bucket. On a file system a handle reads a file back
+    /// whole when it first leans on it. If the step before shares no file with the new one, later
+    /// saves read 128 MiB of it or a 32nd, in turns. Near a step that is known to be damaged, and
+    /// when a run goes back to an earlier step, every chunk is read back.
     pub fn verify_reused(mut self, verify: bool) -> Self {
         self.verify_reused = Some(verify);
         self
@@ -124,8 +127,8 @@ impl StoreOptions {
         self
     }
 
-    /// The most threads that one save or read uses. The default, 0, is one for each core, up to
-    /// 16, and half of that for a background save.
+    /// The most threads that one save or read uses. The default, 0, is this process's share of the
+    /// cores, and half of that for a background save.
     pub fn threads(mut self, threads: usize) -> Self {
         (self.reading.threads, self.writing.threads) = (threads, threads);
         self

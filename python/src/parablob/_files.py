@@ -32,6 +32,7 @@ def save(
     durable: bool = True,
     format: str | None = None,
     limits: Limits | None = None,
+    threads: int | None = None,
     **torch_arguments: Any,
 ) -> None:
     """Saves any nest of tensors, arrays and plain values, to a path or a file object.
@@ -41,9 +42,14 @@ def save(
 
     A name that ends in `.safetensors`, `.pt` or the like gives that format, which other tools open
     and we still verify. `format` names the one to write; what that cannot hold is warned of.
+
+    `threads`, here and in the loading calls, is the most to work on. The default is this process's
+    share of the cores.
     """
     named = {"compress": compress, "durable": durable, "metadata": metadata, "limits": limits}
-    _native.save(obj, Encoder(), _place(path, torch_arguments), format=format, **named)
+    _native.save(
+        obj, Encoder(), _place(path, torch_arguments), format=format, threads=threads, **named
+    )
 
 
 def load(
@@ -58,6 +64,7 @@ def load(
     verify: bool = True,
     format: str | None = None,
     limits: Limits | None = None,
+    threads: int | None = None,
     weights_only: bool | None = None,
     **torch_arguments: Any,
 ) -> Any:
@@ -70,7 +77,9 @@ def load(
     """
     decoder = Decoder(framework, device_for(map_location) if device is None else device)
     place = _place(path, torch_arguments)
-    file = _native.File(place, format=format, verify=verify, mmap=bool(mmap), limits=limits)
+    file = _native.File(
+        place, format=format, verify=verify, mmap=bool(mmap), limits=limits, threads=threads
+    )
     decoder.warn_of(file)
     return load_whole(file, decoder, like, key)
 
@@ -83,15 +92,21 @@ def open(
     verify: bool = True,
     format: str | None = None,
     limits: Limits | None = None,
+    threads: int | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint, reading only its index."""
-    return Checkpoint(
-        _native.File(path, format=format, verify=verify, limits=limits), framework, device
-    )
+    file = _native.File(path, format=format, verify=verify, limits=limits, threads=threads)
+    return Checkpoint(file, framework, device)
 
 
-def opened(source: Place | Checkpoint, limits: Limits | None = None) -> Checkpoint:
-    return source if isinstance(source, Checkpoint) else open(source, limits=limits)
+def opened(
+    source: Place | Checkpoint, limits: Limits | None = None, threads: int | None = None
+) -> Checkpoint:
+    if not isinstance(source, Checkpoint):
+        return open(source, limits=limits, threads=threads)
+    if threads is not None:
+        raise InvalidError("an open checkpoint has its threads already; give them to `open`")
+    return source
 
 
 def load_into(
@@ -104,9 +119,10 @@ def load_into(
     cast: bool = False,
     device: Any = None,
     limits: Limits | None = None,
+    threads: int | None = None,
 ) -> LoadReport:
     """As `load_state_dict`, without a second copy. See `Checkpoint.load_into`."""
-    source = opened(path, limits)
+    source = opened(path, limits, threads)
     return source.load_into(target, strict=strict, key=key, rename=rename, cast=cast, device=device)
 
 

@@ -49,6 +49,7 @@ class Store:
         create: bool = True,
         verify_reused: bool | None = None,
         limits: Limits | None = None,
+        threads: int | None = None,
     ) -> None:
         # The native store takes these arguments by their names.
         settings = {name: value for name, value in locals().items() if name not in ("self", "path")}

@@ -50,8 +50,7 @@ impl Checked {
     fn hash_in_file(&self, copy: usize, chunk: usize, scratch: &mut Scratch) -> Result<u128> {
         let range = self.range_of(chunk);
         scratch.with_buffer(range.len(), |values, scratch| {
-            self.file.input.read_buffered(copy + range.start, values, scratch)?;
-            Ok(hash(values))
+            self.file.input.read_hashed(copy + range.start, values, scratch)
         })
     }
 
@@ -80,10 +79,10 @@ impl Checked {
         Ok(lock(passed).entry(position).or_insert(found)[chunk - first])
     }
 
-    /// `values` are the chunk as the first copy has it.
-    fn check(&self, chunk: usize, values: &[u8], scratch: &mut Scratch) -> Result<()> {
+    /// `found` is the hash of the chunk as the first copy has it.
+    fn check(&self, chunk: usize, found: u128, scratch: &mut Scratch) -> Result<()> {
         let expected = self.expected_hash(chunk, scratch)?;
-        self.expect_match(hash(values) == expected, self.copies[0], chunk)?;
+        self.expect_match(found == expected, self.copies[0], chunk)?;
         for &copy in &self.copies[1..] {
             self.expect_match(self.hash_in_file(copy, chunk, scratch)? == expected, copy, chunk)
                 .map_err(|error| error.context("in its copy under a tied name"))?;
@@ -93,8 +92,8 @@ impl Checked {
 
     fn read_chunk(&self, chunk: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         let offset = self.copies[0] + self.range_of(chunk).start;
-        self.file.input.read_buffered(offset, to, scratch)?;
-        self.check(chunk, to, scratch)
+        let found = self.file.input.read_hashed(offset, to, scratch)?;
+        self.check(chunk, found, scratch)
     }
 }
 
@@ -140,6 +139,6 @@ impl Reader for Checked {
     }
 
     fn check_mapped(&self, offset: usize, span: &[u8]) -> Result<()> {
-        self.check(offset / self.chunk_bytes, span, &mut Scratch::default())
+        self.check(offset / self.chunk_bytes, hash(span), &mut Scratch::default())
     }
 }
