@@ -142,6 +142,14 @@ def _wait_until_ready(port):
     raise TimeoutError("the S3 server did not start")
 
 
+def put(proxy, path, text):
+    """A signed request that parablob would not make."""
+    signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{KEY}:{SECRET}"]
+    signed += ["--noproxy", "*", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+    address = f"http://127.0.0.1:{proxy.server_port}{path}"
+    subprocess.run(["curl", "-sSf", "-X", "PUT", "-d", text, *signed, address], check=True)
+
+
 def variables(proxy):
     """Static keys and a loopback endpoint, so that no client looks for credentials elsewhere."""
     address = f"http://127.0.0.1:{proxy.server_port}"

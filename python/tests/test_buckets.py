@@ -7,9 +7,11 @@ import hmac
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import parablob
 import pytest
@@ -76,15 +78,7 @@ def google(folder):
     policy = json.dumps({"Version": "2012-10-17", "Statement": [everyone]})
     with s3_server.serve(os.environ["PARABLOB_MINIO"], folder) as proxy:
         address = f"http://127.0.0.1:{proxy.server_port}"
-        signed = [
-            "--aws-sigv4",
-            "aws:amz:us-east-1:s3",
-            "-u",
-            f"{s3_server.KEY}:{s3_server.SECRET}",
-        ]
-        signed += ["--noproxy", "*", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-        put = ["curl", "-sSf", "-X", "PUT", "-d", policy, *signed, f"{address}/tests?policy="]
-        subprocess.run(put, check=True)
+        s3_server.put(proxy, "/tests?policy=", policy)
         proxy.translate = translate
         yield {"GOOGLE_BEARER_TOKEN": "a-token", "GOOGLE_BASE_URL": address}
 
@@ -113,6 +107,129 @@ def test_files_and_steps_come_back(bucket):
     assert "absent" in cli("inspect", f"{bucket}/absent.pblob", status=2)
 
 
+def test_an_object_that_was_replaced_is_not_read(bucket):
+    parablob.save({"w": torch.ones(1 << 18)}, f"{bucket}/replaced.pblob")
+    file = parablob.open(f"{bucket}/replaced.pblob")
+    parablob.save({"w": torch.zeros(1 << 18)}, f"{bucket}/replaced.pblob")
+    with pytest.raises(parablob.StorageError, match="replaced while it was open"):
+        file["w"]
+
+
+def test_the_other_spellings_of_an_address_name_the_same_store(bucket):
+    others = {
+        "gs://tests": ["gcs://tests"],
+        "az://tests": ["abfs://tests", f"abfss://tests@{ACCOUNT}.dfs.core.windows.net"],
+    }
+    parablob.Store(f"{bucket}/spelled").save(7, {"w": torch.ones(2)})
+    for other in others[bucket]:
+        assert parablob.Store(f"{other}/spelled").steps() == [7]
+        assert_same({"w": torch.ones(2)}, parablob.load(f"{other}/spelled@7"))
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A server that has no objects. It also stands in for every metadata service."""
+    own = ("GOOGLE_", "AZURE_", "CLOUDSDK_", "MSI_", "STORAGE_EMULATOR", "NO_GCE", "IDENTITY_")
+    for name in [name for name in os.environ if name.startswith(own)]:
+        monkeypatch.delenv(name)
+    with serving(Site()) as site:
+        host = site.address.removeprefix("http://")
+        variables = {"GCE_METADATA_HOST": host, "GCE_METADATA_IP": host, "NO_PROXY": "127.0.0.1"}
+        variables |= {"IDENTITY_ENDPOINT": f"{site.address}/identity", "HOME": str(tmp_path)}
+        variables |= {"GOOGLE_BASE_URL": site.address, "AZURE_STORAGE_ENDPOINT": site.address}
+        for name, value in (variables | {"PATH": f"{tmp_path}:/bin"}).items():
+            monkeypatch.setenv(name, value)
+        yield site
+
+
+def install(name, script):
+    """A stand-in for a service's command, on the `site` fixture's path."""
+    program = Path.home() / name
+    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+
+
+def credentials_sent(site, scheme):
+    assert "no such object" in cli("inspect", f"{scheme}://tests/a.pblob", status=2)
+    return site.requests[-1][1]
+
+
+def test_googles_credentials_are_looked_for_in_its_libraries_order(site, tmp_path, monkeypatch):
+    assert "gcloud auth application-default login" in cli("inspect", "gs://tests/a", status=2)
+    token = "/computeMetadata/v1/instance/service-accounts/default/token"
+    site.files[token] = b'{"access_token": "of-the-instance", "expires_in": 3600}'
+    assert credentials_sent(site, "gs") == "Bearer of-the-instance"
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    assert "no credentials" in cli("inspect", "gs://tests/a", status=2)
+
+    install("gcloud", 'basename "$GOOGLE_APPLICATION_CREDENTIALS"')
+    for name in ("application_default_credentials.json", "named.json"):
+        (tmp_path / name).write_text('{"type": "external_account"}')
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+    assert credentials_sent(site, "gs") == "Bearer application_default_credentials.json"
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "named.json"))
+    assert credentials_sent(site, "gs") == "Bearer named.json"
+
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", site.address.removeprefix("http://"))
+    monkeypatch.delenv("GOOGLE_BASE_URL")
+    assert credentials_sent(site, "gs") is None
+
+
+def test_azures_credentials_are_looked_for_in_its_libraries_order(site, tmp_path, monkeypatch):
+    assert "az login" in cli("inspect", "az://tests/a", status=2)
+    (tmp_path / ".azure").mkdir()
+    (tmp_path / ".azure/azureProfile.json").write_text("{}")
+    install("az", """echo '{"accessToken": "of-the-command", "expires_on": 4102444800}'""")
+    assert credentials_sent(site, "az") == "Bearer of-the-command"
+
+    site.files["/identity"] = b'{"access_token": "of-the-machine", "expires_on": "4102444800"}'
+    assert credentials_sent(site, "az") == "Bearer of-the-machine"
+    site.files["/job"] = b'{"access_token": "of-the-job", "expires_on": 4102444800}'
+    monkeypatch.setenv("MSI_ENDPOINT", f"{site.address}/job")
+    monkeypatch.setenv("MSI_SECRET", "hush")
+    monkeypatch.setenv("AZURE_MSI_ENDPOINT", os.environ["IDENTITY_ENDPOINT"])
+    monkeypatch.delenv("IDENTITY_ENDPOINT")
+    assert credentials_sent(site, "az") == "Bearer of-the-job"
+
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "dev")
+    assert credentials_sent(site, "az") == "Bearer of-the-command"
+    monkeypatch.setenv("AZURE_CLIENT_SECRET", "hush")
+    assert "incomplete" in cli("inspect", "az://tests/a", status=2)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "value"),
+    [
+        ("az", "AZURE_STORAGE_ACCOUNT_KEY", "hush, not base64"),
+        ("az", "AZURE_STORAGE_SAS_TOKEN", "hush"),
+        ("az", "AZURE_STORAGE_CONNECTION_STRING", "hush"),
+        ("az", "AZURE_STORAGE_ENDPOINT", "http://127.0.0.1:1/?sig=hush"),
+        ("gs", "GOOGLE_SERVICE_ACCOUNT_KEY", '"hush"'),
+        ("gs", "GOOGLE_SERVICE_ACCOUNT", '{"private_key": "hush"}'),
+    ],
+)
+def test_a_bad_setting_is_named_and_never_quoted(site, monkeypatch, scheme, name, value):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", ACCOUNT)
+    monkeypatch.setenv(name, value)
+    said = cli("inspect", f"{scheme}://tests/a", status=2)
+    assert name in said and "hush" not in said and not site.requests
+
+
+def test_a_folders_marker_is_no_file_in_it(site, monkeypatch):
+    monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "a-token")
+    marker = "<Key>model/</Key><Size>0</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
+    site.files["/tests"] = (
+        f"<ListBucketResult><Contents>{marker}</Contents></ListBucketResult>".encode()
+    )
+    assert "no such object" in cli("inspect", "gs://tests/model", status=2)
+
+
+def test_azures_conflicts_are_not_taken_for_a_name_in_use(site, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", "sig=hush")
+    site.busy, site.refusal = 99, (409, {"x-ms-error-code": "BlobArchived"})
+    assert "BlobArchived" in cli("inspect", "az://tests/a", status=2)
+
+
 def test_azures_connection_string_is_understood_and_never_printed(monkeypatch):
     for name in [name for name in os.environ if name.startswith("AZURE_")]:
         monkeypatch.delenv(name)
@@ -135,4 +252,10 @@ def test_azures_connection_string_is_understood_and_never_printed(monkeypatch):
 def test_the_rust_suite_of_the_store_passes(bucket):
     command = "cargo test --workspace --all-features --test suite -- store:: store_parts::"
     settings = os.environ | {"PARABLOB_TEST_S3": f"{bucket}/rust"}
-    subprocess.run(command.split(), cwd=PROJECT, env=settings, check=True)
+    done = subprocess.run(
+        command.split(), cwd=PROJECT, env=settings, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    # cargo succeeds when a filter matches nothing.
+    for module in ("store", "store_parts"):
+        assert re.search(rf"^test {module}::.* ok$", done.stdout, re.MULTILINE), done.stdout

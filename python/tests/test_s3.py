@@ -381,3 +381,21 @@ def test_a_models_folder_goes_to_the_bucket_whole(url, tmp_path, monkeypatch):
     assert parablob.load(f"{url}/notes.pblob") == {"epoch": 3}
     assert parablob.load(f"{url}/model.safetensors.index.json")["w"].sum() == 3
     assert "instead" in cli(*arguments, status=2) and os.listdir() == ["step.pblob"]
+
+
+def test_a_long_load_takes_few_requests_through_cut_replies(proxy, url):
+    values = torch.arange(40 << 20, dtype=torch.int32)
+    parablob.save({"w": values}, url)
+    proxy.reset()
+    proxy.fault = lambda method, path: "cut reply" if len(proxy.requests) % 3 == 2 else None
+    assert torch.equal(parablob.load(url)["w"], values)
+    assert proxy.faults.count(None) < 100
+
+
+def test_opening_takes_two_requests_and_an_empty_object_is_called_empty(proxy, url):
+    parablob.save({"w": torch.ones(1 << 18)}, url)
+    proxy.reset()
+    parablob.open(url)
+    assert len(proxy.requests) == 2
+    s3_server.put(proxy, "/tests/nothing", "")
+    assert "empty" in cli("inspect", "s3://tests/nothing", status=2)

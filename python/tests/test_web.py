@@ -12,9 +12,10 @@ from pathlib import Path
 
 import parablob
 import pytest
+import s3_server
 import safetensors.torch
 import torch
-from support import assert_same, cli, python
+from support import PROJECT, assert_same, cli, python
 from web_server import Site, serving
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
@@ -160,20 +161,104 @@ def test_ctrl_c_ends_a_wait_on_whichever_thread(site, call, stalls_at):
             child.kill()
 
 
-def test_no_output_holds_the_secret_of_an_address(site):
-    site.files["/model"] = encoded("safetensors")
-    address = f"{site.address}/model?key=hush"
-    said = cli("report", address, "--output", "page.html") + Path("page.html").read_text()
-    said += cli("average", address, "--output", "mean.pblob", "--json")
-    said += cli("convert", address, "part.pblob", "--key", "absent", status=2)
-    said += cli("convert", address, "folder", "--to", "transformers", status=2)
-    for destination in (address, address.replace("//", "//me:hush@").replace("?key=hush", ".pt")):
-        said += cli("convert", "mean.pblob", destination, status=2)
-        said += cli("convert", "mean.pblob", destination, "--to", "pblob", status=2)
-        said += cli("store", "add", destination, "mean.pblob", "--step", 1, status=2)
-    said += cli("inspect", address, "--json")
-    said += cli("diff", address, "mean.pblob", "--json") + cli("verify", address)
-    assert "/model" in said and "hush" not in said
+def commands_with(address):
+    """Each place where a command takes a name, with the address in it."""
+    yield from ([name, address, "--json"] for name in ("inspect", "verify"))
+    yield ["inspect", address, "--key", "absent"]
+    yield ["inspect", "mean.pblob", address]
+    yield ["diff", address, "other.pblob"]
+    yield ["diff", "other.pblob", address, "--json"]
+    yield ["report", address, "--output", "page.html"]
+    yield ["report", "mean.pblob", "--output", address]
+    yield ["average", address, "mean.pblob", "--output", "both.safetensors", "--json"]
+    yield ["average", address, "other.pblob", "--output", "unlike.pblob"]
+    yield ["average", "mean.pblob", "--output", address]
+    yield ["convert", address, "part.pblob", "--key", "absent"]
+    for to in ([], ["--to", "pblob"], ["--to", "transformers"], ["--to", "trainer"]):
+        yield ["convert", address, f"copy{len(''.join(to))}", *to]
+        yield ["convert", "mean.pblob", address, *to]
+    yield ["store", "add", "run", address, "--step", "1"]
+    yield ["store", "add", address, "mean.pblob", "--step", "1"]
+    yield from (["store", name, address] for name in ("list", "repair", "health"))
+    yield ["store", "health", address, "mean.pblob", "--json"]
+    yield ["store", "copy", address, "mirror"]
+    yield ["store", "copy", "run", address]
+
+
+def output_of(command):
+    program = os.environ.get("PARABLOB_CLI", PROJECT / "target/debug/parablob")
+    done = subprocess.run([program, *command], capture_output=True, text=True)
+    assert done.returncode in (0, 1, 2), done.stderr
+    return done.stdout + done.stderr
+
+
+def calls_with(address):
+    yield lambda: [(file := parablob.open(address)), file.lazy("w"), file.metadata]
+    yield lambda: parablob.open(address)["absent"]
+    yield lambda: parablob.open(Path(address))
+    yield lambda: parablob.load(f"{address}@latest")
+    yield lambda: parablob.load_into(address, {"absent": torch.ones(1)})
+    yield lambda: parablob.load_into(address, {"w": torch.ones(1)})
+    yield lambda: parablob.load_into(address, {}, strict=False)
+    yield lambda: parablob.save({}, address)
+    yield lambda: parablob.save({}, Path(address))
+    yield lambda: parablob.Store(address)
+    yield lambda: parablob.diff(address, "other.pblob")
+    yield lambda: parablob.health([address, "mean.pblob"])
+    yield lambda: parablob.average([address, "other.pblob"], "unlike.pblob")
+    yield lambda: parablob.report([address], "from-python.html")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "http://me:hush@{host}/model.safetensors?key=hush/hush.hush#hush",
+        "http://{host}/absent?key=hush",
+        "http://{host}/cut.pblob?key=hush",
+        "http://{host}/moved?key=hush",
+        "http://{host}/shards/model.safetensors.index.json?key=hush",
+        "http://me:hush/hush@{host}/model.safetensors",
+        "http:/me:hush@{host}/model.safetensors?key=hush",
+        "HTTP://{host}/model.safetensors?key=hush",
+        "s3://me:hush/hush@bucket/model.pblob",
+        "az://box/model.pblob?sv=1&sig=hush",
+        "hf://hush@team/model?token=hush",
+    ],
+)
+def test_no_output_holds_the_secret_of_an_address(hub, form, recwarn, capfd, monkeypatch):
+    # Should a bucket's address fail to be refused, its requests still stay on loopback.
+    variables = {"AZURE_STORAGE_ENDPOINT": hub.address, "AZURE_STORAGE_SAS_TOKEN": "sig=0"}
+    for name, value in (variables | s3_server.variables(hub)).items():
+        monkeypatch.setenv(name, value)
+    weights = {"w": torch.ones(3)}
+    parablob.save(weights, "mean.pblob")
+    parablob.save({"w": torch.ones(4)}, "other.pblob")
+    hub.files["/model.safetensors"] = encoded("safetensors", weights)
+    hub.files["/cut.pblob"] = encoded("pblob", weights)[:-9]
+    hub.files["/shards/model.safetensors.index.json"] = b'{"weight_map": {"w": "lost.safetensors"}}'
+    hub.redirects["/moved"] = "/gone?signature=hush"
+    address = form.format(host=hub.address.removeprefix("http://"))
+    said = [output_of(command) for command in commands_with(address)]
+    for call in calls_with(address):
+        try:
+            said.append(repr(call()))
+        except parablob.Error as error:
+            said.append(f"{error} {error!r} {vars(error)} {error.__cause__} {error.__context__}")
+    said += [*capfd.readouterr(), *(str(warning.message) for warning in recwarn)]
+    for file in Path().rglob("*"):
+        said.append(f"{file} {file.read_bytes() if file.is_file() else ''}")
+    assert [text for text in said if "hush" in text] == []
+    assert sum(form.split(":")[0] + ":/" in text for text in said) > 10
+
+
+def test_a_long_read_takes_few_requests_and_no_byte_twice(site):
+    values = torch.arange(40 << 20, dtype=torch.int32).view(1024, -1)
+    site.files["/model"] = encoded("safetensors", {"w": values})
+    # A target with gaps is filled a window at a time, by few threads.
+    target = torch.zeros(1024, values.shape[1] + 1, dtype=torch.int32)[:, 1:]
+    parablob.load_into(f"{site.address}/model", {"w": target})
+    assert torch.equal(target, values)
+    assert len(site.requests) < 80 and site.bytes_sent < 1.05 * values.nbytes
 
 
 def test_a_model_on_the_hub_opens_by_name_revision_or_file(hub, downloads):

@@ -35,8 +35,11 @@ use folder::Folder;
 pub(crate) use input::{Input, ReadFile};
 pub(crate) use liveness::{parse_id, temporary_id};
 use real::RealDisk;
+#[cfg(feature = "remote")]
+use remote::directory as remote_directory;
 
-use crate::base::error::{IoContext, Result, err, without_secrets};
+use crate::base::address::{self, Address};
+use crate::base::error::{IoContext, Result, err};
 
 /// A flat set of named files. Errors name the file.
 pub(crate) trait Directory: Send + Sync {
@@ -45,8 +48,8 @@ pub(crate) trait Directory: Send + Sync {
 
     fn open(&self, name: &Path) -> Result<Input>;
 
-    /// As `open`, for a shard or a part. It may be opened again for each read, and a read then
-    /// fails if it has changed.
+    /// As `open`, for a shard or a part, of which there may be more than the process may keep open.
+    /// The file may be opened again for each read, and a read then fails if it has changed.
     fn open_one_of_many(&self, name: &Path) -> Result<Input> {
         self.open(name)
     }
@@ -115,16 +118,18 @@ pub(crate) trait Directory: Send + Sync {
         }
     }
 
-    /// Whether reading is cheap, and nothing under us checks the bytes at rest.
+    /// Whether this is a folder on a disk. Reading is cheap there, and nothing else checks its bytes
+    /// at rest, as a bucket's service does.
     fn is_local(&self) -> bool;
 }
 
-/// No save takes this long.
+/// A file that has not been written for this long has no live writer, since no save takes so long.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A file being written. Dropping it before its commit removes it.
 pub(crate) trait Upload: Write + Send {
-    /// Before the first write: gives a way to learn about how large the file will be at most.
+    /// Called before the first write. `bytes` estimates the file's largest size; that takes a pass
+    /// over the blobs, so only an upload that needs the size calls it.
     fn expect(&mut self, _bytes: &dyn Fn() -> usize) {}
 
     /// As `write_all`. It may keep the block, and leave another with any contents.
@@ -162,66 +167,66 @@ pub(crate) enum WriterLock {
 
 /// Splits a path into the directory that holds it and its name there.
 pub(crate) fn resolve(path: &Path) -> Result<(Arc<dyn Directory>, PathBuf)> {
+    let no_file = || err!(InvalidInput, "this is not the name of a file").in_file(path);
+    let Some(address) = remote_address(path) else {
+        refuse_a_folded_address(path)?;
+        let name = path.file_name().ok_or_else(no_file)?;
+        return Ok((directory(path.parent().unwrap_or(Path::new("")))?, name.into()));
+    };
     #[cfg(feature = "remote")]
-    if matches!(url(path), Some(("http" | "https", _))) {
-        return remote::on_the_web(path);
+    if address.is_http() {
+        return remote::site(&address);
     }
-    let (parent, name) = match path.to_str().filter(|_| is_remote(path)) {
-        Some(url) => url
-            .rsplit_once('/')
-            .filter(|(parent, _)| is_remote(parent.as_ref()))
-            .map(|(parent, name)| (parent.as_ref(), name.as_ref())),
-        None => path.file_name().map(|name| (path.parent().unwrap_or(Path::new("")), name)),
-    }
-    .filter(|(_, name)| !name.is_empty())
-    .ok_or_else(|| err!(InvalidInput, "this is not the name of a file").in_file(path))?;
-    Ok((directory(parent)?, name.into()))
+    let (parent, name) = address.place().rsplit_once('/').unwrap_or((address.place(), ""));
+    let directory = remote_directory(&address.at(parent)).map_err(|error| error.in_file(path))?;
+    if name.is_empty() { Err(no_file()) } else { Ok((directory, name.into())) }
 }
 
-/// The scheme and the rest, if the path is a URL.
-fn url(path: &Path) -> Option<(&str, &str)> {
-    path.to_str()?
-        .split_once("://")
-        .filter(|(scheme, _)| scheme.len() > 1 && scheme.bytes().all(|c| c.is_ascii_alphanumeric()))
+/// `None` for a local path.
+fn remote_address(path: &Path) -> Option<Address> {
+    Address::of(path.to_str()?).filter(Address::is_well_formed)
 }
 
 pub(crate) fn is_remote(path: &Path) -> bool {
-    url(path).is_some()
+    remote_address(path).is_some()
 }
 
-/// A name under a folder. An address has slashes on every system.
+/// The path of a name under a folder. An address has slashes on every system, and keeps its query last.
 pub(crate) fn join(folder: &Path, name: &str) -> PathBuf {
-    match is_remote(folder) {
-        true => format!("{}/{name}", folder.to_string_lossy().trim_end_matches('/')).into(),
-        false => folder.join(name),
-    }
+    let Some(address) = remote_address(folder) else { return folder.join(name) };
+    address.at(format!("{}/{name}", address.place().trim_end_matches('/'))).with_secrets().into()
 }
 
-/// Whether an `@` in the path is the address's own.
+/// Whether the path is on a web server or the Hub. Those hold no stores, so an `@` in it names no step.
 pub(crate) fn is_on_the_web(path: &Path) -> bool {
-    matches!(url(path), Some(("hf" | "http" | "https", _)))
+    remote_address(path).is_some_and(|address| address.is_http() || address.scheme() == "hf")
 }
 
-/// What to call a path in messages. A web address loses its password and its query.
+/// What to call a path in messages: with no secrets, and as the open file will call itself.
 pub(crate) fn shown(path: &Path) -> PathBuf {
-    let found = matches!(url(path), Some(("http" | "https", _))).then(|| resolve(path).ok());
-    found.flatten().map_or(without_secrets(path), |(directory, name)| directory.locate(&name))
+    let is_http = remote_address(path).is_some_and(|address| address.is_http());
+    match is_http.then(|| resolve(path)) {
+        Some(Ok((directory, name))) => directory.locate(&name),
+        _ => address::shown(path),
+    }
 }
 
 /// Whether the path can only mean a folder. An address may be either, until it is tried.
 pub(crate) fn is_folder(path: &Path) -> bool {
-    match url(path) {
-        None => path.is_dir(),
-        Some(("http" | "https", _)) => false,
-        Some((scheme, rest)) => {
-            let kinds = ["models/", "datasets/", "spaces/", "kernels/"];
-            let is_typed = scheme == "hf" && kinds.iter().any(|kind| rest.starts_with(kind));
-            let is_reference = rest.contains("@refs/pr/") || rest.contains("@refs/convert/");
-            let own_slashes =
-                usize::from(scheme == "hf") + usize::from(is_typed) + 2 * usize::from(is_reference);
-            rest.ends_with('/') || rest.matches('/').count() <= own_slashes
-        }
+    let Some(address) = remote_address(path) else { return path.is_dir() };
+    let place = address.place();
+    if address.is_http() {
+        return false;
     }
+    // Some slashes are part of a repository's name on the Hub, as in `datasets/OWNER/NAME@refs/pr/1`.
+    let mut slashes_of_the_name = 0;
+    if address.scheme() == "hf" {
+        let kinds = ["models/", "datasets/", "spaces/", "kernels/"];
+        let has_a_kind = kinds.iter().any(|kind| place.starts_with(kind));
+        let is_reference = place.contains("@refs/pr/") || place.contains("@refs/convert/");
+        slashes_of_the_name = 1 + usize::from(has_a_kind) + 2 * usize::from(is_reference);
+    }
+    place.ends_with('/') || place.matches('/').count() <= slashes_of_the_name
 }
 
 /// The threads to read with, where 0 is the default. Requests mostly wait, so more than the cores pay.
@@ -234,26 +239,30 @@ pub(crate) fn reading_threads(path: &Path, requested: usize) -> usize {
 /// Path libraries fold the two slashes. Such an address counts too, so that it is refused, and
 /// its checkpoints do not land on the local disk.
 pub fn is_address(path: &Path) -> bool {
-    let schemes = ["s3:", "gs:", "az:", "hf:", "http:", "https:"];
-    url(path).is_some() || schemes.iter().any(|scheme| path.starts_with(scheme))
+    Address::of(path).is_some_and(|address| address.is_well_formed() || address.is_folded())
+}
+
+fn refuse_a_folded_address(path: &Path) -> Result<()> {
+    if !is_address(path) {
+        return Ok(());
+    }
+    let message =
+        "an address needs both slashes, as in s3://; pass it as text, not as a path object";
+    Err(err!(InvalidInput, "{message}").in_file(path))
 }
 
 pub(crate) fn directory(path: &Path) -> Result<Arc<dyn Directory>> {
-    match url(path) {
-        None if is_address(path) => Err(err!(
-            InvalidInput,
-            "an address needs both slashes, as in s3://; pass it as text, not as a path object"
-        )
-        .in_file(path)),
-        None => Ok(Arc::new(Folder::new(Arc::new(RealDisk), path))),
-        #[cfg(feature = "remote")]
-        Some((scheme, rest)) => remote::directory(scheme, rest),
-        #[cfg(not(feature = "remote"))]
-        Some((scheme, _)) => {
-            Err(err!(Unsupported, "this build lacks the remote feature, which {scheme}:// needs")
-                .in_file(path))
-        }
+    if let Some(address) = remote_address(path) {
+        return remote_directory(&address).map_err(|error| error.in_file(path));
     }
+    refuse_a_folded_address(path)?;
+    Ok(Arc::new(Folder::new(Arc::new(RealDisk), path)))
+}
+
+#[cfg(not(feature = "remote"))]
+fn remote_directory(address: &Address) -> Result<Arc<dyn Directory>> {
+    let scheme = address.scheme();
+    Err(err!(Unsupported, "this build lacks the remote feature, which {scheme}:// needs"))
 }
 
 /// Starts an atomic replacement of the file at `path`.

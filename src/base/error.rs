@@ -194,7 +194,7 @@ impl Error {
     /// Names the file, unless a deeper call has: that one knew better.
     #[must_use]
     pub fn in_file(mut self, file: impl AsRef<Path>) -> Self {
-        self.0.file.get_or_insert_with(|| without_secrets(file.as_ref()));
+        self.0.file.get_or_insert_with(|| super::address::shown(file.as_ref()));
         self
     }
 
@@ -206,19 +206,6 @@ impl Error {
         }
         self
     }
-}
-
-/// A web address without its password and its query, either of which may be what grants access.
-pub(crate) fn without_secrets(path: &Path) -> PathBuf {
-    let Some((scheme @ ("http" | "https"), rest)) =
-        path.to_str().and_then(|it| it.split_once("://"))
-    else {
-        return path.into();
-    };
-    let rest = rest.split_once('?').map_or(rest, |(before, _)| before);
-    let (authority, file) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-    let host = authority.rsplit_once('@').map_or(authority, |(_, host)| host);
-    format!("{scheme}://{host}{file}").into()
 }
 
 /// Shows text with the characters that could drive a terminal escaped.

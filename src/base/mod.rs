@@ -1,5 +1,6 @@
 //! What every other module stands on.
 
+pub(crate) mod address;
 pub(crate) mod copy;
 pub(crate) mod cores;
 pub(crate) mod error;

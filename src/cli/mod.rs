@@ -80,9 +80,19 @@ impl From<String> for Outcome {
     }
 }
 
+/// Exits if the arguments are wrong. clap's message quotes them, so it is made from a copy that
+/// lacks the secrets of addresses.
+fn parse(arguments: Vec<OsString>) -> Arguments {
+    Arguments::try_parse_from(&arguments).unwrap_or_else(|error| {
+        let shown = arguments.iter().map(|each| crate::base::address::shown(each.as_ref()));
+        let quotable = Arguments::try_parse_from(shown).err();
+        quotable.unwrap_or_else(|| clap::Error::new(error.kind())).exit()
+    })
+}
+
 /// Runs the command, once in a process, and gives its exit status. The first argument is its name.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { command, limits, threads } = Arguments::parse_from(arguments);
+    let Arguments { command, limits, threads } = parse(arguments.into_iter().collect());
     limits.apply();
     let outcome = cores::within(threads.map_or(0, NonZeroUsize::get), || match command {
         Command::Convert(command) => command.run(),

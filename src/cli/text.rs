@@ -20,7 +20,7 @@ pub fn warn(warnings: &[Warning]) {
 }
 
 pub fn path(path: &Path) -> String {
-    escape(&path.to_string_lossy()).to_string()
+    escape(&crate::backend::shown(path).to_string_lossy()).to_string()
 }
 
 pub fn grouped(number: u64) -> String {

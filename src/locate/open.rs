@@ -119,15 +119,20 @@ impl OpenOptions {
             return Folder::new(self, directory.list()?, directory).open();
         }
         let (directory, name) = backend::resolve(path)?;
-        let missing = match directory.open(&name) {
-            Err(error) if error.kind() == ErrorKind::NotFound && backend::is_remote(path) => error,
-            input => return self.open_file(input?, &directory),
+        let opened = directory.open(&name);
+        // An address does not say whether it names a file or a folder. A folder opens as a missing
+        // file, or as an empty one on Azure's accounts that have real folders.
+        let may_be_a_folder = match &opened {
+            Ok(input) => input.len() == 0,
+            Err(error) => error.kind() == ErrorKind::NotFound,
         };
-        let folder = backend::directory(path)?;
-        match folder.list() {
-            Ok(names) if !names.is_empty() => Folder::new(self, names, folder).open(),
-            _ => Err(missing),
+        if may_be_a_folder && backend::is_remote(path) {
+            let folder = backend::directory(path)?;
+            if let Some(names) = folder.list().ok().filter(|names| !names.is_empty()) {
+                return Folder::new(self, names, folder).open();
+            }
         }
+        self.open_file(opened?, &directory)
     }
 
     pub(super) fn open_file(

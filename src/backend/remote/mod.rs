@@ -1,32 +1,41 @@
 //! Directories that are reached over a network.
 
 mod bucket;
+mod read_ahead;
 mod retry;
+mod streaks;
 mod task;
 mod web;
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Directory;
-use crate::base::error::{Result, err};
+use crate::base::address::Address;
+use crate::base::error::{Result, ensure};
 use bucket::{Prefix, Service};
+pub(super) use web::site;
 
-pub(super) fn directory(scheme: &str, rest: &str) -> Result<Arc<dyn Directory>> {
-    match (scheme, Service::of(scheme)) {
-        (_, Some(service)) => Ok(Arc::new(Prefix::new(service, rest)?)),
-        ("hf", _) => web::hub_folder(rest),
-        ("http" | "https", _) => Ok(web::site(&format!("{scheme}://{rest}"))?.0),
-        _ => Err(err!(
-            Unsupported,
-            "{scheme}:// is not supported; local paths, s3://, gs://, az://, hf:// and https:// are"
-        )),
+pub(super) fn directory(address: &Address) -> Result<Arc<dyn Directory>> {
+    if address.is_http() {
+        return Ok(site(address)?.0);
     }
-}
-
-/// As `backend::resolve`, for an address whose query may hold slashes.
-pub(super) fn on_the_web(address: &Path) -> Result<(Arc<dyn Directory>, PathBuf)> {
-    web::site(&address.to_string_lossy())
+    let scheme = address.scheme();
+    let service = Service::of(scheme);
+    ensure!(
+        service.is_some() || scheme == "hf",
+        Unsupported,
+        "{scheme}:// is not supported; local paths, s3://, gs://, az://, hf:// and https:// are"
+    );
+    // A signature would otherwise become part of an object's name.
+    ensure!(
+        !address.has_secrets(),
+        InvalidInput,
+        "write this address with no credentials in it, and put them in the service's variables"
+    );
+    match service {
+        Some(service) => Ok(Arc::new(Prefix::new(service, address)?)),
+        None => web::hub_folder(address.place()),
+    }
 }
 
 /// The variables that are set and not empty.

@@ -10,7 +10,7 @@ use crate::base::sync::PerProcess;
 
 /// How long a server that has served us may be out.
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
-/// One that has never answered is most likely a mistake in the address.
+/// How long a server is tried that has never answered. Its address is most likely mistaken.
 pub(super) const IMPATIENCE: Duration = Duration::from_secs(3);
 /// How long a request may wait in all where the server asks it to. The Hub's window is five minutes.
 const LONGEST_HOLD: Duration = Duration::from_secs(20 * 60);

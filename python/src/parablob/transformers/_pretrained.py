@@ -50,7 +50,8 @@ def from_pretrained(cls: Any, source: PathLike, **arguments: Any) -> Any:
             _native.Folders.check(stock, ["optimizer.pt"])
             return cls.from_pretrained(str(stock), **arguments)
         if "weights" not in step:
-            raise FormatError(f"{source} was not saved by parablob.transformers.Trainer")
+            name = step._file.path  # `source` may hold a signature.
+            raise FormatError(f"{name} was not saved by parablob.transformers.Trainer")
         is_model = issubclass(cls, transformers.PreTrainedModel) or "Model" in cls.__name__
         names = step["weights"].get(WEIGHTS) if is_model else None
         try:

@@ -27,27 +27,57 @@ pub(super) struct Refusal {
 
 impl Refusal {
     pub fn may_pass(&self) -> bool {
-        // The first comes with a 400 and the second with a 409. The others may come with a 200.
-        const CODES: [&str; 4] =
-            ["RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown"];
+        // These codes ask for another try, though their statuses may not: S3 sends the first with a
+        // 400 and the second with a 409. The others can come in the body of a 200, or of the 202
+        // with which Azure answers a batch of deletions.
+        const CODES: [&str; 6] = [
+            "RequestTimeout",
+            "ConditionalRequestConflict",
+            "InternalError",
+            "SlowDown",
+            "ServerBusy",
+            "OperationTimedOut",
+        ];
         retry::may_pass(self.status)
             || self.code.as_deref().is_some_and(|code| CODES.contains(&code))
     }
 }
 
+/// What is known of the last request that a call of object_store made.
+#[derive(Default)]
+pub(super) struct Notes {
+    /// `None` if the server did not answer, or did not refuse.
+    pub refusal: Option<Refusal>,
+    /// Whether the request asked for credentials, and so never reached the bucket's server.
+    pub is_for_credentials: bool,
+}
+
 tokio::task_local! {
-    static LAST_REFUSAL: RefCell<Option<Refusal>>;
+    static LAST_REQUEST: RefCell<Notes>;
 }
 
-/// Runs a call of object_store, and also gives the refusal of its last request, if that was refused.
-pub(super) async fn with_refusal<T>(call: impl Future<Output = T>) -> (T, Option<Refusal>) {
-    let noting = async { (call.await, LAST_REFUSAL.with(RefCell::take)) };
-    LAST_REFUSAL.scope(RefCell::default(), noting).await
+pub(super) async fn with_notes<T>(call: impl Future<Output = T>) -> (T, Notes) {
+    let noting = async { (call.await, LAST_REQUEST.with(RefCell::take)) };
+    LAST_REQUEST.scope(RefCell::default(), noting).await
 }
 
-fn note(refusal: Option<Refusal>) {
-    // Outside `with_refusal` nobody is listening.
-    let _ = LAST_REFUSAL.try_with(|last| last.replace(refusal));
+fn note(notes: Notes) {
+    // Outside `with_notes` nobody is listening.
+    let _ = LAST_REQUEST.try_with(|last| last.replace(notes));
+}
+
+/// Each metadata service demands a header of its own, and OAuth's exchanges are posted as forms.
+fn is_for_credentials(request: &HttpRequest) -> bool {
+    let has = |name: &str| request.headers().contains_key(name);
+    let of_metadata = [
+        "metadata",
+        "metadata-flavor",
+        "x-aws-ec2-metadata-token",
+        "x-aws-ec2-metadata-token-ttl-seconds",
+    ];
+    let content = request.headers().get("content-type");
+    of_metadata.into_iter().any(has)
+        || content.is_some_and(|content| content == "application/x-www-form-urlencoded")
 }
 
 #[derive(Debug)]
@@ -65,7 +95,8 @@ struct NotingClient(HttpClient);
 #[async_trait]
 impl HttpService for NotingClient {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        note(None);
+        let is_for_credentials = is_for_credentials(&request);
+        note(Notes { refusal: None, is_for_credentials });
         // S3 answers the end of an upload with 200 at once, and may then put an error in the body.
         let may_fail_late = request.method() == Method::POST;
         let response = self.0.execute(request).await?;
@@ -80,18 +111,19 @@ impl HttpService for NotingClient {
             error_code(&String::from_utf8_lossy(&body)).or_else(|| header("x-ms-error-code"));
         if !is_success || code.is_some() {
             let status = head.status.as_u16();
-            note(Some(Refusal {
+            let refusal = Refusal {
                 status,
                 code: code.filter(|code| is_a_word(code)),
                 asked_wait: retry::asked_wait(status, &head.headers),
                 region: header("x-amz-bucket-region").filter(|region| is_a_word(region)),
-            }));
+            };
+            note(Notes { refusal: Some(refusal), is_for_credentials });
         }
         Ok(HttpResponse::from_parts(head, body.into()))
     }
 }
 
-/// All three services put it in the same element of their XML.
+/// All three services name the error in the `Code` element of their XML.
 fn error_code(body: &str) -> Option<String> {
     Some(body.split_once("<Code>")?.1.split_once("</Code>")?.0.into())
 }

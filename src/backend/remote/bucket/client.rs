@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use object_store::ObjectStoreExt;
 use tokio::time::{sleep, timeout};
 
-use super::answers::with_refusal;
+use super::answers::with_notes;
+use super::azure;
 use super::failure::Failure;
 use super::services::{Connections, Service, Store};
 use crate::backend::remote::retry::{IMPATIENCE, PATIENCE, Tries};
@@ -18,9 +19,11 @@ use crate::backend::remote::variables;
 use crate::base::error::Result;
 use crate::base::sync::{PerProcess, lock};
 
-/// How long a server that has never answered may keep a request, and then a trivial one, waiting.
+/// A server that has never answered gets this long for a request, and as long again for a trivial
+/// one. If it answers neither, it is taken to be absent.
 const SILENCE: Duration = Duration::from_secs(5);
-/// The requests that clean up after a failure do not wait out the same outage again.
+/// For this long after giving up on an outage, requests give up quickly. Those that clean up after
+/// the failure would otherwise each wait out the same outage.
 const AFTERMATH: Duration = Duration::from_secs(20);
 
 /// A bucket, and its service's variables as they were when it was named.
@@ -28,18 +31,21 @@ const AFTERMATH: Duration = Duration::from_secs(20);
 pub(super) struct Bucket {
     pub service: Service,
     pub name: String,
+    /// On Azure, the host that follows an `@` in the address.
+    pub account_host: Option<String>,
     pub variables: BTreeMap<String, String>,
 }
 
-/// object_store's own retries are off: they give up after a count, know nothing of earlier
+/// Makes one bucket's requests, and retries them. object_store's own retries are off: they give up after a count, know nothing of earlier
 /// requests, and pass over a 400 that asks for another try.
 pub(super) struct Client {
     bucket: Bucket,
     /// Replaced if the bucket turns out to be in another region.
     connections: Mutex<Arc<Connections>>,
-    /// The user's choice, which takes the place of our patience.
+    /// The number of tries that the user has set, in the place of our limits on time.
     attempts: Option<usize>,
     has_answered: AtomicBool,
+    /// When a request last gave up on an outage.
     gave_up: Mutex<Option<Instant>>,
     pub has_conditional_puts: AtomicBool,
 }
@@ -79,7 +85,7 @@ impl Client {
         })
     }
 
-    /// Whether the request was signed for the wrong region, and the next one will not be.
+    /// If the server has named the bucket's real region, connects to that one and returns true.
     fn follow_region(&self, failure: &Failure, used: &Connections) -> bool {
         let Some(region) = failure.right_region().filter(|region| *region != used.region) else {
             return false;
@@ -103,7 +109,7 @@ impl Client {
             None if self.has_answered.load(Relaxed) && !is_aftermath => PATIENCE,
             None => IMPATIENCE,
         };
-        let asked = failure.refusal.as_ref().and_then(|refusal| refusal.asked_wait);
+        let asked = failure.notes.refusal.as_ref().and_then(|refusal| refusal.asked_wait);
         let pause = tries.pause(asked, patience, &format!("the bucket {}", self.bucket.name));
         if pause.is_none() && patience == PATIENCE {
             *gave_up = Some(Instant::now());
@@ -123,7 +129,7 @@ impl Client {
         if let Ok(outcome) = timeout(SILENCE, &mut request).await {
             return outcome;
         }
-        // The request may only be long, as an upload or a listing can be.
+        // An upload or a listing may simply be slow. A trivial request shows whether the server is there.
         let name = "parablob-probe".into();
         let probe = timeout(SILENCE, self.noting_an_answer(store.head(&name)));
         // A program that gives credentials may be slow too, and the server has not been asked then.
@@ -140,18 +146,27 @@ impl Client {
         &self,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, Failure> {
-        let (outcome, refusal) = with_refusal(request).await;
-        if outcome.is_ok() || refusal.is_some() {
+        let (outcome, notes) = with_notes(request).await;
+        if outcome.is_ok() || notes.refusal.is_some() && !notes.is_for_credentials {
             self.has_answered.store(true, Relaxed);
         }
-        outcome.map_err(|error| Failure { error, refusal: refusal.map(Box::new) })
+        outcome.map_err(|error| Failure { error, notes: notes.into() })
     }
 }
 
 impl Bucket {
-    pub fn new(service: Service, name: &str) -> Self {
-        let variables = variables().filter(|(key, _)| key.starts_with(service.prefix()));
-        Self { service, name: name.into(), variables: variables.collect() }
+    /// `authority` is what lies between an address's `://` and its next slash. `None` if it names no bucket.
+    pub fn new(service: Service, authority: &str) -> Option<Self> {
+        let (name, account_host) = match authority.split_once('@') {
+            Some((name, host)) if service == Service::Azure && azure::is_account_host(host) => {
+                (name, Some(host.into()))
+            }
+            _ => (authority, None),
+        };
+        let is_name = !name.is_empty()
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        let variables = variables().filter(|(key, _)| service.reads_variable(key)).collect();
+        is_name.then(|| Self { service, name: name.into(), account_host, variables })
     }
 
     /// Clients are kept for the life of the process, with their connections. A forked child has

@@ -4,29 +4,23 @@ use std::error::Error as _;
 
 use object_store::client::HttpError;
 
-use super::answers::Refusal;
+use super::Service;
+use super::answers::{Notes, Refusal};
 use super::client::Bucket;
 use crate::base::error::{Error, ErrorKind};
 
 pub(super) struct Failure {
     pub error: object_store::Error,
-    /// `None` if the server did not answer, or if the fault is not in its answer.
-    pub refusal: Option<Box<Refusal>>,
-}
-
-impl From<object_store::Error> for Failure {
-    fn from(error: object_store::Error) -> Self {
-        Self { error, refusal: None }
-    }
+    pub notes: Box<Notes>,
 }
 
 impl Failure {
     pub fn silence() -> Self {
-        object_store::Error::Generic {
-            store: "bucket",
-            source: "the server does not answer".into(),
+        let source = "the server does not answer".into();
+        Self {
+            error: object_store::Error::Generic { store: "bucket", source },
+            notes: Box::default(),
         }
-        .into()
     }
 
     fn causes(&self) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
@@ -37,14 +31,26 @@ impl Failure {
         self.causes().any(|cause| cause.is::<HttpError>())
     }
 
+    pub fn status(&self) -> Option<u16> {
+        self.notes.refusal.as_ref().map(|refusal| refusal.status)
+    }
+
+    /// Our own words, if the failure is that of a source of credentials that we run.
+    fn own_error(&self) -> Option<&Error> {
+        self.causes().find_map(|cause| cause.downcast_ref())
+    }
+
     pub fn may_pass(&self) -> bool {
-        self.refusal.as_deref().map_or_else(|| self.is_in_transport(), Refusal::may_pass)
+        if self.own_error().is_some() {
+            return false;
+        }
+        self.notes.refusal.as_ref().map_or_else(|| self.is_in_transport(), Refusal::may_pass)
     }
 
     /// The region that the server says the bucket is in, if that is why it refused.
     pub fn right_region(&self) -> Option<&str> {
         let refusal =
-            self.refusal.as_ref().filter(|refusal| matches!(refusal.status, 301 | 307 | 400));
+            self.notes.refusal.as_ref().filter(|refusal| matches!(refusal.status, 301 | 307 | 400));
         refusal?.region.as_deref()
     }
 }
@@ -54,13 +60,26 @@ impl Bucket {
     /// hold a signature, and the second may echo the request's headers.
     pub fn explain(&self, action: &str, failure: &Failure) -> Error {
         use object_store::Error::*;
-        let code = failure.refusal.as_ref().and_then(|refusal| refusal.code.as_deref());
+        let code = failure.notes.refusal.as_ref().and_then(|refusal| refusal.code.as_deref());
         let (kind, cause) = match (&failure.error, code) {
+            _ if failure.own_error().is_some() => (ErrorKind::Io, self.cause_of(failure)),
+            _ if failure.notes.is_for_credentials => {
+                let advice = self.service.how_to_log_in();
+                let cause = self.cause_of(failure);
+                (ErrorKind::Io, format!("the request for credentials failed ({cause}); {advice}"))
+            }
             (_, Some("NoSuchBucket" | "ContainerNotFound")) => {
                 (ErrorKind::NotFound, format!("there is no bucket \"{}\"", self.name))
             }
-            (NotFound { .. }, _) => {
+            (NotFound { .. }, _) | (_, Some("BlobNotFound")) => {
                 (ErrorKind::NotFound, "there is no such object, or no such bucket".into())
+            }
+            // Azure gives the same statuses for a lease, an archived blob and an immutable one.
+            (AlreadyExists { .. } | Precondition { .. }, Some(code))
+                if self.service == Service::Azure
+                    && !matches!(code, "BlobAlreadyExists" | "ConditionNotMet") =>
+            {
+                (ErrorKind::Io, format!("the server answered {code}"))
             }
             (AlreadyExists { .. }, _) => (ErrorKind::AlreadyExists, "the name is taken".into()),
             (Precondition { .. }, _) => {
@@ -83,33 +102,23 @@ impl Bucket {
     }
 
     fn cause_of(&self, failure: &Failure) -> String {
+        if let Some(error) = failure.own_error() {
+            return error.to_string();
+        }
         if let Some(region) = failure.right_region() {
             return format!(
                 "the bucket is in the region {region}; set AWS_REGION and the endpoint for it"
             );
         }
-        if let Some(refusal) = &failure.refusal {
-            return format!("the server answered {}", refusal.status);
+        if let Some(status) = failure.status() {
+            return format!("the server answered {status}");
         }
-        let mut text = match failure.causes().last() {
-            Some(deepest) if failure.is_in_transport() || deepest.is::<Error>() => {
-                deepest.to_string()
-            }
-            _ => failure.error.to_string(),
-        };
-        // A complaint about a setting may quote it.
-        let is_secret = |key: &str| {
-            ["SECRET", "TOKEN", "_KEY", "CONNECTION_STRING"].iter().any(|word| key.contains(word))
-                && !key.ends_with("_ID")
-                && !key.ends_with("_FILE")
-        };
-        for (_, secret) in self.variables.iter().filter(|(key, _)| is_secret(key)) {
-            text = text.replace(secret, "(hidden)");
+        // The outer errors name the request's address. The innermost is the system's or a parser's,
+        // and a parser may quote what it read, which must not be a token.
+        let may_be_quoted = failure.is_in_transport() || !failure.notes.is_for_credentials;
+        match failure.causes().last() {
+            Some(innermost) if may_be_quoted => innermost.to_string(),
+            _ => "the server's answer is not understood".into(),
         }
-        // Azure's shared signature is in the address, in another spelling.
-        if let Some((before, signature)) = text.split_once("sig=") {
-            text = format!("{before}sig=(hidden){}", signature.trim_start_matches(|c| c != ' '));
-        }
-        text
     }
 }

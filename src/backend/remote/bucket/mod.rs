@@ -1,13 +1,17 @@
 //! A prefix of a bucket of S3, Google Cloud Storage or Azure, as a directory.
 
 mod answers;
+mod aws;
+mod azure;
 mod client;
+mod credentials;
+mod download;
 mod failure;
+mod google;
 mod profile;
 mod services;
 mod upload;
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,19 +19,23 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 
 use crate::backend::liveness::temporary_name;
-use crate::backend::{Directory, Input, ReadFile, Upload, WriterLock};
-use crate::base::error::{ErrorKind, Result, ensure, err};
+use crate::backend::{Directory, Input, Upload, WriterLock};
+use crate::base::address::Address;
+use crate::base::error::{Error, ErrorKind, Result, ensure, err};
 use crate::base::hash::random_id;
 use client::{Bucket, Reply};
+use failure::Failure;
 pub(super) use services::Service;
 use services::Store;
 use upload::ObjectUpload;
 
 pub(super) struct Prefix {
     bucket: Arc<Bucket>,
+    /// The address of the bucket alone, as the user spelled it.
+    root: Address,
     prefix: String,
 }
 
@@ -39,21 +47,14 @@ struct Object {
 }
 
 impl Prefix {
-    /// `location` is `bucket/prefix`.
-    pub fn new(service: Service, location: &str) -> Result<Self> {
-        let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-        let is_name = !bucket.is_empty()
-            && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        ensure!(
-            is_name,
-            InvalidInput,
-            "the address is {}://bucket/prefix, with no credentials in it",
-            service.scheme()
-        );
-        Ok(Self {
-            bucket: Arc::new(Bucket::new(service, bucket)),
-            prefix: prefix.trim_end_matches('/').into(),
-        })
+    pub fn new(service: Service, address: &Address) -> Result<Self> {
+        let (authority, prefix) = address.place().split_once('/').unwrap_or((address.place(), ""));
+        let scheme = address.scheme();
+        let bucket = Bucket::new(service, authority).ok_or_else(|| {
+            err!(InvalidInput, "the address is {scheme}://bucket/prefix, with no credentials in it")
+        })?;
+        let prefix = prefix.trim_end_matches('/').into();
+        Ok(Self { bucket: bucket.into(), root: address.at(authority), prefix })
     }
 
     fn object(&self, name: impl AsRef<Path>) -> Result<Object> {
@@ -67,7 +68,8 @@ impl Prefix {
         })
     }
 
-    /// A server that ignores `If-None-Match` would let two writers both win, so it is tried once.
+    /// On a server that ignores `If-None-Match`, two writers could both win a commit. So each process
+    /// tests the server once, by creating one object twice.
     fn expect_conditional_puts(&self) -> Result<()> {
         let known = &self.bucket.client()?.has_conditional_puts;
         if !known.load(Relaxed) {
@@ -103,7 +105,11 @@ impl Object {
     }
 
     fn wait<T: Send + 'static>(&self, action: &str, reply: Reply<T>) -> Result<T> {
-        reply.wait()?.map_err(|failure| self.bucket.explain(action, &failure).in_file(&self.url))
+        reply.wait()?.map_err(|failure| self.explain(action, &failure))
+    }
+
+    fn explain(&self, action: &str, failure: &Failure) -> Error {
+        self.bucket.explain(action, failure).in_file(&self.url)
     }
 
     fn request<T: Send + 'static, F>(
@@ -130,15 +136,6 @@ impl Object {
         self.request("open", |store, key| async move { store.head(&key).await })
     }
 
-    fn open(&self) -> Result<Input> {
-        let ObjectMeta { size, e_tag, .. } = self.head()?;
-        Ok(Input::new(
-            Box::new(OpenObject { object: self.clone(), e_tag }),
-            size as usize,
-            self.url.clone(),
-        ))
-    }
-
     fn create(&self, contents: &Bytes) -> Result<bool> {
         match self.put(contents.clone(), PutMode::Create) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
@@ -147,55 +144,15 @@ impl Object {
     }
 }
 
-struct OpenObject {
-    object: Object,
-    /// Every read is of the version that was opened.
-    e_tag: Option<String>,
-}
-
-impl ReadFile for OpenObject {
-    fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
-        if to.is_empty() {
-            return Ok(());
-        }
-        let range = offset as u64..(offset + to.len()) as u64;
-        let e_tag = self.e_tag.clone();
-        let bytes = self.object.request("read", move |store, key| {
-            let options = GetOptions {
-                if_match: e_tag.clone(),
-                range: Some(range.clone().into()),
-                ..Default::default()
-            };
-            async move {
-                let reply = store.get_opts(&key, options).await;
-                // Azure gives this answer for an object that was deleted, too.
-                if matches!(reply, Err(object_store::Error::Precondition { .. })) {
-                    store.head(&key).await?;
-                }
-                reply?.bytes().await
-            }
-        });
-        io::Read::read_exact(&mut &bytes.map_err(io::Error::other)?[..], to)
-    }
-
-    fn read_ahead(&self) -> usize {
-        1 << 20
-    }
-}
-
 impl Directory for Prefix {
     fn locate(&self, name: &Path) -> PathBuf {
-        let parts = [&self.bucket.name, &self.prefix, &*name.to_string_lossy()].map(str::to_owned);
-        format!(
-            "{}://{}",
-            self.bucket.service.scheme(),
-            parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
-        )
-        .into()
+        let parts = [self.root.place(), &self.prefix, &name.to_string_lossy()];
+        let parts = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty()));
+        self.root.at(parts.join("/")).to_string().into()
     }
 
     fn open(&self, name: &Path) -> Result<Input> {
-        self.object(name)?.open()
+        download::open(self.object(name)?)
     }
 
     fn replace(&self, name: &Path, _: bool) -> Result<Box<dyn Upload>> {
@@ -213,12 +170,17 @@ impl Directory for Prefix {
     }
 
     fn list(&self) -> Result<Vec<String>> {
-        let found = self.object("")?.request("list", |store, key| async move {
+        let folder = self.object("")?;
+        let found = folder.request("list", |store, key| async move {
             store.list_with_delimiter(Some(&key)).await
         })?;
         let keys =
             found.objects.iter().map(|object| &object.location).chain(&found.common_prefixes);
-        Ok(keys.filter_map(|key| key.filename().map(str::to_owned)).collect())
+        // The services' consoles mark a folder with an empty object that has the folder's own name.
+        Ok(keys
+            .filter(|key| **key != folder.key)
+            .filter_map(|key| key.filename().map(str::to_owned))
+            .collect())
     }
 
     fn remove(&self, name: &str) -> Result<()> {
@@ -231,7 +193,7 @@ impl Directory for Prefix {
         }
     }
 
-    /// What a bucket shows is durable.
+    /// An object is durable before a bucket shows it, so there is nothing to wait for.
     fn sync(&self) -> Result<()> {
         Ok(())
     }

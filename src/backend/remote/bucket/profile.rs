@@ -1,30 +1,23 @@
-//! The profiles of `~/.aws`, and credentials that are renewed during a long run.
+//! The profiles of `~/.aws`, and the credentials that they give.
 //!
 //! Only keys and `credential_process` are handled here. For roles, single sign-on and whatever else
 //! a profile may hold, Amazon's own command is asked.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
-use async_trait::async_trait;
-use object_store::CredentialProvider;
 use object_store::aws::AwsCredential;
 use serde::Deserialize;
 
 use super::client::Bucket;
+use super::credentials::{MARGIN, UNSTATED_LIFE, output_of};
 use crate::backend::remote::retry::time_until;
 use crate::base::error::{Result, ensure, err};
 
-/// Credentials are renewed this long before they expire.
-const MARGIN: Duration = Duration::from_secs(5 * 60);
 /// Keys in a file have no expiry, but a login tool may replace them at any time.
 const FILE_LIFE: Duration = Duration::from_secs(60);
-/// How long credentials whose source gives no expiry are used.
-const UNSTATED_LIFE: Duration = Duration::from_secs(15 * 60);
 
 /// Settings by name. One that is nested under `s3 =` is `s3.NAME`.
 type Section = HashMap<String, String>;
@@ -97,6 +90,12 @@ impl Profile {
     }
 
     /// The credentials, and for how long they hold.
+    pub fn credentials(&self) -> Result<(AwsCredential, Duration)> {
+        let context = format!("the profile \"{}\" gives no credentials", self.name);
+        self.clone().fetch().map_err(|error| error.context(context))
+    }
+
+    /// The files are read again, since a login tool may have rewritten them.
     fn fetch(mut self) -> Result<(AwsCredential, Duration)> {
         self.read();
         let setting = |name| self.setting(name).map(String::from);
@@ -164,16 +163,12 @@ struct Exported {
     expiration: Option<String>,
 }
 
-/// Runs a program that prints credentials. Nothing that it prints goes into an error, and its
-/// standard error is the user's, as it may ask for a login there.
-fn run(mut command: Command, what: &str) -> Result<(AwsCredential, Duration)> {
-    let output = command.stderr(Stdio::inherit()).output();
-    let output = output.map_err(|cause| err!(Io, "{what} cannot be started: {cause}"))?;
-    ensure!(output.status.success(), Io, "{what} failed ({})", output.status);
-    let exported: Exported = serde_json::from_slice(&output.stdout)
+/// Runs a program that prints credentials in the JSON of `credential_process`.
+fn run(command: Command, what: &str) -> Result<(AwsCredential, Duration)> {
+    let exported: Exported = serde_json::from_slice(&output_of(command, what)?)
         .map_err(|_| err!(Io, "{what} did not print credentials as JSON"))?;
     let life = match exported.expiration.as_deref().map(chrono::DateTime::parse_from_rfc3339) {
-        None => MARGIN + UNSTATED_LIFE,
+        None => UNSTATED_LIFE,
         Some(Ok(expiry)) => time_until(expiry.timestamp()),
         Some(Err(_)) => return Err(err!(Io, "{what} printed an expiration that is no time")),
     };
@@ -181,67 +176,4 @@ fn run(mut command: Command, what: &str) -> Result<(AwsCredential, Duration)> {
         access_key_id: key_id, secret_access_key: secret_key, session_token: token, ..
     } = exported;
     Ok((AwsCredential { key_id, secret_key, token }, life))
-}
-
-struct Held {
-    credential: Arc<AwsCredential>,
-    renew_at: Instant,
-    expires_at: Instant,
-}
-
-pub(super) struct ProfileCredentials {
-    profile: Profile,
-    /// Locked during a renewal, so that many requests start one program.
-    held: tokio::sync::Mutex<Option<Held>>,
-}
-
-impl ProfileCredentials {
-    pub fn new(profile: Profile) -> Self {
-        Self { profile, held: Default::default() }
-    }
-
-    pub fn is_renewing(&self) -> bool {
-        self.held.try_lock().is_err()
-    }
-
-    async fn current(&self) -> Result<Arc<AwsCredential>> {
-        let mut held = self.held.lock().await;
-        if let Some(fresh) = held.as_ref().filter(|held| Instant::now() < held.renew_at) {
-            return Ok(fresh.credential.clone());
-        }
-        let profile = self.profile.clone();
-        let fetched = tokio::task::spawn_blocking(move || profile.fetch()).await;
-        let now = Instant::now();
-        let (credential, life) =
-            match (fetched.map_err(|_| err!(Io, "it was stopped"))?, held.take()) {
-                (Ok((credential, life)), _) => (Arc::new(credential), life),
-                // The failure may pass before the old credentials expire.
-                (Err(_), Some(old)) if now < old.expires_at => {
-                    (old.credential, old.expires_at - now)
-                }
-                (Err(error), _) => return Err(error),
-            };
-        let renew_at = now + life - MARGIN.min(life / 2);
-        *held = Some(Held { credential: credential.clone(), renew_at, expires_at: now + life });
-        Ok(credential)
-    }
-}
-
-#[async_trait]
-impl CredentialProvider for ProfileCredentials {
-    type Credential = AwsCredential;
-
-    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        self.current().await.map_err(|error| {
-            let error = error
-                .context(format!("the profile \"{}\" gives no credentials", self.profile.name));
-            object_store::Error::Generic { store: "S3", source: Box::new(error) }
-        })
-    }
-}
-
-impl fmt::Debug for ProfileCredentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the profile \"{}\"", self.profile.name)
-    }
 }

@@ -1,5 +1,7 @@
-//! How each service's client is made, from that service's own variables.
+//! Making a service's client from its settings. `aws.rs`, `google.rs` and `azure.rs` find those.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use object_store::aws::AmazonS3Builder;
@@ -10,9 +12,9 @@ use object_store::{ObjectStore, RetryConfig};
 
 use super::answers::NotingConnector;
 use super::client::Bucket;
-use super::profile::{Profile, ProfileCredentials};
-use crate::backend::remote::is_yes;
-use crate::base::error::{Result, ensure};
+use super::credentials::IsRenewing;
+use super::{aws, azure, google};
+use crate::base::error::{Result, ensure, err};
 
 pub(super) trait Objects: ObjectStore + MultipartStore {}
 
@@ -26,13 +28,13 @@ const SMALL_BODY: usize = 64 << 10;
 
 pub(super) struct Connections {
     usual: Store,
-    /// With no read timeout, which would run while a request is still being sent.
-    /// It is made on first use, since a client takes a while to load its certificates.
+    /// A client with no read timeout, since that timer would run while a request is still being
+    /// sent. It is made on first use, because loading the certificates takes a while.
     for_uploads: OnceLock<Store>,
     connect_for_uploads: Connect,
     /// The region that the server has told us, or else empty.
     pub region: String,
-    credentials: Option<Arc<ProfileCredentials>>,
+    is_renewing: IsRenewing,
 }
 
 impl Connections {
@@ -47,7 +49,7 @@ impl Connections {
     }
 
     pub fn is_waiting_for_credentials(&self) -> bool {
-        self.credentials.as_ref().is_some_and(|credentials| credentials.is_renewing())
+        self.is_renewing.load(Relaxed)
     }
 }
 
@@ -59,15 +61,13 @@ pub(in crate::backend::remote) enum Service {
 }
 
 impl Service {
+    /// The longer schemes are those of fsspec and Hadoop.
     pub fn of(scheme: &str) -> Option<Self> {
-        [Self::S3, Self::Google, Self::Azure].into_iter().find(|service| service.scheme() == scheme)
-    }
-
-    pub fn scheme(self) -> &'static str {
-        match self {
-            Self::S3 => "s3",
-            Self::Google => "gs",
-            Self::Azure => "az",
+        match scheme {
+            "s3" => Some(Self::S3),
+            "gs" | "gcs" => Some(Self::Google),
+            "az" | "abfs" | "abfss" => Some(Self::Azure),
+            _ => None,
         }
     }
 
@@ -79,168 +79,201 @@ impl Service {
             Self::Azure => "AZURE_",
         }
     }
+
+    pub fn reads_variable(self, name: &str) -> bool {
+        let others: &[&str] = match self {
+            Self::S3 => &[],
+            Self::Google => &google::OTHER_VARIABLES,
+            Self::Azure => &azure::OTHER_VARIABLES,
+        };
+        name.starts_with(self.prefix()) || others.contains(&name)
+    }
+
+    pub fn how_to_log_in(self) -> &'static str {
+        match self {
+            Self::S3 => "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+            Self::Google => {
+                "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+            }
+            Self::Azure => "run `az login`, or set AZURE_STORAGE_CONNECTION_STRING",
+        }
+    }
 }
 
-/// The three builders have the same methods, and no trait.
-macro_rules! connect {
-    ($bucket:ident, $builder:expr, $settings:ident, $named:ident($name:ident)) => {{
+/// object_store's settings, by its names for them. They hold keys, so they cannot be printed.
+#[derive(Clone, Default)]
+pub(super) struct Settings(BTreeMap<String, String>);
+
+impl Settings {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<String>) {
+        self.0.insert(name.into(), value.into());
+    }
+
+    pub fn set_default(&mut self, name: &str, value: impl Into<String>) {
+        self.0.entry(name.into()).or_insert(value.into());
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
+    /// object_store's names are those of the variables, in lower case. Where a setting that we look
+    /// at has several, it is kept under one.
+    pub fn add_variables(&mut self, bucket: &Bucket) {
+        let own =
+            bucket.variables.iter().filter(|(name, _)| name.starts_with(bucket.service.prefix()));
+        for (name, value) in own {
+            let name = match &name[..] {
+                "AWS_ENDPOINT_URL" => "AWS_ENDPOINT",
+                "AZURE_STORAGE_ACCOUNT" => "AZURE_STORAGE_ACCOUNT_NAME",
+                "AZURE_STORAGE_KEY" | "AZURE_STORAGE_ACCESS_KEY" | "AZURE_STORAGE_MASTER_KEY" => {
+                    "AZURE_STORAGE_ACCOUNT_KEY"
+                }
+                "AZURE_STORAGE_SAS_KEY" => "AZURE_STORAGE_SAS_TOKEN",
+                "AZURE_ENDPOINT" => "AZURE_STORAGE_ENDPOINT",
+                "AZURE_IDENTITY_ENDPOINT" => "AZURE_MSI_ENDPOINT",
+                "AZURE_STORAGE_CLIENT_ID" => "AZURE_CLIENT_ID",
+                "AZURE_STORAGE_CLIENT_SECRET" => "AZURE_CLIENT_SECRET",
+                "AZURE_STORAGE_TENANT_ID" | "AZURE_STORAGE_AUTHORITY_ID" | "AZURE_AUTHORITY_ID" => {
+                    "AZURE_TENANT_ID"
+                }
+                // The address names the bucket, whatever these say.
+                "AWS_BUCKET"
+                | "AWS_BUCKET_NAME"
+                | "GOOGLE_BUCKET"
+                | "GOOGLE_BUCKET_NAME"
+                | "AZURE_CONTAINER_NAME" => continue,
+                other => other,
+            };
+            self.set(&name.to_ascii_lowercase(), value);
+        }
+    }
+
+    /// Checks the addresses of servers, and allows plain HTTP if the user has named such a server.
+    fn check_endpoints(&mut self) -> Result<()> {
+        let names =
+            ["aws_endpoint", "aws_endpoint_url_s3", "google_base_url", "azure_storage_endpoint"];
+        let mut is_plain = false;
+        for (name, value) in self.0.iter().filter(|(name, _)| names.contains(&&name[..])) {
+            let url = reqwest::Url::parse(value).ok();
+            let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
+            ensure!(
+                url.is_some_and(|url| url.query().is_none())
+                    && !value.contains(char::is_whitespace),
+                Io,
+                "the setting {} must be an address such as https://HOST, with no query",
+                name.to_ascii_uppercase()
+            );
+            is_plain |= value.starts_with("http://");
+        }
+        // This name sorts before the services' own, so that a user's `AWS_ALLOW_HTTP` wins.
+        self.set("allow_http", is_plain.to_string());
+        Ok(())
+    }
+
+    /// Makes a client. object_store's complaints about a setting may quote its value, so the one at
+    /// fault is found by leaving each out in turn, and only its name is given.
+    fn build<T>(&self, build: impl Fn(&Self) -> object_store::Result<T>) -> Result<T> {
+        build(self).map_err(|_| {
+            let is_at_fault = |name: &&String| {
+                let mut others = self.clone();
+                others.remove(name);
+                build(&others).is_ok()
+            };
+            match self.0.keys().find(is_at_fault).map(|name| name.to_ascii_uppercase()) {
+                Some(name) => {
+                    err!(Io, "the setting {name}, or the file that it names, is not valid")
+                }
+                None => {
+                    err!(Io, "the service's variables are incomplete, or several are not valid")
+                }
+            }
+        })
+    }
+}
+
+/// A builder with the settings, but for the read timeout. object_store's three builders have the
+/// same methods and no common trait, hence the macros.
+macro_rules! configured {
+    ($builder:expr, $settings:expr) => {{
         let mut builder = $builder
             .with_retry(RetryConfig { max_retries: 0, ..Default::default() })
-            .with_http_connector(NotingConnector);
-        for (key, value) in $settings {
-            if let Ok(key) = key.parse() {
+            .with_http_connector(NotingConnector)
+            // The client's own 30 seconds are too few for a large part on a slow link.
+            .with_config("timeout".parse()?, "30m");
+        for (name, value) in $settings.0.iter().filter(|(name, _)| !name.ends_with("_read_timeout"))
+        {
+            if let Ok(key) = name.parse() {
                 builder = builder.with_config(key, value);
             }
         }
-        let builder = builder.$named($name);
-        let read_timeout = $bucket.variable("READ_TIMEOUT").unwrap_or("2m");
-        let usual = builder.clone().with_config("read_timeout".parse()?, read_timeout).build()?;
-        let for_uploads = builder.with_credentials(usual.credentials().clone());
-        Ok((Arc::new(usual), Box::new(move || Ok(Arc::new(for_uploads.clone().build()?)))))
+        builder
     }};
 }
 
-/// In object_store's spelling. A later one wins.
-type Settings = Vec<(String, String)>;
+/// The usual client, and the way to make the one for uploads.
+macro_rules! clients {
+    ($builder:expr, $settings:ident, $credentials:ident) => {{
+        $settings.check_endpoints()?;
+        $settings.build(|settings| {
+            let mut builder = configured!($builder, settings);
+            if let Some(credentials) = &$credentials {
+                builder = builder.with_credentials(credentials.clone());
+            }
+            let timeout = settings.0.iter().find(|(name, _)| name.ends_with("_read_timeout"));
+            let timeout = timeout.map_or("2m", |(_, value)| value);
+            let usual = builder.clone().with_config("read_timeout".parse()?, timeout).build()?;
+            let builder = builder.with_credentials(usual.credentials().clone());
+            let for_uploads: Connect = Box::new(move || Ok(Arc::new(builder.clone().build()?)));
+            Ok((Arc::new(usual) as Store, for_uploads))
+        })?
+    }};
+}
 
 impl Bucket {
     /// `region` is what the server has said, and overrides the user's settings.
     pub(super) fn connect(&self, region: Option<&str>) -> Result<Connections> {
-        let mut settings = Settings::new();
-        let mut credentials = None;
-        match self.service {
-            Service::S3 => credentials = self.apply_aws_profile(&mut settings)?,
-            Service::Azure => self.apply_connection_string(&mut settings),
-            Service::Google => {}
-        }
-        self.apply_variables(&mut settings);
-        settings.extend(region.map(|region| ("aws_region".into(), region.into())));
-        let is_plain = settings.iter().any(|(key, value)| {
-            (key.contains("endpoint") || key.ends_with("base_url")) && value.starts_with("http://")
-        });
-        // The client's own 30 seconds are too few for a large part on a slow link.
-        let defaults =
-            [("timeout".into(), "30m".into()), ("allow_http".into(), is_plain.to_string())];
-        settings.splice(..0, defaults);
-
-        let (usual, connect_for_uploads) = self
-            .build(settings, credentials.clone())
-            .map_err(|error| self.explain("configure the client", &error.into()))?;
+        let mut settings = Settings::default();
+        let is_renewing = IsRenewing::default();
+        let name = &self.name;
+        let (usual, connect_for_uploads) = match self.service {
+            Service::S3 => {
+                let credentials = aws::configure(self, &mut settings, &is_renewing)?;
+                if let Some(region) = region {
+                    settings.set("aws_region", region);
+                }
+                clients!(AmazonS3Builder::new().with_bucket_name(name), settings, credentials)
+            }
+            Service::Google => {
+                let credentials = google::configure(self, &mut settings, &is_renewing)?;
+                clients!(
+                    GoogleCloudStorageBuilder::new().with_bucket_name(name),
+                    settings,
+                    credentials
+                )
+            }
+            Service::Azure => {
+                azure::add_settings(self, &mut settings)?;
+                let builder = || MicrosoftAzureBuilder::new().with_container_name(name);
+                let credentials = azure::credentials(self, &settings, &is_renewing, || {
+                    settings.build(|settings| {
+                        Ok(configured!(builder(), settings).build()?.credentials().clone())
+                    })
+                })?;
+                clients!(builder(), settings, credentials)
+            }
+        };
         let region = region.unwrap_or_default().into();
         Ok(Connections {
             usual,
             for_uploads: OnceLock::new(),
             connect_for_uploads,
             region,
-            credentials,
+            is_renewing,
         })
-    }
-
-    /// Adds the profile's region and endpoint. Returns its credentials, unless the variables have some.
-    fn apply_aws_profile(
-        &self,
-        settings: &mut Settings,
-    ) -> Result<Option<Arc<ProfileCredentials>>> {
-        let profile = Profile::chosen(self)?;
-        if let Some(profile) = &profile {
-            for (name, key) in [("region", "aws_default_region"), ("endpoint_url", "aws_endpoint")]
-            {
-                settings.extend(profile.setting(name).map(|value| (key.into(), value.into())));
-            }
-        }
-        // object_store would let the profile's region stand, being the first default that it sees.
-        if self.variable("DEFAULT_REGION").is_some() {
-            settings.retain(|(key, _)| key != "aws_default_region");
-        }
-        let comes_first = ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "WEB_IDENTITY_TOKEN_FILE"];
-        let has_others = comes_first.iter().any(|name| self.variable(name).is_some());
-        match profile.filter(|profile| profile.gives_credentials() && !has_others) {
-            Some(profile) => Ok(Some(Arc::new(ProfileCredentials::new(profile)))),
-            None => self.check_aws_variables().map(|()| None),
-        }
-    }
-
-    /// object_store asks the instance whenever no other source is complete. A job that was given
-    /// half of one would then run under the machine's role.
-    fn check_aws_variables(&self) -> Result<()> {
-        const PAIRS: [[&str; 2]; 3] = [
-            ["ACCESS_KEY_ID", "SECRET_ACCESS_KEY"],
-            ["CONTAINER_CREDENTIALS_FULL_URI", "CONTAINER_AUTHORIZATION_TOKEN_FILE"],
-            ["WEB_IDENTITY_TOKEN_FILE", "ROLE_ARN"],
-        ];
-        let has = |name: &str| self.variable(name).is_some();
-        let is_on = |name| self.variable(name).is_some_and(is_yes);
-        if is_on("SKIP_SIGNATURE")
-            || has("CONTAINER_CREDENTIALS_RELATIVE_URI")
-            || PAIRS.iter().any(|[first, second]| has(first) && has(second))
-        {
-            return Ok(());
-        }
-        for [given, missing] in PAIRS.into_iter().flat_map(|[a, b]| [[a, b], [b, a]]) {
-            // Other tools use a role with no token.
-            ensure!(
-                !has(given) || given == "ROLE_ARN",
-                Io,
-                "the credentials are incomplete: AWS_{given} is set, and AWS_{missing} is not"
-            );
-        }
-        ensure!(
-            !is_on("EC2_METADATA_DISABLED"),
-            Io,
-            "there are no credentials: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-        );
-        Ok(())
-    }
-
-    /// Azure's own tools take all their settings from this one variable.
-    fn apply_connection_string(&self, settings: &mut Settings) {
-        let items = self.variable("STORAGE_CONNECTION_STRING").unwrap_or_default().split(';');
-        for (name, value) in items.filter_map(|item| item.split_once('=')) {
-            let key = match &name.trim().to_ascii_lowercase()[..] {
-                "accountname" => "azure_storage_account_name",
-                "accountkey" => "azure_storage_account_key",
-                "sharedaccesssignature" => "azure_storage_sas_token",
-                "blobendpoint" => "azure_storage_endpoint",
-                _ => continue,
-            };
-            settings.push((key.into(), value.trim().into()));
-        }
-    }
-
-    /// The read timeout is left out, since uploads have none.
-    fn apply_variables(&self, settings: &mut Settings) {
-        for (key, value) in self.variables.iter().filter(|(key, _)| !key.ends_with("_READ_TIMEOUT"))
-        {
-            let key = match &key[..] {
-                // The names that Azure's own tools use.
-                "AZURE_STORAGE_ACCOUNT" => "AZURE_STORAGE_ACCOUNT_NAME",
-                "AZURE_STORAGE_KEY" => "AZURE_STORAGE_ACCOUNT_KEY",
-                other => other,
-            };
-            settings.push((key.to_ascii_lowercase(), value.clone()));
-        }
-    }
-
-    fn build(
-        &self,
-        settings: Settings,
-        credentials: Option<Arc<ProfileCredentials>>,
-    ) -> object_store::Result<(Store, Connect)> {
-        let name = &self.name;
-        match self.service {
-            Service::S3 => {
-                let mut builder = AmazonS3Builder::new();
-                if let Some(credentials) = credentials {
-                    builder = builder.with_credentials(credentials);
-                }
-                connect!(self, builder, settings, with_bucket_name(name))
-            }
-            Service::Google => {
-                connect!(self, GoogleCloudStorageBuilder::new(), settings, with_bucket_name(name))
-            }
-            Service::Azure => {
-                connect!(self, MicrosoftAzureBuilder::new(), settings, with_container_name(name))
-            }
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use object_store::multipart::PartId;
 use object_store::{Attribute, Attributes, GetOptions, MultipartId, ObjectStore, PutMode};
 
@@ -16,16 +16,19 @@ use crate::base::hash::random_id;
 const MIB: usize = 1 << 20;
 const MOST_PARTS: usize = 10_000;
 const SMALLEST_PART: usize = 8 * MIB;
-/// R2's limit, which is a little under Amazon's.
-const LARGEST_PART: usize = 5115 * MIB;
-/// R2 takes only parts of one size. So many are, and the expected bytes fill four fifths of them.
+/// Azure's limit for a block, which is the lowest of the services' limits.
+const LARGEST_PART: usize = 4000 * MIB;
+/// Cloudflare R2 takes only parts of one size, so this many parts are equal. Their size is chosen so
+/// that the expected bytes fill four fifths of them.
 const EQUAL_PARTS: usize = 5000;
-const MOST_IN_FLIGHT: usize = 8;
+const MOST_IN_FLIGHT: usize = 16;
 const BYTES_IN_FLIGHT: usize = 512 * MIB;
-/// The user metadata by which an upload knows its own object.
+/// Each upload puts a random *mark* in its object's metadata, under this name. When a reply is lost,
+/// the mark shows whether the object under the key is this upload's.
 const MARK: Attribute = Attribute::Metadata(std::borrow::Cow::Borrowed("parablob-upload"));
 
-/// Far past what was expected, parts grow, so that the largest object still fits.
+/// The size of the part with this number. After the equal parts, the size doubles every 500 parts, so
+/// that an object of 5 TiB fits even if nothing was expected.
 fn part_bytes(expected: usize, part: usize) -> usize {
     let equal = (expected / (EQUAL_PARTS / 5 * 4)).next_multiple_of(MIB);
     let doublings = part.checked_sub(EQUAL_PARTS).map_or(0, |past| 1 + past / 500);
@@ -35,12 +38,14 @@ fn part_bytes(expected: usize, part: usize) -> usize {
 pub(super) struct ObjectUpload {
     object: Object,
     expected: usize,
-    buffer: Vec<u8>,
+    /// The part that is being filled.
+    buffer: BytesMut,
     /// Set from the first part until the upload is completed.
     id: Option<MultipartId>,
     mark: String,
     done: Vec<PartId>,
-    in_flight: VecDeque<Reply<PartId>>,
+    /// Each with its bytes, whose memory a later part takes over.
+    in_flight: VecDeque<(Reply<PartId>, Bytes)>,
 }
 
 impl ObjectUpload {
@@ -48,7 +53,7 @@ impl ObjectUpload {
         Self {
             object,
             expected: 0,
-            buffer: Vec::new(),
+            buffer: BytesMut::new(),
             id: None,
             mark: format!("{:016x}", random_id()),
             done: Vec::new(),
@@ -64,12 +69,15 @@ impl ObjectUpload {
         part_bytes(self.expected, self.parts())
     }
 
-    fn wait_until(&mut self, in_flight: usize) -> Result<()> {
+    /// Waits until no more than this many parts are in flight. Returns the memory of one that has arrived.
+    fn wait_until(&mut self, in_flight: usize) -> Result<Option<BytesMut>> {
+        let mut freed = None;
         while self.in_flight.len() > in_flight {
-            let reply = self.in_flight.pop_front().expect("there is one");
+            let (reply, bytes) = self.in_flight.pop_front().expect("there is one");
             self.done.push(self.object.wait("write", reply)?);
+            freed = bytes.try_into_mut().ok();
         }
-        Ok(())
+        Ok(freed)
     }
 
     fn begin(&self) -> Result<MultipartId> {
@@ -88,20 +96,24 @@ impl ObjectUpload {
         ensure!(number < MOST_PARTS, Limit, "the object needs more than {MOST_PARTS} parts");
         let id = self.id.clone().map_or_else(|| self.begin(), Ok)?;
         self.id = Some(id.clone());
-        self.wait_until((BYTES_IN_FLIGHT / self.part_bytes()).clamp(1, MOST_IN_FLIGHT) - 1)?;
-        let part = Bytes::from(std::mem::take(&mut self.buffer));
-        self.in_flight.push_back(self.object.start(part.len(), move |store, key| {
+        let most_in_flight = (BYTES_IN_FLIGHT / self.part_bytes()).clamp(1, MOST_IN_FLIGHT);
+        let mut next_buffer = self.wait_until(most_in_flight - 1)?.unwrap_or_default();
+        next_buffer.clear();
+        let part = std::mem::replace(&mut self.buffer, next_buffer).freeze();
+        let kept = part.clone();
+        let reply = self.object.start(part.len(), move |store, key| {
             let id = id.clone();
             let part = part.clone();
             async move { store.put_part(&key, &id, number, part.into()).await }
-        })?);
+        })?;
+        self.in_flight.push_back((reply, kept));
         Ok(())
     }
 
     fn complete(&mut self) -> Result<()> {
         self.finish()?;
         let Some(id) = self.id.clone() else {
-            return self.object.put(std::mem::take(&mut self.buffer).into(), PutMode::Overwrite);
+            return self.object.put(std::mem::take(&mut self.buffer).freeze(), PutMode::Overwrite);
         };
         let parts = self.done.clone();
         let completed = self.object.request("write", move |store, key| {
@@ -117,7 +129,8 @@ impl ObjectUpload {
         Ok(())
     }
 
-    /// An older object may have the same size and the same end, so only our mark is proof.
+    /// Whether the object under the key is this upload's. An older one may have the same size, so
+    /// only the mark is proof.
     fn has_arrived(&self) -> bool {
         let attributes = self.object.request("open", |store, key| async move {
             let options = GetOptions { head: true, ..Default::default() };
@@ -133,7 +146,9 @@ impl Write for ObjectUpload {
             self.send_part().map_err(io::Error::other)?;
             self.buffer.reserve(self.part_bytes());
         }
-        self.buffer.write(&bytes[..bytes.len().min(self.part_bytes() - self.buffer.len())])
+        let taken = bytes.len().min(self.part_bytes() - self.buffer.len());
+        self.buffer.extend_from_slice(&bytes[..taken]);
+        Ok(taken)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -150,7 +165,10 @@ impl Upload for ObjectUpload {
         if self.id.is_some() && !self.buffer.is_empty() {
             self.send_part()?;
         }
-        self.wait_until(0)
+        if self.id.is_some() {
+            self.buffer = BytesMut::new();
+        }
+        self.wait_until(0).map(drop)
     }
 
     fn commit(&mut self) -> Result<()> {
@@ -161,7 +179,7 @@ impl Upload for ObjectUpload {
 impl Drop for ObjectUpload {
     fn drop(&mut self) {
         // A part that arrives after the abort would be kept, and paid for.
-        self.in_flight.drain(..).for_each(|reply| drop(reply.wait()));
+        self.in_flight.drain(..).for_each(|(reply, _)| drop(reply.wait()));
         if let Some(id) = self.id.take() {
             let abort = self.object.start(0, move |store, key| {
                 let id = id.clone();

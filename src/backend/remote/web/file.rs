@@ -7,15 +7,16 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::sync::Mutex;
 
-use reqwest::Url;
-
+use super::link::Link;
 use super::request::{Answer, Failure, Resource};
+use crate::backend::remote::read_ahead::{self, RemoteFile};
 use crate::backend::{Input, ReadFile};
 use crate::base::error::{Error, IoContext, Result, err};
 use crate::base::hash::Hasher;
 use crate::base::sync::lock;
 
-/// Headers are read a few bytes at a time, and often twice.
+/// The first request gets this much of a file, and it is kept: a format's header is read a few bytes
+/// at a time, and often twice.
 const BLOCK: usize = 8 << 10;
 
 /// What tells one version of a file from another.
@@ -58,13 +59,13 @@ fn wrong_bytes() -> Error {
     err!(Io, "cannot read: the server sent other bytes than were asked for")
 }
 
-/// The way to a file's bytes.
+/// A file's address, and the one that its redirects lead to, which later requests go to directly.
 pub(super) struct Route {
     resource: Resource,
     /// Whether the resource is a file of one commit on the Hub.
     is_on_the_hub: bool,
     /// Where the redirects last led. Such an address may expire.
-    url: Mutex<Url>,
+    url: Mutex<Link>,
 }
 
 impl Route {
@@ -73,7 +74,7 @@ impl Route {
     }
 
     /// `url` is where the resource has been resolved to.
-    pub fn on_the_hub(resource: Resource, url: Url) -> Self {
+    pub fn on_the_hub(resource: Resource, url: Link) -> Self {
         Self { resource, is_on_the_hub: true, url: url.into() }
     }
 
@@ -93,7 +94,7 @@ impl Route {
     }
 
     /// The address to ask in place of one that has expired.
-    fn renew(&self, expired: &Url) -> Result<Url, Failure> {
+    fn renew(&self, expired: &Link) -> Result<Link, Failure> {
         if !self.is_on_the_hub {
             return Ok(self.resource.url.clone());
         }
@@ -147,7 +148,7 @@ pub(super) fn open(route: Route) -> Result<Input> {
             head.extend(bytes);
         }
         let file = Ranged { opened, len, block: Mutex::new((0, head.clone())), head };
-        return Ok(Input::new(Box::new(file), len, path));
+        return Ok(read_ahead::open(file, len, path));
     }
     let mut copy = Download::new().map_err(|error| error.in_file(&path))?;
     match has_ranges {
@@ -165,12 +166,12 @@ struct Ranged {
     opened: Opened,
     len: usize,
     head: Vec<u8>,
-    /// The last small read, after its offset.
+    /// The offset and the bytes of the block that the last small read fetched.
     block: Mutex<(usize, Vec<u8>)>,
 }
 
 impl Ranged {
-    /// After a lost connection, it asks for the rest.
+    /// Fills `to`. After a lost connection, only the bytes that are still missing are asked for.
     fn fetch(&self, mut offset: usize, mut to: &mut [u8]) -> Result<()> {
         self.opened.route.resource.retrying(|has_advanced| {
             let (start, mut answer) = self.opened.get(Some(offset..offset + to.len()))?;
@@ -219,7 +220,10 @@ impl ReadFile for Ranged {
     }
 }
 
-/// The start of a file, as far as it has been needed. All of it comes from one answer.
+impl RemoteFile for Ranged {}
+
+/// A temporary copy of a file's start, as far as reads have needed it. All of the copy comes from
+/// one answer, so it is of one version of the file.
 struct Download {
     file: File,
     /// The bytes in `file`.

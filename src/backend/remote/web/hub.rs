@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use percent_encoding::percent_decode_str;
-use reqwest::Url;
 use serde::Deserialize;
 
 use super::file::Route;
 use super::hub_settings::Settings;
+use super::link::Link;
 use super::request::Resource;
-use super::{ReadOnly, Readable, extended, file};
+use super::{ReadOnly, Readable, file};
 use crate::backend::{self, Directory, Input};
 use crate::base::error::{Error, ErrorKind, Result, ensure, err, print_unheard};
 
@@ -69,11 +69,9 @@ impl Folder {
 
     /// The folder of the file that a link copied from the Hub's pages leads to, if `url` is one.
     /// Read as a plain address, such a link would get no token and be resolved for every range.
-    pub fn of_link(url: &Url) -> Option<Self> {
+    pub fn of_link(url: &Link) -> Option<Self> {
         let mut settings = Settings::read().ok()?;
-        let is_plain =
-            url.username().is_empty() && url.query().is_none_or(|it| it == "download=true");
-        if url.origin() != settings.endpoint.origin() || !is_plain {
+        if !url.is_on_the_server_of(&settings.endpoint) || !url.is_plain() {
             return None;
         }
         let path = url.path().strip_prefix(settings.endpoint.path().trim_end_matches('/'))?;
@@ -88,7 +86,7 @@ impl Folder {
         for folder in folders {
             address += &format!("/{}", percent_decode_str(folder).decode_utf8_lossy());
         }
-        // The user has named a server, and not a model.
+        // `HF_HUB_OFFLINE` applies to a model's name, and not to a link to a server.
         settings.is_offline = false;
         Self::with_settings(&address, settings).ok()
     }
@@ -135,12 +133,11 @@ impl Folder {
 }
 
 impl Repository {
+    /// `ENDPOINT/before/REVISION/after`, with the commit for the revision once that is known.
     fn resource(&self, before: &str, after: &str, shown: PathBuf) -> Resource {
-        let mut url = extended(self.settings.endpoint.clone(), before);
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.push(self.commit.get().unwrap_or(&self.revision));
-        }
-        let mut resource = Resource::new(extended(url, after), shown);
+        let revision = self.commit.get().unwrap_or(&self.revision);
+        let segments = before.split('/').chain([&revision[..]]).chain(after.split('/'));
+        let mut resource = Resource::new(self.settings.endpoint.with_segments(segments), shown);
         resource.token.clone_from(&self.settings.token);
         resource.silence = self.settings.download_timeout;
         resource
@@ -231,7 +228,7 @@ impl Repository {
 
 /// Whether the cache may stand in for the Hub. As for `huggingface_hub`, it may unless the Hub has
 /// said that there is no such thing. A gated model that was downloaded once thus needs no token.
-fn leaves_the_cache(error: &Error) -> bool {
+fn may_use_the_cache(error: &Error) -> bool {
     error.kind() == ErrorKind::Io
 }
 
@@ -257,7 +254,7 @@ impl Readable for Folder {
         }
         let route = repository.route(&path, &shown);
         match &route {
-            Err(error) if leaves_the_cache(error) => repository.fall_back_on_cache(error),
+            Err(error) if may_use_the_cache(error) => repository.fall_back_on_cache(error),
             Err(error) => return Err(error.clone()),
             Ok(_) => {}
         }
@@ -277,7 +274,7 @@ impl Readable for Folder {
                     .map(str::to_owned)
                     .collect());
             }
-            Some(Err(error)) if !leaves_the_cache(&error) => return Err(error),
+            Some(Err(error)) if !may_use_the_cache(&error) => return Err(error),
             Some(Err(error)) => {
                 repository.fall_back_on_cache(&error);
                 error

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use reqwest::Url;
-
+use super::link::Link;
 use super::request::USUAL_SILENCE;
 use crate::backend::remote::{is_yes, variables};
+use crate::base::address::Address;
 use crate::base::error::{Result, err};
 
 pub(super) struct Settings {
-    pub endpoint: Url,
+    pub endpoint: Link,
     pub token: Option<String>,
     pub cache: PathBuf,
     pub is_offline: bool,
@@ -46,8 +46,11 @@ impl Settings {
         let token = token.or_else(|| std::fs::read_to_string(token_file).ok());
         let endpoint = set.get("HF_ENDPOINT").map_or("https://huggingface.co", String::as_str);
         Ok(Self {
-            endpoint: Url::parse(endpoint)
-                .map_err(|cause| err!(InvalidInput, "HF_ENDPOINT is no address: {cause}"))?,
+            endpoint: Address::of(endpoint)
+                .and_then(|address| Link::new(&address).ok())
+                .ok_or_else(|| {
+                    err!(InvalidInput, "HF_ENDPOINT is no address such as https://HOST")
+                })?,
             token: token
                 .map(|token| token.replace(['\r', '\n'], "").trim().to_owned())
                 .filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),

@@ -3,6 +3,7 @@
 mod file;
 mod hub;
 mod hub_settings;
+mod link;
 mod request;
 
 use std::path::{Path, PathBuf};
@@ -10,11 +11,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use percent_encoding::percent_decode_str;
-use reqwest::Url;
 
 use crate::backend::{Directory, Input, Upload, WriterLock};
+use crate::base::address::Address;
 use crate::base::error::{Error, Result, err};
 use file::Route;
+use link::Link;
 use request::Resource;
 
 /// The half of a `Directory` that reads.
@@ -30,9 +32,8 @@ pub(super) fn hub_folder(address: &str) -> Result<Arc<dyn Directory>> {
 }
 
 /// The folder of the file at an address, and its name there.
-pub(super) fn site(address: &str) -> Result<(Arc<dyn Directory>, PathBuf)> {
-    let url = Url::parse(address)
-        .map_err(|cause| err!(InvalidInput, "this is no web address: {cause}"))?;
+pub(in crate::backend) fn site(address: &Address) -> Result<(Arc<dyn Directory>, PathBuf)> {
+    let url = Link::new(address).map_err(|error| error.in_file(address.to_string()))?;
     let last = url.path().rsplit('/').next().unwrap_or("");
     let name = PathBuf::from(&*percent_decode_str(last).decode_utf8_lossy());
     if let Some(folder) = hub::Folder::of_link(&url) {
@@ -41,43 +42,24 @@ pub(super) fn site(address: &str) -> Result<(Arc<dyn Directory>, PathBuf)> {
     Ok((Arc::new(ReadOnly(Site { url, name: name.clone() })), name))
 }
 
-/// Appends the parts of a name, each escaped.
-fn extended(mut url: Url, name: &str) -> Url {
-    if let Ok(mut segments) = url.path_segments_mut() {
-        segments.pop_if_empty().extend(name.split('/').filter(|part| !part.is_empty()));
-    }
-    url
-}
-
 /// The folder of one file. The files beside it get the same query, which may be what grants access.
 struct Site {
-    url: Url,
+    url: Link,
     name: PathBuf,
 }
 
 impl Site {
-    fn url(&self, name: &Path) -> Url {
-        let mut url = self.url.clone();
+    fn url(&self, name: &Path) -> Link {
         if name == self.name {
-            return url;
+            return self.url.clone();
         }
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop();
-        }
-        extended(url, &name.to_string_lossy())
+        self.url.parent().with_segments(name.to_string_lossy().split('/'))
     }
 }
 
 impl Readable for Site {
-    /// Without a password or a query, which may be secret.
     fn locate(&self, name: &Path) -> PathBuf {
-        let url = self.url(name);
-        format!(
-            "{}{}",
-            url.origin().ascii_serialization(),
-            percent_decode_str(url.path()).decode_utf8_lossy()
-        )
-        .into()
+        self.url(name).shown()
     }
 
     fn open(&self, name: &Path) -> Result<Input> {

@@ -8,21 +8,23 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
-use reqwest::{Client, Method, Response, Url, redirect};
+use reqwest::{Client, Method, Response, redirect};
 
+use super::link::Link;
 use crate::backend::remote::retry::{self, IMPATIENCE, PATIENCE, Tries};
 use crate::backend::remote::task::Task;
 use crate::base::error::{Error, ErrorKind, Result, err};
 use crate::base::sync::PerProcess;
 
 const MOST_REDIRECTS: usize = 10;
-/// How long a server is tried that answers, but has served nothing yet. A cache may stand in for it.
+/// How long a server is tried that answers with failures and has served nothing yet. This is short,
+/// since the Hub's cache may be able to stand in for it.
 const FIRST_PATIENCE: Duration = Duration::from_secs(13);
 pub(super) const USUAL_SILENCE: Duration = Duration::from_secs(60);
 
 pub(super) struct Resource {
-    pub url: Url,
-    /// It goes only to the scheme, host and port of `url`.
+    pub url: Link,
+    /// The token is sent only to the scheme, host and port of `url`.
     pub token: Option<String>,
     /// What to call it in messages.
     pub shown: PathBuf,
@@ -100,20 +102,20 @@ pub(super) struct Answer {
     response: Option<Response>,
     silence: Duration,
     /// Where the redirects led.
-    pub url: Url,
+    pub url: Link,
     pub status: u16,
 }
 
 /// Where the Hub keeps a file.
 pub(super) struct Resolved {
-    pub url: Url,
+    pub url: Link,
     pub commit: Option<String>,
 }
 
 /// What one request has led to.
 enum Hop {
     Arrived(Response),
-    Redirected(Url),
+    Redirected(Link),
 }
 
 fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
@@ -138,11 +140,12 @@ impl Answer {
 }
 
 impl Resource {
-    pub fn new(url: Url, shown: PathBuf) -> Self {
+    pub fn new(url: Link, shown: PathBuf) -> Self {
         Self { url, token: None, shown, silence: USUAL_SILENCE, has_served: false.into() }
     }
 
-    /// Repeats `attempt` after failures that may pass. One that made progress starts the count anew.
+    /// Repeats `attempt` after failures that may pass. An attempt sets its argument if it got
+    /// some bytes before it failed, and the time allowed then starts anew.
     pub fn retrying<T>(
         &self,
         mut attempt: impl FnMut(&mut bool) -> Result<T, Failure>,
@@ -163,8 +166,7 @@ impl Resource {
                 Err(Failure::Unreachable(cause)) => (cause, None, IMPATIENCE),
             };
             let patience = if self.has_served.load(Relaxed) { PATIENCE } else { first_patience };
-            let server = self.url.host_str().unwrap_or("the server");
-            let Some(pause) = tries.pause(asked, patience, server) else {
+            let Some(pause) = tries.pause(asked, patience, self.url.host()) else {
                 let cause = io::Error::new(io::ErrorKind::HostUnreachable, cause);
                 return Err(Error::io("read", cause).in_file(&self.shown));
             };
@@ -173,7 +175,7 @@ impl Resource {
     }
 
     /// Asks `url`, which is this resource's or one that it has led to. The status is 200, 206 or 416.
-    pub fn get(&self, mut url: Url, range: Option<Range<usize>>) -> Result<Answer, Failure> {
+    pub fn get(&self, mut url: Link, range: Option<Range<usize>>) -> Result<Answer, Failure> {
         for _ in 0..=MOST_REDIRECTS {
             let response = match hop(self.send(Method::GET, &url, range.clone())?, &url)? {
                 Hop::Arrived(response) => response,
@@ -203,7 +205,7 @@ impl Resource {
             let response = self.send(Method::HEAD, &url, None)?;
             commit = commit.or_else(|| header(&response, "x-repo-commit").map(str::to_owned));
             match hop(response, &url)? {
-                Hop::Redirected(next) if next.origin() == self.url.origin() => url = next,
+                Hop::Redirected(next) if next.is_on_the_server_of(&self.url) => url = next,
                 Hop::Redirected(url) => return Ok(Resolved { url, commit }),
                 Hop::Arrived(_) => return Ok(Resolved { url, commit }),
             }
@@ -214,15 +216,14 @@ impl Resource {
     fn send(
         &self,
         method: Method,
-        url: &Url,
+        url: &Link,
         range: Option<Range<usize>>,
     ) -> Result<Response, Failure> {
-        let mut request =
-            client()?.request(method, url.clone()).header(ACCEPT_ENCODING, "identity");
+        let mut request = url.request(&client()?, method).header(ACCEPT_ENCODING, "identity");
         if let Some(Range { start, end }) = range {
             request = request.header(RANGE, format!("bytes={start}-{}", end - 1));
         }
-        if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.url.origin()) {
+        if let Some(token) = self.token.as_ref().filter(|_| url.is_on_the_server_of(&self.url)) {
             request = request.bearer_auth(token);
         }
         Ok(wait(self.silence, async move { request.send().await })??)
@@ -230,7 +231,7 @@ impl Resource {
 }
 
 /// What the answer to a request for `url` means.
-fn hop(response: Response, url: &Url) -> Result<Hop, Failure> {
+fn hop(response: Response, url: &Link) -> Result<Hop, Failure> {
     let status = response.status();
     let refusal = |kind, hint: &str| {
         Failure::Refused(Error::new(
@@ -242,8 +243,8 @@ fn hop(response: Response, url: &Url) -> Result<Hop, Failure> {
         (200 | 206 | 416, _) => Ok(Hop::Arrived(response)),
         (300..=399, Some(location)) => {
             let next = url
-                .join(location)
-                .map_err(|_| refusal(ErrorKind::Io, ", with no valid address"))?;
+                .redirected(location)
+                .ok_or_else(|| refusal(ErrorKind::Io, ", with no valid address"))?;
             if next.scheme() != "https" && next.scheme() != url.scheme() {
                 return Err(refusal(ErrorKind::Io, ", with an address that is not https"));
             }
