@@ -8,7 +8,6 @@ pub(crate) mod figures;
 pub(crate) mod hash;
 pub(crate) mod limits;
 pub(crate) mod listing;
-pub(crate) mod outcome;
 pub(crate) mod parallel;
 pub(crate) mod progress;
 pub(crate) mod simd;

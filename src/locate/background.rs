@@ -3,24 +3,26 @@
 use std::fmt;
 use std::path::Path;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use super::SaveOptions;
 use crate::backend;
 use crate::base::cores;
 use crate::base::error::{IoContext, Result, print_unheard};
-use crate::base::outcome::Outcome;
 use crate::format::check_limits;
 use crate::interop::Format;
-use crate::saving::{DEFAULT_BUDGET, Lane};
+use crate::saving::{DEFAULT_BUDGET, Lane, QueuedSave};
 use crate::state::State;
 
 /// A background save of a file. It can be awaited on any runtime.
 ///
 /// Dropping it waits for the save, and prints a failure on standard error.
 #[must_use = "dropping this waits for the save"]
-pub struct PendingFile(Arc<Outcome<Result<()>>>);
+pub struct PendingFile {
+    save: QueuedSave<()>,
+    /// Whether the caller has been given the result, which then need not be printed.
+    is_heard: bool,
+}
 
 /// The path as it is now, since the process may change its folder before a save's turn comes.
 fn absolute(path: &Path) -> Result<std::path::PathBuf> {
@@ -64,34 +66,39 @@ impl SaveOptions {
         let lane = Lane::Path(path.clone());
         let save = move |snapshot: &State| options.save(snapshot, path);
         let snapshot = || lane.snapshot(state, DEFAULT_BUDGET, None);
-        cores::within(self.settings.threads, snapshot)?.save(save, |saved| saved).map(PendingFile)
+        let save = cores::within(self.settings.threads, snapshot)?.save(save, |saved| saved)?;
+        Ok(PendingFile { save, is_heard: false })
     }
 }
 
 impl PendingFile {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.0.is_ready()
+        self.save.is_finished()
     }
 
     /// Waits until the file is saved, or the save has failed.
-    pub fn wait(self) -> Result<()> {
-        self.0.wait()
+    pub fn wait(mut self) -> Result<()> {
+        self.is_heard = true;
+        self.save.wait()
     }
 }
 
 impl Future for PendingFile {
     type Output = Result<()>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.0.poll(context.waker())
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let result = ready!(Pin::new(&mut self.save).poll(context));
+        self.is_heard = true;
+        Poll::Ready(result)
     }
 }
 
 impl Drop for PendingFile {
     fn drop(&mut self) {
-        self.0.wait_until_ready();
-        if let Some(Err(failure)) = self.0.close() {
+        if !self.is_heard
+            && let Err(failure) = self.save.wait()
+        {
             print_unheard(failure);
         }
     }

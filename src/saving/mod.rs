@@ -10,11 +10,14 @@ mod sigterm;
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::{Arc, Condvar, Mutex};
+use std::task::{Context, Poll};
+
+use futures_channel::oneshot;
 
 use crate::base::cores::Allowance;
 use crate::base::error::{IoContext, Result, err};
-use crate::base::outcome::Outcome;
 use crate::base::sync::{PerProcess, lock, wait_while};
 use crate::flow;
 use crate::memory::BufferPool;
@@ -50,7 +53,8 @@ thread_local! {
 pub(crate) enum Lane {
     /// An absolute path, or an address.
     Path(PathBuf),
-    /// A store's handle and its clones, by the address of what they share.
+    /// A store's handle and its clones, told apart by the memory address of the state that they
+    /// share.
     Store(usize),
 }
 
@@ -71,8 +75,9 @@ struct Job {
     id: u64,
     lane: Lane,
     bytes: usize,
-    /// Its turn in its lane, once it has its snapshot. Nobody waits for it before then, since a
-    /// signal's handler may save on the very thread that is taking the snapshot.
+    /// The job's turn in its lane, which it gets only once it has its snapshot. Nobody may wait for
+    /// it before then: a signal's handler may start another save on the very thread that is taking
+    /// this snapshot, and would wait for ever.
     turn: Option<u64>,
 }
 
@@ -80,6 +85,10 @@ impl Jobs {
     fn new_id(&mut self) -> u64 {
         self.next_id += 1;
         self.next_id
+    }
+
+    fn has(&self, id: u64) -> bool {
+        self.unfinished.iter().any(|job| job.id == id)
     }
 
     fn has_room(&self, lane: &Lane, bytes: usize, budget: usize) -> bool {
@@ -117,37 +126,69 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// Gives the state to `save` on another thread, when its turn comes. `note` sees the outcome
-    /// before any waiter goes on.
+    /// Gives the state to `save` on another thread, when its turn comes. `note` sees the result, and
+    /// may change it, before anyone who waits for this save goes on.
     pub fn save<T: Send + 'static>(
         self,
         save: impl FnOnce(&State) -> Result<T> + Send + 'static,
         note: impl FnOnce(Result<T>) -> Result<T> + Send + 'static,
-    ) -> Result<Arc<Outcome<Result<T>>>> {
+    ) -> Result<QueuedSave<T>> {
         let Self { state, lane, admission, in_flight } = self;
         let turn = admission.take_turn();
-        let outcome = Arc::new(Outcome::new());
-        let given = outcome.clone();
+        let (sender, result) = oneshot::channel();
+        let queued = QueuedSave { queue: admission.queue.clone(), id: admission.id, result };
         let allowance = Allowance::current().beside_a_trainer();
         let run = move || {
             lane.wait_for_turn(&admission.queue, turn);
             OWN_LANE.set(Some(lane));
-            // The state goes with the closure, so its memory is free when the job leaves.
+            // The closure owns the snapshot, so its memory is free before the job leaves the queue
+            // and the budget lets the next one in.
             let saved = catch_unwind(AssertUnwindSafe(move || allowance.during(|| save(&state))));
             let saved = saved.unwrap_or_else(|_| Err(err!(Io, "the background save panicked")));
             #[cfg_attr(not(unix), allow(clippy::drop_non_drop))]
             drop(in_flight);
-            let waker = given.give(note(saved));
-            // A waker may run its task at once, and the task may wait for this lane.
+            let saved = note(saved);
+            // The job leaves the queue before its result is sent. Sending may run the awaiting task
+            // on this very thread, and that task may wait for this lane.
             drop(admission);
             OWN_LANE.set(None);
-            if let Ok(Some(waker)) = waker {
-                waker.wake();
-            }
+            // If the handle has been dropped, nobody wants the result.
+            drop(sender.send(saved));
         };
         let thread = std::thread::Builder::new().name("parablob-save".into());
         thread.spawn(run).cannot("start a thread")?;
-        Ok(outcome)
+        Ok(queued)
+    }
+}
+
+/// A save that has been started. Its result can be awaited or waited for, once.
+pub(crate) struct QueuedSave<T> {
+    queue: Arc<Queue>,
+    id: u64,
+    result: oneshot::Receiver<Result<T>>,
+}
+
+impl<T> QueuedSave<T> {
+    pub fn is_finished(&self) -> bool {
+        !lock(&self.queue.jobs).has(self.id)
+    }
+
+    /// Waits until the save has ended, and leaves its result to be taken.
+    pub fn wait_until_finished(&self) {
+        drop(wait_while(&self.queue.changed, lock(&self.queue.jobs), |jobs| jobs.has(self.id)));
+    }
+
+    pub fn wait(&mut self) -> Result<T> {
+        pollster::block_on(self)
+    }
+}
+
+impl<T> Future for QueuedSave<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let no_result = |_| Err(err!(Io, "the background save has no result to give"));
+        Pin::new(&mut self.result).poll(context).map(|sent| sent.unwrap_or_else(no_result))
     }
 }
 
@@ -170,7 +211,8 @@ impl Lane {
         Ok(Snapshot { state, lane: self, admission, in_flight })
     }
 
-    /// Waits for the saves that have been started in this lane. One of those does not wait.
+    /// Waits for the saves that have been started in this lane. If the caller is itself one of
+    /// those saves, it returns at once, since it would otherwise wait for itself.
     pub fn wait(&self) {
         if !self.is_own() {
             let queue = QUEUE.lock().clone();

@@ -89,7 +89,8 @@ impl Watch {
         Ok(())
     }
 
-    /// The first process of a container outlives the signal, so this may have to answer again.
+    /// For each signal, waits for the saves that had begun by then, and raises it again. This loops
+    /// because a container's first process survives a SIGTERM that has its default action.
     fn answer_signals(&self, mut pipe: PipeReader) {
         while pipe.read_exact(&mut [0]).is_ok() {
             let saves = lock(&self.saves);
@@ -104,7 +105,8 @@ impl Watch {
     }
 }
 
-/// It makes only calls that POSIX allows in a signal handler.
+/// The signal's handler. A second signal, or one in a forked child, ends the process at once. Only
+/// calls that POSIX allows in a handler are made.
 extern "C" fn on_sigterm(_: libc::c_int) {
     if WATCHED_PROCESS.load(SeqCst) != std::process::id() || HAS_COME.swap(true, SeqCst) {
         return end_process();

@@ -15,12 +15,11 @@ use super::engine::Engine;
 use super::{NewStep, Saved, Store};
 use crate::base::cores;
 use crate::base::error::{Error, Result, print_unheard};
-use crate::base::outcome::Outcome;
 use crate::base::sync::{OnDrop, lock};
 use crate::base::warning::{Warning, print_warnings};
 use crate::format::check_limits;
 use crate::memory::BufferPool;
-use crate::saving::{Lane, Snapshot};
+use crate::saving::{Lane, QueuedSave, Snapshot};
 use crate::state::State;
 
 #[derive(Default)]
@@ -33,7 +32,7 @@ type Listener = Arc<dyn Fn(Warning) + Send + Sync>;
 
 #[derive(Default)]
 struct Ledger {
-    /// The saves whose ends nobody has heard of, oldest first.
+    /// The saves whose outcome nobody has been told, oldest first.
     saves: Vec<Record>,
     next_id: u64,
     listener: Option<Listener>,
@@ -43,8 +42,9 @@ struct Ledger {
 
 struct Record {
     id: u64,
+    /// Whether the user still has the save's `PendingSave`.
     is_held: bool,
-    /// Its warnings or its failure, once it has ended.
+    /// The save's warnings or its failure, once it has ended.
     end: Option<Result<Vec<Warning>>>,
 }
 
@@ -54,7 +54,7 @@ struct Record {
 pub struct PendingSave<T = Saved> {
     background: Arc<Background>,
     id: u64,
-    outcome: Arc<Outcome<Result<T>>>,
+    save: QueuedSave<T>,
 }
 
 impl Background {
@@ -113,10 +113,10 @@ impl Background {
             saved
         };
         let never_started = OnDrop(|| self.forget(id));
-        let outcome = snapshot.save(save, note)?;
+        let save = snapshot.save(save, note)?;
         std::mem::forget(never_started);
 
-        let pending = PendingSave { background: self.clone(), id, outcome };
+        let pending = PendingSave { background: self.clone(), id, save };
         match self.take_failure() {
             Ok(()) => Ok(pending),
             Err(earlier) => Err(earlier.context(format!("step {step} is being saved, but"))),
@@ -127,7 +127,8 @@ impl Background {
         lock(&self.ledger).saves.retain(|record| record.id != id);
     }
 
-    /// Changes a save's record, and gives its warnings if no handle will.
+    /// Changes a save's record. If the save has now succeeded and has no handle, nobody will ask
+    /// for its warnings, so they go to the listener at once.
     fn update(&self, id: u64, change: impl FnOnce(&mut Record)) {
         if let Some(record) = lock(&self.ledger).saves.iter_mut().find(|record| record.id == id) {
             change(record);
@@ -136,8 +137,8 @@ impl Background {
         self.hear(succeeded).expect("none of those has failed");
     }
 
-    /// Takes the chosen saves that have ended. It gives their warnings, and returns their failures
-    /// as one error of the first one's kind.
+    /// Reports the chosen saves that have ended, and forgets them. Their warnings go to the
+    /// listener, and their failures are returned as one error, which has the kind of the first.
     fn hear(&self, is_chosen: impl Fn(&Record) -> bool) -> Result<()> {
         let is_taken = |record: &mut Record| record.end.is_some() && is_chosen(record);
         let taken = Vec::from_iter(lock(&self.ledger).saves.extract_if(.., is_taken));
@@ -158,7 +159,8 @@ impl Background {
         let mut ledger = lock(&self.ledger);
         if let Some(listener) = ledger.listener.clone() {
             drop(ledger);
-            return warnings.into_iter().for_each(&*listener);
+            warnings.into_iter().for_each(&*listener);
+            return;
         }
         print_warnings(warnings.iter().filter(|new| !ledger.printed.contains(new)).cloned());
         ledger.printed = warnings;
@@ -175,14 +177,15 @@ impl Background {
         if self.lane().is_own() { Ok(()) } else { self.hear(|record| !record.is_held) }
     }
 
-    /// What a blocking save returns once it has succeeded.
+    /// The result of a blocking save that has succeeded. An earlier background failure that nobody
+    /// has been told is returned in its place.
     pub fn after(&self, saved: Saved) -> Result<Saved> {
         let Err(earlier) = self.take_failure() else { return Ok(saved) };
         self.warn(saved.warnings);
         Err(earlier.context(format!("step {} is saved, but", saved.step.step)))
     }
 
-    /// For when there is no later call to return the failures from.
+    /// Prints the failures, for when no later call is left to return them.
     pub fn print_failures(&self) {
         self.take_failure().unwrap_or_else(print_unheard);
     }
@@ -241,17 +244,17 @@ impl Store {
 impl<T> PendingSave<T> {
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.outcome.is_ready()
+        self.save.is_finished()
     }
 
     /// Waits until the save has ended, and leaves its outcome to be asked for.
     pub fn wait_until_finished(&self) {
-        self.outcome.wait_until_ready();
+        self.save.wait_until_finished();
     }
 
     /// Waits until the step is committed and durable, or the save has failed.
-    pub fn wait(self) -> Result<T> {
-        let outcome = self.outcome.wait();
+    pub fn wait(mut self) -> Result<T> {
+        let outcome = self.save.wait();
         self.background.forget(self.id);
         outcome
     }
@@ -260,8 +263,8 @@ impl<T> PendingSave<T> {
 impl<T> Future for PendingSave<T> {
     type Output = Result<T>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let outcome = ready!(self.outcome.poll(context.waker()));
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let outcome = ready!(Pin::new(&mut self.save).poll(context));
         self.background.forget(self.id);
         Poll::Ready(outcome)
     }
