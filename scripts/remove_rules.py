@@ -15,12 +15,17 @@ COPY = PROJECT / "target/without-a-rule"
 RULES = [
     (
         "a missing file stops collection",
-        "store/survey.rs",
+        "store/doubt.rs",
         "self.log.directory.modified(name)?.is_none()",
         "false",
     ),
-    ("two runs stop collection", "store/survey.rs", "!view.root.continues(&older)", "false"),
-    ("a stray stays", "store/collect.rs", "verdict.keeps(&entry)", "false"),
+    ("two runs stop collection", "store/doubt.rs", "!view.root.continues(&older)", "false"),
+    (
+        "a stray stays",
+        "store/collect.rs",
+        "selection.keeps(&Entry { commit, ..stray.entry.clone() })",
+        "false",
+    ),
     (
         "another run's stray stays",
         "store/collect.rs",
@@ -30,16 +35,16 @@ RULES = [
     (
         "what a stray leans on stays",
         "store/collect.rs",
-        ".flat_map(|file| file.files())",
-        ".map(|file| &file.entry.file)",
+        ".flat_map(|step| step.files())",
+        ".map(|step| &step.entry.file)",
     ),
     (
         "a copy keeps what its source abandoned",
         "store/collect.rs",
-        "!self.withheld.contains(*name)",
-        "true",
+        "files.mark_steps(FileState::Stray, &abandoned_but_whole);",
+        "",
     ),
-    ("half a copy drops nothing", "store/collect.rs", "if is_sound {", "if true {"),
+    ("half a copy drops nothing", "store/collect.rs", "if !is_list_sound {", "if false {"),
     (
         "a lock counts only where it was taken",
         "backend/liveness.rs",

@@ -2,8 +2,9 @@
 
 use super::engine::Engine;
 use super::entry::Entry;
+use super::label::Label;
 use super::root::Root;
-use super::{NewStep, Store};
+use super::{NewStep, Store, names};
 use crate::base::error::{Error, Result, err};
 use crate::base::sync::lock;
 use crate::base::warning::{Warning, warning};
@@ -14,9 +15,9 @@ pub(super) struct Loaded {
     step: u64,
     /// The number of the newest root at the time.
     root: u64,
-    /// Whether the run had a later step then. Only such a load can begin a branch.
+    /// Whether the store had a later step at the time. Only then can the load begin a branch.
     is_earlier: bool,
-    /// Whether the user has said that the run goes on from it, so that other loads are only looks.
+    /// Whether the user named the step with `go_on_from`. Later loads then do not replace this one.
     is_declared: bool,
 }
 
@@ -24,6 +25,11 @@ impl Loaded {
     fn new(step: u64, root: &Root, is_declared: bool) -> Self {
         let is_earlier = root.latest().is_some_and(|latest| step < latest.number());
         Self { step, root: root.number, is_earlier, is_declared }
+    }
+
+    /// Whether a branch from this load, which begins by saving `step`, sets `other` aside.
+    fn sets_aside(&self, other: &Entry, step: u64) -> bool {
+        other.number() != step && other.number() > self.step.min(step)
     }
 }
 
@@ -95,13 +101,14 @@ impl Engine {
         *lock(&self.loaded) = None;
     }
 
-    /// The load from which a save of `step` would begin a branch, if it would.
+    /// The handle's last load, if a save of `step` would begin a branch from it.
     fn branching_load(&self, step: u64, root: &Root) -> Option<Loaded> {
         let is_within_the_run = root.latest().is_some_and(|latest| step <= latest.number());
         lock(&self.loaded).filter(|loaded| loaded.is_earlier && is_within_the_run)
     }
 
-    /// Whether the run has left `existing` behind, or does so by saving its number again.
+    /// Whether `existing` belongs to a part of the run that has been left: it is set aside above
+    /// the latest step, or this handle has loaded an earlier step and now saves its number again.
     pub fn has_left(&self, existing: &Entry, root: &Root) -> bool {
         let step = existing.number();
         let is_ahead_of_the_branch = root.latest().is_none_or(|latest| latest.number() < step);
@@ -110,7 +117,7 @@ impl Engine {
         is_ahead_of_the_branch || self.branching_load(step, root).is_some_and(leaves_it)
     }
 
-    /// Whether a save may take the place of the step that has its number, however good that is.
+    /// Whether a save may replace the step that has its number, even if that step verifies.
     pub fn may_replace(&self, step: &NewStep, existing: &Entry, root: &Root) -> bool {
         match self.has_left(existing, root) {
             true => !existing.info.pinned,
@@ -127,7 +134,7 @@ impl Engine {
         for entry in next.steps.iter_mut().filter(|entry| !entry.info.set_aside) {
             if entry.number() == step {
                 replaces = step > loaded.step && !entry.is_damaged;
-            } else if entry.number() > loaded.step.min(step) {
+            } else if loaded.sets_aside(entry, step) {
                 entry.info.set_aside = true;
                 set_aside.push(entry.number());
             }
@@ -149,6 +156,18 @@ impl Engine {
         Some(warning.context(self.log.path.display()))
     }
 
+    /// The label for the file of a new step, which is to be committed on top of `root`.
+    pub fn label(&self, entry: &Entry, root: &Root) -> Label {
+        let step = entry.number();
+        let load = self.branching_load(step, root);
+        let is_set_aside = |other: &&Entry| {
+            other.info.set_aside || load.is_some_and(|loaded| loaded.sets_aside(other, step))
+        };
+        let set_aside = root.steps.iter().filter(is_set_aside);
+        let set_aside_ids = set_aside.filter_map(|other| names::id(&other.file)).collect();
+        Label { store_id: root.store_id, entry: entry.clone(), set_aside_ids }
+    }
+
     pub fn pinned_in_the_way(&self, pinned: &Entry) -> Error {
         let error = err!(
             InvalidInput,
@@ -158,8 +177,9 @@ impl Engine {
         error.in_file(&self.log.path)
     }
 
-    /// For a lower step that was saved after a higher one, with no load to make it a branch.
-    pub fn left_behind(&self, saved: u64, higher: u64) -> Warning {
+    /// The warning for a lower step that was saved after a higher one, by a handle that had loaded
+    /// no earlier step. No branch began, so a resume still takes the higher.
+    pub fn out_of_order_warning(&self, saved: u64, higher: u64) -> Warning {
         let warning = warning!(
             Branch,
             "step {saved} was saved after step {higher}, and a resume takes the higher; if the run has gone back, rewind the store to step {saved}"

@@ -1,199 +1,189 @@
-//! Deciding which files may go, and deleting them. docs/store.md has the argument.
+//! The collector, which decides which files of steps and parts a commit deletes.
 //!
-//! A step's or a part's file is deleted only once a root condemns it, and a commit refuses a file
-//! that the root before it condemns. So a wrong guess that a writer is dead costs that writer a
-//! second try, and never a step.
+//! Each such file is in one state. Where several rows fit a file, the first one counts.
+//!
+//! | State | What puts a file there | Deleted |
+//! |---|---|---|
+//! | live | The newest root lists its step, or a listed step leans on it | no |
+//! | spared | A damaged root may have listed it, a repair could not adopt it, or such a step leans on it | no |
+//! | in flight | A writer that may still be alive is writing it, is about to commit it, or is about to commit a step that leans on it | no |
+//! | stray | It is a whole step that no root lists, or such a step leans on it; and that step is of another run, or the rules would keep it, or a listed step is damaged | no |
+//! | in doubt | Its step left the list or was abandoned in an earlier commit, and a listed step is damaged | no |
+//! | dropped | The rules, `remove`, `rewind` or a replacement have taken its step out of the list | yes |
+//! | abandoned | It is any other whole step that no root lists, or a file that a dead writer left unfinished, or a part that was discarded or has waited a day for its commit | yes |
+//!
+//! A root *condemns* the dropped and the abandoned files by naming them, and they are deleted only
+//! once that root is durable. A commit refuses a step whose file the previous root condemns. So a
+//! wrong guess that a writer is dead costs that writer a second try, and never costs a step.
+//!
+//! The collector does not run at all while `doubt.rs` finds a reason to distrust the folder.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::engine::Engine;
+use super::change::{Check, RootChange};
 use super::entry::Entry;
-use super::log::{Published, View};
-use super::root::Root;
+use super::retention::Selection;
 use super::survey::{StepFile, Unlisted};
 use super::{Retention, names};
 use crate::backend::WriterLock;
-use crate::base::error::{Error, Result};
-use crate::base::sync::lock;
-use crate::base::warning::{Warning, warning};
+use crate::base::error::Result;
 use crate::format::check_footer;
 
-/// Older roots are there to fall back on if the newest is damaged.
-pub(super) const ROOTS_KEPT: u64 = 3;
-
-/// How closely the steps that stay are checked before others go in their favour.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Care {
-    /// Their indexes and the ends of their files: a save cannot read every step again.
-    Glance,
-    EveryByte,
+/// A row of the module's table.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum FileState {
+    Live,
+    Spared,
+    InFlight,
+    Stray,
+    InDoubt,
+    Dropped,
+    Abandoned,
 }
 
-/// A root that is being prepared.
-pub(super) struct Change<'a> {
-    pub engine: &'a Engine,
-    pub view: &'a View,
-    pub next: Root,
-    /// The steps taken out of the list.
-    pub taken: Vec<Entry>,
-    /// The damage that was found on the way.
-    pub warnings: Vec<Warning>,
-    /// Until `condemn` has run, nothing at all is deleted.
-    may_delete: bool,
-    /// Files that an earlier root abandoned. They stay condemned, and are not deleted this time.
-    withheld: HashSet<String>,
+/// The states, in the order of deletion, whose files are deleted.
+const DELETED: [FileState; 2] = [FileState::Dropped, FileState::Abandoned];
+
+/// The state of each file of a step or a part, by the file's name.
+#[derive(Default)]
+pub(super) struct FileStates(BTreeMap<String, FileState>);
+
+impl FileStates {
+    /// Gives `state` to those of the files that no earlier row of the table has claimed.
+    fn mark(&mut self, state: FileState, names: impl IntoIterator<Item = impl AsRef<str>>) {
+        for name in names {
+            if !self.has(name.as_ref()) {
+                self.0.insert(name.as_ref().into(), state);
+            }
+        }
+    }
+
+    /// Marks unlisted steps, together with their parts and every file that they lean on.
+    fn mark_steps(&mut self, state: FileState, steps: &[Arc<StepFile>]) {
+        self.mark(state, steps.iter().flat_map(|step| step.files()));
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    fn in_state(&self, wanted: FileState) -> impl Iterator<Item = &String> {
+        self.0.iter().filter(move |(_, state)| **state == wanted).map(|(name, _)| name)
+    }
+
+    pub fn deletable(&self) -> impl Iterator<Item = &String> {
+        DELETED.into_iter().flat_map(|state| self.in_state(state))
+    }
 }
 
-impl<'a> Change<'a> {
-    pub fn new(engine: &'a Engine, view: &'a View) -> Self {
-        let mut next = engine.log.successor(view);
-        // These stay dropped only if `condemn` finds that the steps in whose favour they went are here.
-        next.dropped.clear();
-        // A file that is missing may yet arrive.
-        for entry in next.steps.iter_mut().filter(|entry| view.names.contains(&entry.file)) {
-            entry.is_damaged = engine.is_damaged(entry);
-        }
-        lock(&engine.seen_whole).retain(|name| view.names.contains(name));
-        Self {
-            engine,
-            view,
-            next,
-            taken: Vec::new(),
-            warnings: Vec::new(),
-            may_delete: false,
-            withheld: HashSet::new(),
-        }
-    }
-
-    /// What a damaged root listed is unknown, so all that it might have listed is kept for good.
-    pub fn spare_what_damaged_roots_may_list(&mut self, own: Option<&Entry>) {
-        let View { root, damaged, names } = self.view;
-        if damaged.is_empty() {
-            return;
-        }
-        let mut known = root.live_files();
-        known.extend(own.into_iter().flat_map(Entry::own_files).map(String::as_str));
-        self.next.spared.extend(damaged.iter().map(|(number, _)| names::root(*number)));
-        for name in names.iter().filter(|name| names::is_data(name) && !known.contains(&name[..])) {
-            self.next.spared.insert(name.clone());
-            if let Ok(file) = self.engine.step_file(name) {
-                self.next.spared.extend(file.files().cloned());
-            }
-        }
-    }
-
-    /// Takes out the steps that the rules drop, counting only good ones.
-    pub fn retain(&mut self, rules: &Retention, care: Care) -> Result<()> {
-        let verdict = rules.judge(&self.next.steps)?;
-        if !self.next.steps.iter().all(|entry| verdict.keeps(entry)) {
-            self.check_counted(rules, care)?;
-            let verdict = rules.judge(&self.next.steps)?;
-            let finite = match rules.keeps_finite() {
-                true => self.engine.last_finite(&self.next, |entry| verdict.keeps(entry))?,
-                false => Default::default(),
-            };
-            let stays =
-                |entry: &Entry| verdict.keeps(entry) || finite.contains_key(&entry.number());
-            let (kept, taken): (Vec<_>, Vec<_>) = self.next.steps.iter().cloned().partition(stays);
-            self.warnings.extend(finite.into_values());
-            self.next.steps = kept;
-            self.taken.extend(taken);
-        }
-        Ok(())
-    }
-
-    /// Checks the steps that the rules count, and those that take the places of damaged ones.
-    fn check_counted(&mut self, rules: &Retention, care: Care) -> Result<()> {
-        let reading = Engine::remembering(self.engine.log.checking());
-        let mut checked = HashSet::new();
-        loop {
-            let mut counted = rules.judge(&self.next.steps)?.counted;
-            counted.retain(|&step| checked.insert(step));
-            if counted.is_empty() {
-                return Ok(());
-            }
-            for step in counted {
-                let at = self.next.position(step).expect("it is listed");
-                let entry = &self.next.steps[at];
-                let faults = match care {
-                    Care::Glance => Error::faults(self.engine.glance_at(&self.next, entry))?,
-                    Care::EveryByte => self.engine.verify_step(entry, &reading)?,
-                };
-                if let Some(fault) = faults.into_iter().next() {
-                    self.next.steps[at].is_damaged = true;
-                    let fault = fault.context(format!("step {step} does not count as a good one"));
-                    self.warnings.push(warning!(Damage, "{fault}"));
-                }
-            }
-        }
-    }
-
-    /// Condemns the files of the steps that were taken out, the strays that the rules would drop,
-    /// and what dead writers left. `own` is the step that is being committed.
+impl RootChange<'_> {
+    /// Gives each file its state, and has the next root condemn those that may be deleted.
+    /// `new_step` is the step that is being committed, if there is one.
     ///
-    /// The caller has checked [`Engine::doubt`], so deleting is allowed.
-    pub fn condemn(&mut self, rules: &Retention, own: Option<&Entry>) -> Result<()> {
-        let Unlisted { strays, in_flight, others } = self.engine.unlisted(self.view, own)?;
-        let inherited =
-            self.view.root.dropped.iter().filter(|name| self.view.names.contains(*name));
-        let has_candidates = !strays.is_empty() && !rules.keeps_all();
-        let has_candidates = has_candidates || !self.next.abandoned.is_empty();
-        if has_candidates || !self.taken.is_empty() || inherited.clone().next().is_some() {
-            self.check_counted(rules, Care::Glance)?;
+    /// The caller must first have found that [`Engine::doubt`](super::engine::Engine::doubt) has
+    /// nothing against the folder.
+    pub fn condemn(&mut self, rules: &Retention, new_step: Option<&Entry>) -> Result<()> {
+        let unlisted = self.engine.unlisted(self.view, new_step)?;
+        if self.has_candidates(rules, &unlisted) {
+            self.check_counted_steps(rules, Check::Structure)?;
         }
-        let is_whole = |entry: &Entry| self.engine.glance_at(&self.view.root, entry).is_ok();
-        let is_sound = self.next.on_branch().chain(&self.taken).all(|entry| !entry.is_damaged)
-            && self.taken.iter().all(is_whole);
-
-        // With a bad step in the list, this may be half a copy, whose good steps are the very
-        // files that its source had dropped, or that its newer steps lean on.
         self.next.trim_needs();
-        let mut dropped: Vec<&str> =
-            self.taken.iter().flat_map(Entry::own_files).map(String::as_str).collect();
-        if is_sound {
-            dropped.extend(self.view.root.needs.files().chain(inherited).map(String::as_str));
-        }
-        let verdict = rules.judge(&self.next.steps)?;
-        let stays = |stray: &&Arc<StepFile>| {
-            // Its label has the number of the root that it hoped for. A step that got that came later.
-            let entry =
-                Entry { commit: stray.entry.commit.saturating_sub(1), ..stray.entry.clone() };
-            !is_sound || stray.store_id != Some(self.next.store_id) || verdict.keeps(&entry)
-        };
-        let (mut staying, going): (Vec<_>, Vec<_>) = strays.iter().partition(stays);
-        // An earlier root may have been written in another folder, where such a step was cut short,
-        // or lacked a file that it has here.
-        let whole_here = self.engine.steps_among(&self.view.root.abandoned, self.view)?;
-        let spared = self.engine.steps_among(&self.view.root.spared, self.view)?;
-        staying.extend(whole_here.iter().filter(stays).chain(&spared).chain(&in_flight));
-        let mut kept = self.next.live_files();
-        kept.extend(self.next.spared.iter().map(String::as_str));
-        kept.extend(staying.into_iter().flat_map(|file| file.files()).map(String::as_str));
-        let mut abandoned: Vec<_> =
-            going.iter().flat_map(|stray| stray.entry.own_files()).collect();
-        for name in others.iter().filter(|name| !kept.contains(&name[..])) {
-            if self.is_dead_writers(name)? {
-                abandoned.push(name);
-            }
-        }
-        let dropped: Vec<_> =
-            dropped.into_iter().filter(|name| !kept.contains(name)).map(String::from).collect();
-        let abandoned: Vec<_> =
-            abandoned.into_iter().filter(|name| !kept.contains(&name[..])).cloned().collect();
-        // Nothing may have needed them in that folder.
-        let is_needed = |name: &&String| !is_sound || kept.contains(&name[..]);
-        self.withheld = self.view.root.abandoned.iter().filter(is_needed).cloned().collect();
-        self.next.dropped.extend(dropped);
-        self.next.abandoned.extend(abandoned);
-        self.may_delete = true;
+        let files = self.file_states(rules, unlisted)?;
+        self.next.dropped.extend(files.in_state(FileState::Dropped).cloned());
+        // A file that an earlier root abandoned stays condemned whatever its state is now, since
+        // another process may be deleting it.
+        self.next.abandoned.extend(files.in_state(FileState::Abandoned).cloned());
+        self.files = Some(files);
         Ok(())
     }
 
-    /// For a part, or a step that did not open.
-    fn is_dead_writers(&self, name: &str) -> Result<bool> {
+    /// The module's table, row by row.
+    fn file_states(&self, rules: &Retention, unlisted: Unlisted) -> Result<FileStates> {
+        let Self { engine, view, next, .. } = self;
+        let is_list_sound = self.is_list_sound();
+        let selection = rules.select(&next.steps)?;
+        let stays = |step: &Arc<StepFile>| !is_list_sound || self.keeps_stray(step, &selection);
+        let (kept_strays, unwanted_strays): (Vec<_>, Vec<_>) =
+            unlisted.strays.into_iter().partition(stays);
+        // The root that abandoned a step may have been written in another copy of the store, where
+        // that step was cut short. If it is whole here, it is judged as any stray is.
+        let mut abandoned_but_whole = engine.steps_among(&view.root.abandoned, view)?;
+        abandoned_but_whole.retain(stays);
+        let left_by_earlier_roots = || view.root.needs.files().chain(self.dropped_earlier());
+
+        let mut files = FileStates::default();
+        files.mark(FileState::Live, next.live_files());
+
+        files.mark(FileState::Spared, &next.spared);
+        files.mark_steps(FileState::Spared, &engine.steps_among(&view.root.spared, view)?);
+
+        files.mark_steps(FileState::InFlight, &unlisted.in_flight);
+
+        files.mark_steps(FileState::Stray, &kept_strays);
+        files.mark_steps(FileState::Stray, &abandoned_but_whole);
+
+        // A step that this very commit removes is dropped in any case: the rules have just checked
+        // the steps that stay in its place, or the user has named it.
+        files.mark(FileState::Dropped, self.removed.iter().flat_map(Entry::own_files));
+        if !is_list_sound {
+            files.mark(FileState::InDoubt, left_by_earlier_roots().chain(&view.root.abandoned));
+        }
+        files.mark(FileState::Dropped, left_by_earlier_roots());
+
+        files.mark(FileState::Abandoned, &next.abandoned);
+        for stray in &unwanted_strays {
+            files.mark(FileState::Abandoned, stray.entry.own_files());
+        }
+        for name in &unlisted.fragments {
+            if !files.has(name) {
+                let is_given_up = self.has_writer_given_up(name)?;
+                let state = if is_given_up { FileState::Abandoned } else { FileState::InFlight };
+                files.mark(state, [name]);
+            }
+        }
+        Ok(files)
+    }
+
+    /// The files that the previous root dropped and that are still in the folder.
+    fn dropped_earlier(&self) -> impl Iterator<Item = &String> {
+        self.view.root.dropped.intersection(&self.view.names)
+    }
+
+    /// Whether any file could go in favour of the listed steps. If none could, checking those steps
+    /// would only slow the save down.
+    fn has_candidates(&self, rules: &Retention, unlisted: &Unlisted) -> bool {
+        !self.removed.is_empty()
+            || !self.next.abandoned.is_empty()
+            || self.dropped_earlier().next().is_some()
+            || (!unlisted.strays.is_empty() && !rules.keeps_all())
+    }
+
+    /// Whether no step on the run's branch is damaged, counting those that this commit removes.
+    ///
+    /// A damaged step may mean that the folder is half a copy. Its only good steps may then be the
+    /// very files that the source had dropped, or that no root here lists.
+    fn is_list_sound(&self) -> bool {
+        let is_whole = |entry| self.engine.check_structure(&self.view.root, entry).is_ok();
+        self.next.on_branch().chain(&self.removed).all(|entry| !entry.is_damaged)
+            && self.removed.iter().all(is_whole)
+    }
+
+    /// Whether a stray stays even though the listed steps are sound. The rules of this run have no
+    /// say over another run's step, or over a step whose file does not say which run it is of.
+    fn keeps_stray(&self, stray: &StepFile, selection: &Selection<'_>) -> bool {
+        // The stray's label names the commit that its writer hoped to make. If a listed step made
+        // that commit instead, the stray counts as saved before that step.
+        let commit = stray.entry.commit.saturating_sub(1);
+        stray.store_id != Some(self.next.store_id)
+            || selection.keeps(&Entry { commit, ..stray.entry.clone() })
+    }
+
+    /// Whether nobody will commit this part, or finish this step's file that did not open.
+    fn has_writer_given_up(&self, name: &str) -> Result<bool> {
         let directory = &self.engine.log.directory;
-        // In this order, since a writer makes its file whole before it lets go of it.
+        // The lock is looked at before the file's end. A writer finishes its file before it lets
+        // the lock go, so a file that is unfinished after that will stay so.
         let lock = self.engine.writer_lock(name);
         let is_stale = lock != WriterLock::Held && directory.is_stale(name)?;
         if lock != WriterLock::Released && !is_stale {
@@ -201,55 +191,29 @@ impl<'a> Change<'a> {
         }
         let is_part = matches!(names::kind(name), Some(names::Kind::Part { .. }));
         match directory.open(name.as_ref()).and_then(|input| check_footer(&input)) {
-            // A whole part waits for its commit unlocked.
+            // A whole part waits for its commit with no lock, so only its age tells. A whole step
+            // was finished after the survey, and the next commit will judge it.
             Ok(()) => Ok(is_part && is_stale),
             Err(error) => Ok(error.foreign_as_damage().is_damage()),
         }
     }
+}
 
-    /// The files that `collect` deletes, but for old roots and temporary files.
-    pub fn condemned(&self) -> impl Iterator<Item = &String> {
-        let abandoned = self.next.abandoned.iter().filter(|name| !self.withheld.contains(*name));
-        self.next.dropped.iter().chain(abandoned).filter(|_| self.may_delete)
-    }
+#[cfg(test)]
+mod tests {
+    use super::DELETED;
 
-    /// Publishes the root. On a full disk it first makes room, in the ways that risk least.
-    pub fn publish(&mut self) -> Result<Published> {
-        self.next.trim_needs();
-        let log = &self.engine.log;
-        let old_roots = self.view.older_roots().filter(|_| self.may_delete).map(names::root);
-        // Deleting these before the root that drops them can leave it listing a missing file, if we
-        // are killed now. That loses no step that was to stay.
-        let mut room = old_roots.chain(self.condemned().cloned());
-        loop {
-            match log.publish(&self.next) {
-                Err(error) if error.is_disk_full() => {
-                    let Some(name) = room.next() else { return Err(error) };
-                    if log.has_moved_on(self.view)? {
-                        return Err(error);
-                    }
-                    log.directory.sync()?;
-                    log.directory.remove(&name)?;
-                }
-                outcome => return outcome,
-            }
-        }
-    }
+    #[test]
+    fn the_manual_and_the_code_have_the_same_table() {
+        let rows: Vec<_> = include_str!("collect.rs")
+            .lines()
+            .filter_map(|line| line.strip_prefix("//! ").filter(|row| row.starts_with('|')))
+            .collect();
+        let manual: Vec<_> = include_str!("../../docs/store.md").lines().collect();
+        assert!(manual.windows(rows.len()).any(|lines| lines == rows));
 
-    /// Deletes what may go, once the root `newest` is durable.
-    pub fn collect(&self, newest: u64) -> Result<()> {
-        let directory = &self.engine.log.directory;
-        if self.may_delete {
-            let mut old_roots =
-                self.view.older_roots().filter(|number| newest - number >= ROOTS_KEPT);
-            old_roots.try_for_each(|number| directory.remove(&names::root(number)))?;
-            self.condemned().try_for_each(|name| directory.remove(name))?;
-        }
-        Ok(())
-    }
-
-    pub fn sweep_temporaries(&self) {
-        let temporaries = self.view.names.iter().filter(|name| name.starts_with('.'));
-        self.engine.log.directory.sweep_temporaries(&Vec::from_iter(temporaries.cloned()));
+        let deleted = rows.iter().filter(|row| row.ends_with("| yes |"));
+        let deleted: Vec<_> = deleted.map(|row| row.split('|').nth(1).unwrap().trim()).collect();
+        assert_eq!(deleted, DELETED.map(|state| format!("{state:?}").to_lowercase()));
     }
 }

@@ -1,6 +1,6 @@
-//! Listing a step whose files are written.
+//! The commit of a step whose files are written: publishing a root that lists it.
 
-use super::collect::{Care, Change};
+use super::change::{Check, RootChange};
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, Published, View};
@@ -14,19 +14,22 @@ use crate::base::warning::warning;
 pub(super) struct Draft {
     pub entry: Entry,
     pub needs: Vec<String>,
-    /// The file of a damaged step of this number, which may go.
+    /// The file of a damaged step with the same number, which this step may replace.
     pub replaces: Option<String>,
+    /// Keeps the step's file locked, so that collectors take it for in flight.
     pub _lock: Box<dyn Upload>,
 }
 
 pub(super) enum Commit {
     Done(Saved),
-    /// One of its files, or of those that it leans on, has been collected.
+    /// The step was not listed, and has to be written again: a collector has taken a file that it
+    /// needs, or it would share a file with the step before it.
     WriteAgain,
 }
 
 impl Engine {
-    /// Refuses a number that a good step has. Returns the file of a damaged one, which may go.
+    /// Fails if a good step has this number and may not be replaced. If a damaged step has it,
+    /// returns that step's file, which the save may replace.
     pub fn check_vacant(&self, step: &NewStep, view: &View) -> Result<Option<String>> {
         let Some(existing) = view.root.step(step.step) else { return Ok(None) };
         if self.may_replace(step, existing, &view.root) {
@@ -39,11 +42,11 @@ impl Engine {
                 "step {} is there already, and cannot be read; replace it, or remove it",
                 step.step
             ))),
-            None => Err(self.taken(existing, view)),
+            None => Err(self.number_in_use(existing, view)),
         }
     }
 
-    fn taken(&self, existing: &Entry, view: &View) -> Error {
+    fn number_in_use(&self, existing: &Entry, view: &View) -> Error {
         if self.has_left(existing, &view.root) {
             return self.pinned_in_the_way(existing).with_kind(ErrorKind::AlreadyExists);
         }
@@ -69,7 +72,7 @@ impl Engine {
             let view = self.log.view()?;
             let existing = view.root.step(step.step);
             if let Some(ours) = existing.filter(|found| found.file == draft.entry.file) {
-                // A try that seemed to fail has landed after all.
+                // An earlier try seemed to fail, but its root was published after all.
                 self.log.directory.sync()?;
                 let saved = Saved {
                     step: ours.info.clone(),
@@ -84,7 +87,7 @@ impl Engine {
             };
             if let Some(found) = existing.filter(is_in_the_way) {
                 discard(&draft);
-                return Err(self.taken(found, &view));
+                return Err(self.number_in_use(found, &view));
             }
             if !self.has_its_files(&draft, &view)?
                 || self.leans_on_a_new_neighbour(step, &draft, &view)
@@ -106,13 +109,14 @@ impl Engine {
                 }
                 Ok(Published::Yes) => {
                     change.sweep_temporaries();
-                    let failure = change.collect(change.next.number).err();
+                    let failure = change.delete_files(change.next.number).err();
                     let failure = failure.map(|error| error.context("old files remain"));
                     saved.warnings.extend(failure.map(|error| warning!(NotPruned, "{error}")));
                     return Ok(Commit::Done(saved));
                 }
                 Err(error) => {
-                    // After any other failure the root may yet turn out to be there, so the file stays.
+                    // The step's file is deleted only if the root surely was not published. After
+                    // any other failure, such as a lost reply, a root that lists it may yet appear.
                     let was_refused = error.is_disk_full() || error.kind() == ErrorKind::Limit;
                     if was_refused && self.log.has_moved_on(&view).is_ok_and(|moved| !moved) {
                         discard(&draft);
@@ -124,9 +128,12 @@ impl Engine {
         Err(self.log.contended())
     }
 
-    /// Whether no collector has taken, or may take, a file of the step.
+    /// Whether every file that the step needs is present, and safe from collectors: the root keeps
+    /// the files that it leans on, and does not condemn its own.
     fn has_its_files(&self, draft: &Draft, view: &View) -> Result<bool> {
-        // Listed after the root was read, which forgets a condemned file once that is gone.
+        // The folder is listed again, after the root was read. A root forgets a condemned file once
+        // that is deleted, so an older listing could show a file that is neither there nor
+        // condemned.
         let present = self.log.list()?;
         let live = view.root.live_files();
         Ok(draft.needs.iter().all(|name| live.contains(&name[..]) && present.contains(name))
@@ -146,34 +153,43 @@ impl Engine {
         draft.needs.iter().any(|name| avoided.contains(&name[..]))
     }
 
-    /// The root that lists the step. Whatever goes wrong with the pruning is only a warning.
-    fn prepare<'a>(&'a self, view: &'a View, step: &NewStep, draft: &Draft) -> (Change<'a>, Saved) {
+    /// Prepares the root that lists the step. The step is worth more than the pruning, so if the
+    /// pruning fails, the root is prepared again without it and the save only warns.
+    fn prepare<'a>(
+        &'a self,
+        view: &'a View,
+        step: &NewStep,
+        draft: &Draft,
+    ) -> (RootChange<'a>, Saved) {
         let mut entry = draft.entry.clone();
         entry.info.pinned |= view.root.step(entry.number()).is_some_and(|old| old.info.pinned);
         let with_step = || {
-            let mut change = Change::new(self, view);
+            let mut change = RootChange::new(self, view);
             change.spare_what_damaged_roots_may_list(Some(&entry));
             change.warnings.extend(self.begin_branch(entry.number(), &mut change.next));
-            change.taken.extend(change.next.put(entry.clone(), &draft.needs));
+            change.removed.extend(change.next.put(entry.clone(), &draft.needs));
             lock(&self.seen_whole).extend(entry.own_files().cloned());
             change
         };
         let rules = &self.rules_for(step);
         let prune = || {
-            self.doubt(view)?.map_or(Ok(()), Err)?;
+            self.expect_no_doubt(view)?;
             let mut change = with_step();
-            change.retain(rules, Care::Glance)?;
+            change.apply_rules(rules, Check::Structure)?;
             change.condemn(rules, Some(&entry)).map(|()| change)
         };
         let mut warnings = view.warnings();
         let mut change = prune().unwrap_or_else(|error| {
-            let is_only_a_rule = error.kind() == ErrorKind::Missing;
+            let lacks_a_metric = error.kind() == ErrorKind::Missing;
+            // A damaged root has been warned of already, and is then the reason.
             if warnings.is_empty() {
                 let error = error.context("nothing was pruned").in_file(&self.log.path);
                 warnings.push(warning!(NotPruned, "{error}"));
             }
             let mut change = with_step();
-            if is_only_a_rule && change.condemn(&Default::default(), Some(&entry)).is_err() {
+            // A rule whose metric no step has casts no doubt on the folder, so the files of a
+            // replaced step and of dead writers can still go.
+            if lacks_a_metric && change.condemn(&Default::default(), Some(&entry)).is_err() {
                 return with_step();
             }
             change
@@ -183,10 +199,14 @@ impl Engine {
         if let Some(higher) =
             change.next.on_branch().rfind(is_good).filter(|other| other.number() > entry.number())
         {
-            warnings.push(self.left_behind(entry.number(), higher.number()));
+            warnings.push(self.out_of_order_warning(entry.number(), higher.number()));
         }
-        let pruned =
-            change.taken.iter().map(Entry::number).filter(|&step| step != entry.number()).collect();
+        let pruned = change
+            .removed
+            .iter()
+            .map(Entry::number)
+            .filter(|&step| step != entry.number())
+            .collect();
         (change, Saved { step: entry.info, pruned, warnings })
     }
 }

@@ -67,7 +67,7 @@ impl Store {
         let mut copy = Copying {
             from: &self.engine,
             to: &to,
-            reading: Engine::remembering(to.log.checking()),
+            reading: Engine::reading_each_chunk_once(to.log.checking()),
             verified: HashSet::new(),
             brought: HashSet::new(),
             transfers: 0,
@@ -105,8 +105,9 @@ struct Copying<'a> {
     reading: ReadSettings,
     /// The files of the steps that have been verified in the mirror.
     verified: HashSet<String>,
+    /// The files that this copy has finished sending.
     brought: HashSet<String>,
-    /// The number of files that have been started.
+    /// How many files this copy has begun to send.
     transfers: usize,
     bytes: u64,
 }
@@ -120,13 +121,14 @@ enum Arrival {
 }
 
 impl Copying<'_> {
-    /// `None` if the source or the mirror has changed so that the copy must start again.
+    /// Copies the steps of one view of the source, and commits them in the mirror. Returns `None`
+    /// if the source or the mirror has changed so that the copy must start again.
     fn bring(&mut self, source: &View) -> Result<Option<CopyReport>> {
         if source.next_number() == 1 && source.root.steps.is_empty() {
             let error = err!(Foreign, "there is nothing to copy: no step was ever saved here");
             return Err(error.in_file(&self.from.log.path));
         }
-        self.from.doubt(source)?.map_or(Ok(()), Err)?;
+        self.from.expect_no_doubt(source)?;
         let mut mirror = Mirror::open(self.to, source)?;
         mirror.remove_old_leftovers(&self.brought)?;
 
@@ -139,13 +141,16 @@ impl Copying<'_> {
         for entry in steps.into_iter().rev() {
             let step = entry.number();
             match self.bring_step(source, entry, &mut mirror)? {
-                Arrival::Whole => drop(whole.insert(step)),
+                Arrival::Whole => {
+                    whole.insert(step);
+                }
                 Arrival::Gone if Some(step) == latest => return Ok(None),
                 Arrival::Gone => {}
                 Arrival::Damaged(fault) => damaged.push((entry, fault)),
             }
         }
-        // The source has dropped steps in favour of its latest, which the mirror must not do too.
+        // The source has dropped older steps in favour of its latest. If that one is damaged, the
+        // mirror's older steps may be the only good ones, so nothing is committed.
         if let Some((entry, fault)) =
             damaged.iter().find(|(entry, _)| Some(entry.number()) == latest)
         {
@@ -203,17 +208,18 @@ impl Copying<'_> {
         if let Some(fault) = in_source {
             return Ok(Arrival::Damaged(fault));
         }
-        // The fault is the mirror's: another tool may have left a file cut short.
-        self.copy_files(last_its_own(root, entry), mirror)
+        // The step is whole in the source, so the fault is in the mirror, where another tool may
+        // have left a file cut short. All the step's files are sent again.
+        self.copy_files(files_in_copying_order(root, entry), mirror)
             .map_err(|error| error.context(format!("while mending the mirror ({failure})")))?;
-        self.reading = Engine::remembering(self.to.log.checking());
+        self.reading = Engine::reading_each_chunk_once(self.to.log.checking());
         self.fault(self.to, &self.reading, root, entry)?.map_or(Ok(()), Err)?;
         self.verified.insert(entry.file.clone());
         Ok(Arrival::Whole)
     }
 
-    /// Copies the step's missing files, and returns what is then wrong with it in the mirror.
-    /// A step that the mirror had already gets only a glance.
+    /// Copies the step's missing files, and returns what is then wrong with it in the mirror. A
+    /// step that the mirror already had is not read again: only its structure is checked.
     fn copy_and_check(
         &mut self,
         root: &Root,
@@ -222,12 +228,12 @@ impl Copying<'_> {
     ) -> Result<Option<Error>> {
         let View { root: listing, names, .. } = &mirror.view;
         let missing: Vec<_> =
-            last_its_own(root, entry).filter(|name| !names.contains(*name)).collect();
+            files_in_copying_order(root, entry).filter(|name| !names.contains(*name)).collect();
         let was_good = listing
             .step(entry.number())
             .is_some_and(|own| own.file == entry.file && !self.to.is_damaged(own));
         let was_checked = was_good || self.verified.contains(&entry.file);
-        if missing.is_empty() && was_checked && self.to.glance_at(root, entry).is_ok() {
+        if missing.is_empty() && was_checked && self.to.check_structure(root, entry).is_ok() {
             return Ok(None);
         }
         self.copy_files(missing.into_iter(), mirror)?;
@@ -238,7 +244,8 @@ impl Copying<'_> {
         Ok(fault)
     }
 
-    /// Opens all the files first. On a local disk they can then be read even once they are pruned.
+    /// Opens all the files before it copies any. On a local disk, an open file can still be read
+    /// after the source has pruned it.
     fn copy_files<'n>(
         &mut self,
         names: impl Iterator<Item = &'n String>,
@@ -284,12 +291,16 @@ impl Copying<'_> {
     ) -> Result<Option<Error>> {
         progress::advance(self.from.log.reading.progress.as_ref(), 0)?;
         let mut faults = store.verify_step(entry, reading)?;
-        faults.extend(Error::faults(store.glance_at(root, entry))?);
+        faults.extend(Error::faults(store.check_structure(root, entry))?);
         Ok(faults.into_iter().next())
     }
 }
 
-/// A step's files, in an order in which its own is never there without the others.
-fn last_its_own<'a>(root: &'a Root, entry: &'a Entry) -> impl Iterator<Item = &'a String> {
+/// A step's files with its own last, so that a copy which stops never leaves a step's file without
+/// the files that it leans on.
+fn files_in_copying_order<'a>(
+    root: &'a Root,
+    entry: &'a Entry,
+) -> impl Iterator<Item = &'a String> {
     root.files_of(entry).skip(1).chain([&entry.file])
 }

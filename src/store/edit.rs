@@ -1,6 +1,8 @@
 //! Changes to the list of steps that write no step.
 
-use super::collect::{Care, Change};
+use prost::Message;
+
+use super::change::{Check, RootChange};
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, Published};
@@ -36,22 +38,22 @@ impl Store {
     /// It refuses if the newest root is damaged, a listed file is missing, the folder holds two
     /// runs, or the highest step does not verify: the steps to be dropped may be the only good ones.
     pub fn prune(&self, rules: &Retention) -> Result<PruneReport> {
-        self.apply(false, rules)
+        self.prune_or_plan(false, rules)
     }
 
     /// As [`prune`](Self::prune), changing nothing.
     pub fn plan_prune(&self, rules: &Retention) -> Result<PruneReport> {
-        self.apply(true, rules)
+        self.prune_or_plan(true, rules)
     }
 
-    fn apply(&self, dry_run: bool, rules: &Retention) -> Result<PruneReport> {
+    fn prune_or_plan(&self, dry_run: bool, rules: &Retention) -> Result<PruneReport> {
         self.wait()?;
         let engine = &self.engine;
-        let retain = |change: &mut Change<'_>| {
-            engine.doubt(change.view)?.map_or(Ok(()), Err)?;
-            let verdict = rules.judge(&change.view.root.steps)?;
-            let drops_any = !change.view.root.steps.iter().all(|entry| verdict.keeps(entry));
-            change.retain(rules, Care::EveryByte)?;
+        let retain = |change: &mut RootChange<'_>| {
+            engine.expect_no_doubt(change.view)?;
+            let selection = rules.select(&change.view.root.steps)?;
+            let drops_any = !change.view.root.steps.iter().all(|entry| selection.keeps(entry));
+            change.apply_rules(rules, Check::EveryByte)?;
             match change.next.latest().filter(|highest| drops_any && highest.is_damaged) {
                 Some(highest) => engine.expect_whole(highest).map_err(|error| {
                     error.context(format!("step {} does not verify", highest.number()))
@@ -71,7 +73,7 @@ impl Store {
             let target = self.engine.expect_whole(&change.next.steps[at]);
             target.map_err(|error| error.context(format!("cannot rewind to step {step}")))?;
             change.next.steps[at].info.set_aside = false;
-            change.taken = change.next.steps.split_off(at + 1);
+            change.removed = change.next.steps.split_off(at + 1);
             Ok(())
         })
     }
@@ -85,7 +87,7 @@ impl Store {
             return Ok(report);
         }
         self.edit_step(step, |change, at| {
-            change.taken.push(change.next.steps.remove(at));
+            change.removed.push(change.next.steps.remove(at));
             Ok(())
         })
     }
@@ -103,31 +105,32 @@ impl Store {
         Ok(())
     }
 
-    /// Adds figures to a step, or replaces those of the same names. The rules apply at the next save.
+    /// Adds metrics to a step, or replaces those of the same names. The rules apply at the next
+    /// save.
     pub fn set_metrics(
         &self,
         step: u64,
         metrics: impl IntoIterator<Item = (impl Into<String>, f64)>,
     ) -> Result<()> {
         let metrics = Vec::from_iter(metrics.into_iter().map(|(name, value)| (name.into(), value)));
-        let set = |change: &mut Change<'_>, at: usize| {
+        let set = |change: &mut RootChange<'_>, at: usize| {
             change.next.steps[at].info.metrics.extend(metrics.iter().cloned());
             Ok(())
         };
         self.edit_step(step, set).map(drop)
     }
 
-    /// `edit` is given the step's position.
+    /// Commits a change to one listed step. `edit` is given that step's position in the list.
     fn edit_step(
         &self,
         step: u64,
-        edit: impl Fn(&mut Change<'_>, usize) -> Result<()>,
+        edit: impl Fn(&mut RootChange<'_>, usize) -> Result<()>,
     ) -> Result<PruneReport> {
         self.wait()?;
         self.engine.edit(false, &Retention::new(), |change| {
             self.engine.log.expect_step(&change.next, step)?;
             edit(change, change.next.position(step).expect("it is listed"))?;
-            change.taken.iter().try_for_each(expect_unpinned)
+            change.removed.iter().try_for_each(expect_unpinned)
         })
     }
 }
@@ -137,22 +140,31 @@ fn expect_unpinned(entry: &Entry) -> Result<()> {
     Ok(())
 }
 
+/// Entries are compared as bytes, since a metric that is NaN does not equal itself. `is_held` is left
+/// out: the next root of a mirror clears it, and that alone is no reason to make the mirror a fork.
+fn are_the_same(these: &[Entry], those: &[Entry]) -> bool {
+    let bytes =
+        |entry: &Entry| Entry { is_held: false, ..entry.clone() }.to_message().encode_to_vec();
+    these.iter().map(bytes).eq(those.iter().map(bytes))
+}
+
 impl Engine {
     fn expect_whole(&self, entry: &Entry) -> Result<()> {
         self.verify_step(entry, &self.log.checking())?.pop().map_or(Ok(()), Err)
     }
 
-    /// Commits what `edit` does to the list of steps, and collects. `rules` judge the strays.
+    /// Commits what `edit` does to the list of steps, and deletes the files that this frees.
+    /// `rules` decide which strays stay. `edit` runs again whenever another writer commits first.
     pub fn edit(
         &self,
         dry_run: bool,
         rules: &Retention,
-        edit: impl Fn(&mut Change<'_>) -> Result<()>,
+        edit: impl Fn(&mut RootChange<'_>) -> Result<()>,
     ) -> Result<PruneReport> {
         let log = &self.log;
         for _ in 0..MOST_TRIES {
             let view = log.view()?;
-            let mut change = Change::new(self, &view);
+            let mut change = RootChange::new(self, &view);
             change.spare_what_damaged_roots_may_list(None);
             let prepared = edit(&mut change).and_then(|()| match self.doubt(&view)? {
                 Some(_) => Ok(()),
@@ -165,27 +177,25 @@ impl Engine {
             }
             let numbers = |steps: &[Entry]| steps.iter().map(Entry::number).collect();
             let report = PruneReport {
-                pruned: numbers(&change.taken),
+                pruned: numbers(&change.removed),
                 kept: numbers(&change.next.steps),
-                files: change.condemned().count(),
-                bytes: change.condemned().map(|name| log.size_of(name)).sum(),
+                files: change.files_to_delete().count(),
+                bytes: change.files_to_delete().map(|name| log.size_of(name)).sum(),
             };
             if dry_run || !view.is_of_a_store() {
                 return Ok(report);
             }
             change.sweep_temporaries();
-            // As bytes, since a metric may be NaN.
-            let bytes = |entry: &Entry| Entry { is_held: false, ..entry.clone() }.to_label(0);
-            let is_same = |(a, b): (&Entry, &Entry)| bytes(a) == bytes(b);
-            if report.files == 0
-                && change.taken.is_empty()
-                && change.next.steps.iter().zip(&view.root.steps).all(is_same)
-            {
-                // The root that we go by may be another writer's, and not yet durable.
+            if report.files == 0 && are_the_same(&change.next.steps, &view.root.steps) {
+                // No commit is needed, but old roots may still go. The newest root may be another
+                // writer's and not yet durable, so it is synced first.
                 log.directory.sync()?;
-                return change.collect(view.root.number).map(|()| report);
-            } else if change.publish()? == Published::Yes {
-                return change.collect(change.next.number).map(|()| report);
+                change.delete_files(view.root.number)?;
+                return Ok(report);
+            }
+            if change.publish()? == Published::Yes {
+                change.delete_files(change.next.number)?;
+                return Ok(report);
             }
         }
         Err(log.contended())

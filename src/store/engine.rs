@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::branch::Loaded;
 use super::entry::Entry;
-use super::finite::Census;
+use super::finite::CountsCache;
 use super::log::Log;
 use super::root::Root;
 use super::survey::StepFile;
@@ -18,22 +18,27 @@ use crate::base::sync::{PerProcess, lock};
 use crate::flow::ReadSettings;
 use crate::format::{Identity, Patrol, Recent, check_footer};
 
-/// The steps that were found damaged, by the paths of their files. A program often resumes through
-/// one handle and saves through another. The next commit writes this into the root.
+/// The steps that this process has found damaged, by the paths of their files. The next commit
+/// records them in the root. This is shared by all handles, since a program often resumes through
+/// one and saves through another, and a resume must not write.
 static DAMAGED: PerProcess<HashSet<PathBuf>> = PerProcess::new();
 
-/// A clone shares all that it learns.
+/// The store behind a handle. Its methods are spread over this module's files, one file for each
+/// job. Clones share all the caches.
 #[derive(Clone)]
 pub(super) struct Engine {
     pub log: Log,
     pub options: StoreOptions,
-    /// Files that have been seen to end properly, so that each save need not look again.
+    /// The files that have passed [`check_structure`](Self::check_structure), so that each save
+    /// need not open them again.
     pub seen_whole: Arc<Mutex<HashSet<String>>>,
-    /// Unlisted steps that have been opened, for the same reason.
+    /// The unlisted steps that have been opened, so that each save need not open them again.
     pub step_files: Arc<Mutex<HashMap<String, Arc<StepFile>>>>,
+    /// The last step's values, which the next delta is taken from.
     pub recent: Arc<Recent>,
     pub patrol: Arc<Patrol>,
-    pub census: Arc<Mutex<Census>>,
+    pub counts_cache: Arc<Mutex<CountsCache>>,
+    /// The step that this handle loaded since its last save, from which a branch may begin.
     pub loaded: Arc<Mutex<Option<Loaded>>>,
 }
 
@@ -47,7 +52,7 @@ impl Engine {
             seen_whole: Arc::default(),
             step_files: Arc::default(),
             patrol: Arc::default(),
-            census: Arc::default(),
+            counts_cache: Arc::default(),
             loaded: Arc::default(),
         }
     }
@@ -80,7 +85,7 @@ impl Engine {
     }
 
     /// Settings under which a chunk that several steps share is read once.
-    pub fn remembering(settings: ReadSettings) -> ReadSettings {
+    pub fn reading_each_chunk_once(settings: ReadSettings) -> ReadSettings {
         ReadSettings { findings: Some(Arc::default()), ..settings }
     }
 
@@ -94,12 +99,14 @@ impl Engine {
         Ok(faults)
     }
 
-    /// Checks a step's index, that its file holds this step, and that none of its other files is missing or cut short.
-    pub fn glance_at(&self, root: &Root, entry: &Entry) -> Result<()> {
+    /// A cheap check that reads no values: the step's index is intact, its file is the one that its
+    /// save wrote, and none of its other files is missing or cut short.
+    pub fn check_structure(&self, root: &Root, entry: &Entry) -> Result<()> {
         let unseen: Vec<_> = {
             let seen = lock(&self.seen_whole);
             root.files_of(entry).filter(|name| !seen.contains(*name)).collect()
         };
+        // Opening a file counts as much work as reading 256 KiB.
         let threads = parallel::threads_for(self.log.reading.threads, unseen.len() << 18);
         parallel::for_each(threads, unseen.into_iter(), |name, (): &mut ()| {
             let input = self.log.directory.open(name.as_ref())?;

@@ -2,12 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use prost::Message;
-
 use super::Step;
-use crate::base::error::{Result, ensure, err};
+use super::label::Label;
+use crate::base::error::{Result, ensure};
 use crate::base::limits::Limits;
-use crate::base::wire::{self, pb};
+use crate::base::wire::pb;
 use crate::format::Identity;
 
 #[derive(Clone, Debug)]
@@ -16,14 +15,17 @@ pub(super) struct Entry {
     pub file: String,
     /// For a step of many writers, the file of each.
     pub parts: Vec<String>,
-    /// The number of the root that added it.
+    /// The number of the root that first listed the step. It gives the order in which steps were
+    /// saved, which their own numbers do not.
     pub commit: u64,
+    /// Whether the step was found not to verify. The retention rules do not count such a step.
     pub is_damaged: bool,
-    /// Which of the root's [`Needs`](super::needs::Needs) can be its own.
+    /// The step's lane in the root's [`Needs`](super::needs::Needs).
     pub lane: u64,
-    /// Whether its save counted no NaN and no infinity. A step that was not counted has false.
+    /// Whether the step's save counted no NaN and no infinity. It is false for the steps of
+    /// releases that did not count.
     pub is_all_finite: bool,
-    /// Whether a mirror keeps it though the source no longer lists it.
+    /// Whether this is a mirror's step that the source no longer lists.
     pub is_held: bool,
 }
 
@@ -32,7 +34,7 @@ impl Entry {
         self.info.step
     }
 
-    /// The files that its own save wrote.
+    /// The files that the step's own save wrote, without those that it leans on.
     pub fn own_files(&self) -> impl Iterator<Item = &String> {
         [&self.file].into_iter().chain(&self.parts)
     }
@@ -83,16 +85,11 @@ impl Entry {
         }
     }
 
-    /// The copy that the step's own file carries.
-    pub fn to_label(&self, store_id: u64) -> Vec<u8> {
-        pb::StepLabel { store_id, step: Some(self.to_message()) }.encode_to_vec()
-    }
-
     /// Fails if the file under this step's name is not the one that its save wrote. Such a file
     /// may well pass all its own checksums.
     pub fn expect_own(&self, file: &Identity, limits: &Limits) -> Result<()> {
         let step = self.number();
-        if let Some((_, labelled)) = Self::from_label(&file.label, limits)? {
+        if let Some(Label { entry: labelled, .. }) = Label::decode(&file.label, limits)? {
             ensure!(
                 labelled.file == self.file,
                 Damaged,
@@ -106,17 +103,7 @@ impl Entry {
             true => file.bytes as u64 == self.info.added_bytes,
             false => file.needs.contains(&self.parts[0]),
         };
-        match is_own {
-            true => Ok(()),
-            false => Err(err!(Damaged, "the file of step {step} has been replaced by another")),
-        }
-    }
-
-    /// The store's id and the entry, unless the file has no label.
-    pub fn from_label(label: &[u8], limits: &Limits) -> Result<Option<(u64, Self)>> {
-        const STEP: u64 = 2;
-        super::root_file::count_entries(label, STEP, limits)?;
-        let pb::StepLabel { store_id, step } = wire::decode(label)?;
-        Ok(step.map(|step| (store_id, Self::from_message(step))))
+        ensure!(is_own, Damaged, "the file of step {step} has been replaced by another");
+        Ok(())
     }
 }

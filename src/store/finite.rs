@@ -11,22 +11,26 @@ use crate::base::sync::lock;
 use crate::base::warning::{Warning, warning};
 use crate::flow::{Gauge, NonFinite, distinct, is_inexact};
 
-/// A harmless gain in one blob must not cost the step from before another's.
+/// How many steps are kept for this reason. Blobs may go bad at different steps, and a harmless
+/// infinity in one blob must not cost the step from before another blob diverged.
 const MOST_KEPT: usize = 3;
 
-/// The float blobs of one step, each with its number of elements.
+/// For each float blob of one step: its numbers of NaNs and infinities, and of elements.
 pub(crate) type Counts = BTreeMap<String, (NonFinite, usize)>;
 
-/// What a store's handle has learnt of its steps' values.
+/// The counts of each step that a handle has looked at, so that each save need not read them again.
 #[derive(Default)]
-pub(super) struct Census {
-    /// For the steps of releases that did not count as they saved.
+pub(super) struct CountsCache {
+    /// Counts the values of steps from releases that did not count them as they saved.
     gauge: Gauge,
     by_file: HashMap<String, Arc<Counts>>,
 }
 
-/// The position of the last step at which a blob was as clean as it first was, unless that is the
-/// newest. One that appears late counts only for its NaNs, since masks hold infinities.
+/// The position of the last step in which the blob has no more NaNs or infinities than it had at
+/// first. Returns `None` if that is the newest step, since then nothing has gone wrong.
+///
+/// A blob that first appears in a later step may have been born bad, so any NaN in it is a gain.
+/// Its first infinities are not, since masks hold those.
 fn last_clean(name: &str, steps: &[(u64, Arc<Counts>)]) -> Option<usize> {
     let first = steps.iter().position(|(_, counts)| counts.contains_key(name))?;
     let (mut clean, size) = steps[first].1[name];
@@ -58,15 +62,17 @@ pub(crate) fn before_divergence(steps: &[(u64, Arc<Counts>)]) -> BTreeMap<u64, W
 }
 
 impl Engine {
-    /// `None` if the step is damaged.
-    fn counts(&self, census: &mut Census, entry: &Entry) -> Result<Option<Arc<Counts>>> {
-        if !census.by_file.contains_key(&entry.file) {
-            match self.read_counts(&mut census.gauge, entry) {
+    /// A step's counts, or `None` if the step is damaged.
+    fn counts(&self, counts_cache: &mut CountsCache, entry: &Entry) -> Result<Option<Arc<Counts>>> {
+        if !counts_cache.by_file.contains_key(&entry.file) {
+            match self.read_counts(&mut counts_cache.gauge, entry) {
                 Err(error) if error.is_loss() => self.note_damage(entry, true),
-                counts => drop(census.by_file.insert(entry.file.clone(), Arc::new(counts?))),
+                counts => {
+                    counts_cache.by_file.insert(entry.file.clone(), Arc::new(counts?));
+                }
             }
         }
-        Ok(census.by_file.get(&entry.file).cloned())
+        Ok(counts_cache.by_file.get(&entry.file).cloned())
     }
 
     /// The counts are in the step's index. Only if that has none are the values read.
@@ -84,28 +90,28 @@ impl Engine {
         Ok(named.map(|((name, blob), counts)| (name, (counts, blob.count()))).collect())
     }
 
-    /// The steps that have to stay though `keeps` refuses them, each with a warning that says why:
-    /// in all the later steps, some blob has values that are not finite and that it lacked.
+    /// The steps that `keeps` would drop and that have to stay, because in all the later steps some
+    /// blob has gained NaN or infinity. Each comes with a warning that says so.
     pub fn last_finite(
         &self,
         root: &Root,
         keeps: impl Fn(&Entry) -> bool,
     ) -> Result<BTreeMap<u64, Warning>> {
-        let census = &mut *lock(&self.census);
+        let counts_cache = &mut *lock(&self.counts_cache);
         let live = root.live_files();
-        census.by_file.retain(|file, _| live.contains(&file[..]));
+        counts_cache.by_file.retain(|file, _| live.contains(&file[..]));
         let good: Vec<_> = root.on_branch().filter(|entry| !entry.is_damaged).collect();
         let Some(first_at_risk) = good.iter().position(|entry| !keeps(entry)) else {
             return Ok(BTreeMap::new());
         };
         let highest = good[good.len() - 1];
         let is_finite = |counts: Arc<Counts>| !counts.values().any(|(counts, _)| counts.any());
-        if highest.is_all_finite || self.counts(census, highest)?.is_some_and(is_finite) {
+        if highest.is_all_finite || self.counts(counts_cache, highest)?.is_some_and(is_finite) {
             return Ok(BTreeMap::new());
         }
         let mut read = Vec::new();
         for &entry in &good[first_at_risk.saturating_sub(1)..] {
-            read.extend(self.counts(census, entry)?.map(|counts| (entry.number(), counts)));
+            read.extend(self.counts(counts_cache, entry)?.map(|counts| (entry.number(), counts)));
         }
         let Some(&(step, _)) = read.last() else { return Ok(BTreeMap::new()) };
         let mut kept = before_divergence(&read);

@@ -13,15 +13,18 @@ use crate::base::progress;
 use crate::checkpoint::Checkpoint;
 use crate::flow::ReadSettings;
 
-/// The time between two looks at a folder, and at a bucket, where each is a paid request.
-const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(500)];
+/// The time between two listings of a folder.
+const FOLDER_PAUSE: Duration = Duration::from_millis(20);
+/// The time between two listings of a bucket, where each is a paid request.
+const BUCKET_PAUSE: Duration = Duration::from_millis(500);
 
 /// Brings a model to each new step of a store. [`Store::follow`] makes one.
 pub struct Follower {
     store: Store,
     /// The file of the step that the targets hold, unless a load has failed since.
     step: Option<String>,
-    /// The files of the last step that loaded.
+    /// The files of the last step that loaded. They are the guess at which deltas the targets have
+    /// had.
     held: Option<Arc<HashSet<String>>>,
     /// The store's files at the last look. A damaged step is not tried again until they change.
     files: Option<BTreeSet<String>>,
@@ -72,7 +75,9 @@ impl Follower {
             }
             let log = &self.store.engine.log;
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return Ok(None) };
-            std::thread::sleep(left.min(PAUSES[usize::from(!log.directory.is_local())]));
+            let pause = if log.directory.is_local() { FOLDER_PAUSE } else { BUCKET_PAUSE };
+            std::thread::sleep(left.min(pause));
+            // Reporting no bytes only checks whether the caller has cancelled.
             progress::advance(log.reading.progress.as_ref(), 0)?;
         }
     }
@@ -104,7 +109,8 @@ impl Follower {
         let found = engine.resume(&reading, bring)?;
         self.files = Some(files);
         if self.step == before {
-            // There is no turn to report these with, and the caller is left on an old step.
+            // The newer steps are all damaged, so this call has no result to report them in. They
+            // are printed, since the caller would otherwise stay on an old step unawares.
             found.iter().flat_map(|found| &found.skipped).for_each(print_unheard);
             return Ok(None);
         }

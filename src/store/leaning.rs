@@ -12,7 +12,8 @@ use super::entry::Entry;
 use super::log::View;
 use crate::format::{History, ReadBack, Sharing};
 
-/// How many of the steps that were saved last are considered as a base.
+/// The *base* is the step that a save compares its chunks with. It is one of this many steps that
+/// were saved last.
 const BASES_TRIED: usize = 4;
 
 impl Engine {
@@ -32,20 +33,21 @@ impl Engine {
         }
         self.begin_branch(step.step, &mut next);
         let as_given = step.entry(String::new(), Vec::new(), view.next_number());
-        // A metric may be given only with the commit, or later, and then push out an older best.
+        // Which steps stay depends on the new step's metrics, and those may be given only with the
+        // commit or after it. So both cases are tried: the metrics as they are, and a new best.
         let mut as_the_best = as_given.clone();
         for (metric, value) in rules.unbeatable_metrics() {
             as_the_best.info.metrics.entry(metric.into()).or_insert(value);
         }
         for entry in [as_given, as_the_best] {
             next.put(entry, &[]);
-            // Rules that cannot be applied prune nothing.
-            let verdict = rules.judge(&next.steps).ok();
+            // Rules that cannot be applied, as when no step has their metric, keep every step.
+            let selection = rules.select(&next.steps).ok();
             let mut staying: Vec<_> = next.on_branch().collect();
             staying.retain(|other| {
                 other.number() != step.step
                     && !other.is_damaged
-                    && verdict.as_ref().is_none_or(|verdict| verdict.keeps(other))
+                    && selection.as_ref().is_none_or(|selection| selection.keeps(other))
             });
             let saved_last = staying.iter().max_by_key(|other| other.commit);
             for neighbour in staying.last().into_iter().chain(saved_last) {
@@ -56,8 +58,8 @@ impl Engine {
         avoided
     }
 
-    /// What an earlier step offers to a save of `step`. `file_of` picks the file of that step
-    /// whose index is to be used.
+    /// The chunks of an earlier step that a save of `step` may reuse or take deltas from. `file_of`
+    /// picks the file of that step whose index is read.
     pub fn history(
         &self,
         view: &View,
@@ -65,14 +67,15 @@ impl Engine {
         file_of: impl Fn(&Entry) -> String,
     ) -> Option<History> {
         let options = &self.options;
-        // An older root may list files that a damaged one has dropped.
+        // If the newest root is damaged, the view's older root may list files that are being
+        // deleted.
         if !(options.reuse || options.makes_deltas()) || !view.damaged.is_empty() {
             return None;
         }
         let avoided = self.files_to_avoid(view, step);
         let base = self.base(view, &avoided)?;
         let read_back = match options.verify_reused {
-            _ if self.is_suspect(view, base, step.step) => ReadBack::All,
+            _ if self.must_read_back(view, base, step.step) => ReadBack::All,
             Some(true) => ReadBack::All,
             Some(false) => ReadBack::Nothing,
             None if !self.log.directory.is_local() => ReadBack::Nothing,
@@ -94,7 +97,8 @@ impl Engine {
         Some(History::new(file, &state, sharing, self.recent.clone(), is_live, is_avoided))
     }
 
-    /// The good step saved last that needs none of the avoided files, or else one that has some others.
+    /// Chooses the base: the last good step that needs none of the avoided files, or failing that,
+    /// the last that has at least one other file.
     fn base<'v>(&self, view: &'v View, avoided: &HashSet<&str>) -> Option<&'v Entry> {
         let mut good: Vec<_> =
             view.root.steps.iter().filter(|entry| !self.is_damaged(entry)).collect();
@@ -107,8 +111,9 @@ impl Engine {
             .copied()
     }
 
-    /// Whether the chunks of `base` are to be read back, whatever the options say.
-    fn is_suspect(&self, view: &View, base: &Entry, step: u64) -> bool {
+    /// Whether there is reason to fear damage in `base`, so that its chunks are read back before
+    /// they are reused, whatever the options say.
+    fn must_read_back(&self, view: &View, base: &Entry, step: u64) -> bool {
         let root = &view.root;
         let base_files: HashSet<_> = root.files_of(base).collect();
         let shares_a_file = |entry| root.files_of(entry).any(|name| base_files.contains(name));

@@ -11,7 +11,7 @@ use crate::checkpoint::Checkpoint;
 pub(crate) struct ListedStep {
     store: Store,
     entry: Entry,
-    /// About the damaged roots that were passed over.
+    /// A warning for each damaged root that was passed over.
     warnings: Vec<Warning>,
 }
 
@@ -21,7 +21,7 @@ impl Store {
     pub(crate) fn open_steps(&self) -> Result<Vec<ListedStep>> {
         self.wait()?;
         let view = self.engine.log.view()?;
-        self.engine.other_run(&view)?.map_or(Ok(()), Err)?;
+        self.engine.expect_one_run(&view)?;
         self.engine.log.expect_latest(&view.root)?;
         let listed = |entry: &Entry| ListedStep {
             store: self.clone(),

@@ -17,31 +17,33 @@ use crate::flow::ReadSettings;
 use crate::format::PblobFile;
 use crate::state::State;
 
-/// Each try that fails is another writer's success, so only a broken file system gets this far.
+/// How often a call starts again because another writer committed first. Each such failure is the
+/// other's success, so only a broken file system reaches this number.
 pub(super) const MOST_TRIES: usize = 1000;
 
 #[derive(Clone)]
 pub(super) struct Log {
-    /// For all that the store reads and writes on its own account.
+    /// The folder, for all that the store reads and writes on its own account.
     pub directory: Arc<dyn Directory>,
-    /// For the steps that it hands out, which a forked child may read.
-    lending: Arc<dyn Directory>,
+    /// The same folder, for the steps that are handed to the user. A forked child may go on reading
+    /// those, whereas the files of `directory` are closed in a child.
+    for_readers: Arc<dyn Directory>,
     pub path: PathBuf,
     pub reading: ReadSettings,
     /// Whether a folder with no store reads as an empty one. That ends once a root has been seen,
     /// so that a store which vanishes, as with its mount, is not taken for a new one.
-    is_awaited: Arc<AtomicBool>,
+    may_be_empty: Arc<AtomicBool>,
     /// The id of the root that this handle last tried to publish.
     last_published: Arc<AtomicU64>,
 }
 
 /// The store at one moment.
 pub(super) struct View {
-    /// The newest root that is whole.
+    /// The newest root that can be read.
     pub root: Root,
-    /// Newer roots that are not, the newest first.
+    /// The newer roots that are damaged, the newest first, each with its number.
     pub damaged: Vec<(u64, Error)>,
-    /// The files, as listed before the root was read.
+    /// The folder's files, as they were listed just before the root was read.
     pub names: BTreeSet<String>,
 }
 
@@ -50,7 +52,7 @@ pub(super) enum Published {
     Yes,
     /// Another writer took the number. Our root never counted.
     No,
-    /// So many roots have followed that we cannot tell.
+    /// So many roots have followed since that the lineage no longer says whether ours counted.
     Unknown,
 }
 
@@ -63,15 +65,16 @@ impl Log {
     ) -> Self {
         Self {
             directory: directory.clone().for_saving(),
-            lending: directory,
+            for_readers: directory,
             path: path.to_owned(),
             reading,
-            is_awaited: Arc::new(may_be_missing.into()),
+            may_be_empty: Arc::new(may_be_missing.into()),
             last_published: Arc::default(),
         }
     }
 
-    /// Settings for our own reading, which is always verified and is not the user's progress.
+    /// The settings for the store's own reading. It is always verified, and does not count toward
+    /// the user's progress.
     pub fn checking(&self) -> ReadSettings {
         ReadSettings { map: None, verify: true, progress: None, ..self.reading.clone() }
     }
@@ -84,16 +87,14 @@ impl Log {
 
     pub fn open_step(&self, entry: &Entry, reading: &ReadSettings) -> Result<Checkpoint> {
         let input =
-            self.lending.open_one_of_many(entry.file.as_ref()).map_err(|error| {
-                match error.kind() {
-                    ErrorKind::NotFound => {
-                        error.context(format!("step {} is gone", entry.number()))
-                    }
-                    _ => error,
-                }
+            self.for_readers.open_one_of_many(entry.file.as_ref()).map_err(|error| match error
+                .kind()
+            {
+                ErrorKind::NotFound => error.context(format!("step {} is gone", entry.number())),
+                _ => error,
             })?;
         let (file, state) =
-            PblobFile::open(input.mapped_if(reading.map)?, Some(self.lending.clone()), reading)
+            PblobFile::open(input.mapped_if(reading.map)?, Some(self.for_readers.clone()), reading)
                 .map_err(Error::foreign_as_damage)?;
         entry
             .expect_own(&file.identity(), &reading.limits)
@@ -108,7 +109,7 @@ impl Log {
 
     pub fn list(&self) -> Result<BTreeSet<String>> {
         // A prefix in a bucket always lists, so there `NotFound` means that the bucket is missing.
-        let may_be_missing = self.is_awaited.load(Relaxed) && self.directory.is_local();
+        let may_be_missing = self.may_be_empty.load(Relaxed) && self.directory.is_local();
         match self.directory.list() {
             Err(error) if error.kind() == ErrorKind::NotFound && may_be_missing => {
                 Ok(BTreeSet::new())
@@ -126,11 +127,12 @@ impl Log {
             for number in root_numbers(&names).into_iter().rev() {
                 match self.read_root(number) {
                     Ok(root) => {
-                        self.is_awaited.store(false, Relaxed);
+                        self.may_be_empty.store(false, Relaxed);
                         return Ok(Some(View { root, damaged, names }));
                     }
                     Err(error) if error.is_damage() => damaged.push((number, error)),
-                    // Others have moved on since the listing.
+                    // Other writers have committed since the listing, and deleted this root as an
+                    // old one.
                     Err(error) if error.kind() == ErrorKind::NotFound => continue 'list,
                     Err(error) => return Err(error),
                 }
@@ -140,7 +142,8 @@ impl Log {
                     error.context(format!("no root of the store can be read; {REPAIR}"))
                 }
                 None if !names.iter().any(|name| names::is_data(name)) => return Ok(None),
-                // A listing is not one moment, so a busy store can seem to have no root.
+                // A listing takes time, and in a busy store it can miss both the root that goes and
+                // the one that comes. So the folder is listed again before this counts as damage.
                 None if rootless < 2 => {
                     rootless += 1;
                     continue;
@@ -153,10 +156,10 @@ impl Log {
     }
 
     pub fn view(&self) -> Result<View> {
-        let is_awaited = self.is_awaited.load(Relaxed);
+        let may_be_empty = self.may_be_empty.load(Relaxed);
         match self.view_if_any()? {
             Some(view) => Ok(view),
-            None if is_awaited => {
+            None if may_be_empty => {
                 Ok(View { root: Root::first(), damaged: Vec::new(), names: BTreeSet::new() })
             }
             None => Err(self.not_a_store()),
@@ -173,8 +176,9 @@ impl Log {
         Ok(root_numbers(&self.list()?).last() >= Some(&view.next_number()))
     }
 
-    /// The view for a save. The first root is published before any step is written, so steps
-    /// without one are damage. Many writers may be here at once.
+    /// The view for a save, which makes the store if there is none. Many writers may do so at once.
+    /// The first root is published before any step is written, so steps with no root always mean
+    /// damage.
     pub fn view_or_create(&self) -> Result<View> {
         let view = self.view()?;
         if view.is_of_a_store() {
@@ -188,7 +192,8 @@ impl Log {
         }
         let now = self.view_if_any()?.ok_or_else(|| self.not_a_store())?;
         if is_ours && now.root.store_id != view.root.store_id && now.root.number > 0 {
-            // Another writer's first root came and went meanwhile. Ours would look like a second run.
+            // Another writer made the store, and has already deleted its root 0 as an old one. Ours
+            // took the free name, and would look like the root of a second run.
             self.directory.remove(&names::root(0))?;
             return self.view();
         }
@@ -212,8 +217,9 @@ impl Log {
         })?;
         self.last_published.store(next.lineage[0], Relaxed);
         let made = self.directory.publish(&names::root(next.number), &encoded)?;
-        // Winning the name proves nothing if an old root of that number has been collected, and
-        // losing it proves nothing if a retry lost to our own first try.
+        // `made` alone does not say whether the root counts. The name may have been free only
+        // because an old root of that number was deleted, and it may have been taken by our own
+        // first try, whose reply was lost. The newest root's lineage decides.
         let now = self.view()?;
         if now.root.number < next.number {
             return match now.damaged.into_iter().find(|(damaged, _)| *damaged == next.number) {
@@ -246,7 +252,7 @@ impl Log {
         replace().map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
     }
 
-    /// For reports: a file that cannot be opened counts as empty.
+    /// A file's size, for a report. A file that cannot be opened counts as empty.
     pub fn size_of(&self, name: &str) -> u64 {
         self.directory.open(name.as_ref()).map_or(0, |file| file.len() as u64)
     }
@@ -280,10 +286,10 @@ impl Log {
     }
 }
 
-/// The way out of most doubts, for their messages.
+/// The advice that the messages of most doubts end with.
 pub(super) const REPAIR: &str = "run `parablob store repair`";
 
-/// In ascending order.
+/// The numbers of the roots among these files, in ascending order.
 pub(super) fn root_numbers(names: &BTreeSet<String>) -> Vec<u64> {
     let mut numbers: Vec<_> = names.iter().filter_map(|name| names::root_number(name)).collect();
     numbers.sort_unstable();
@@ -291,11 +297,13 @@ pub(super) fn root_numbers(names: &BTreeSet<String>) -> Vec<u64> {
 }
 
 impl View {
+    /// The number that the next commit takes, which is above those of the damaged roots too.
     pub fn next_number(&self) -> u64 {
         self.damaged.first().map_or(self.root.number, |(number, _)| *number) + 1
     }
 
-    /// False for the empty view of a folder in which nothing has been saved yet.
+    /// Whether a store exists. It is false for the view of a folder in which nothing has been saved
+    /// yet.
     pub fn is_of_a_store(&self) -> bool {
         !self.names.is_empty()
     }
@@ -312,7 +320,7 @@ impl View {
         self.passed_over().iter().map(|error| warning!(Damage, "{error}")).collect()
     }
 
-    /// The damaged roots that were passed over.
+    /// An error for each damaged root that was passed over.
     pub fn passed_over(&self) -> Vec<Error> {
         self.damaged
             .iter()

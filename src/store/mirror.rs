@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::collect::ROOTS_KEPT;
+use super::change::ROOTS_KEPT;
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{Published, View};
@@ -19,7 +19,8 @@ use crate::base::error::{Error, ErrorKind, Result, err};
 
 pub(super) struct Mirror<'a> {
     engine: &'a Engine,
-    /// Its names are kept up to date as files come and go.
+    /// The mirror as it was when the copy began, but for `names`, which follows the files as they
+    /// come and go.
     pub view: View,
     source: &'a View,
     /// Whether each step that the source has given up since the last copy was dropped, and not lost.
@@ -33,7 +34,8 @@ struct Unmentioned {
     leftovers: BTreeSet<String>,
     /// Those of the leftovers that open as steps.
     leftover_steps: Vec<Arc<StepFile>>,
-    /// All the other steps. They stay, with what they lean on.
+    /// The unmentioned steps that are no leftovers. They stay, and so do the files that they lean
+    /// on.
     strays: Vec<Arc<StepFile>>,
 }
 
@@ -44,7 +46,8 @@ impl<'a> Mirror<'a> {
         let log = &engine.log;
         let needs_a_root = match log.view_if_any() {
             Ok(None) => true,
-            // Release 1.1 left such a store wherever one was opened.
+            // A store that has nothing but its first root is no other run worth refusing. `create`
+            // makes one, and release 1.1 made one wherever a store was opened.
             Ok(Some(view)) => {
                 let own_names = view.names.iter().filter(|name| names::kind(name).is_some());
                 view.root.store_id != source.root.store_id && own_names.eq([&names::root(0)])
@@ -82,8 +85,9 @@ impl<'a> Mirror<'a> {
         Ok(Self { engine, view, source, has_proof })
     }
 
-    /// Deletes what stopped copies left, but for the newest step among it. Without this, copies
-    /// that keep being stopped would fill the disk.
+    /// Deletes the files that interrupted copies left, except the newest step among them, which may
+    /// be the best that the mirror has. Without this, copies that keep being interrupted would fill
+    /// the disk.
     pub fn remove_old_leftovers(&mut self, brought: &HashSet<String>) -> Result<()> {
         let Unmentioned { mut leftovers, leftover_steps, strays } = self.unmentioned(brought)?;
         let newest = leftover_steps.iter().max_by_key(|file| file.entry.commit);
@@ -100,7 +104,8 @@ impl<'a> Mirror<'a> {
     fn unmentioned(&self, brought: &HashSet<String>) -> Result<Unmentioned> {
         let Self { engine, view, source, .. } = self;
         let newest = view.root.steps.iter().map(|entry| entry.info.time).max();
-        // An older or a pinned step may have been put back by hand.
+        // A step counts as brought by a copy only if it is newer than all that the mirror lists.
+        // The user may have put an older or a pinned step there by hand.
         let was_copied = |file: &StepFile| {
             brought.contains(&file.entry.file)
                 || file.store_id == Some(source.root.store_id)
@@ -136,8 +141,9 @@ impl<'a> Mirror<'a> {
         Ok(found)
     }
 
-    /// The source's root with the steps that are `whole` in the mirror, and with those that the
-    /// mirror holds. The steps that are `damaged` in the source stay only if they were listed.
+    /// The mirror's next root: the source's root, with only the steps that are `whole` in the
+    /// mirror, and with the steps that the mirror holds. A step that is `damaged` in the source
+    /// stays only if the mirror listed it before.
     pub fn next_root(
         &self,
         whole: &HashSet<u64>,
@@ -159,7 +165,8 @@ impl<'a> Mirror<'a> {
         }
         next.trim_needs();
         if !damaged.iter().all(|entry| next.lists(entry)) {
-            // A copy of this mirror must not take the absence of such a step for proof.
+            // This root lacks a step that nobody dropped. A mirror of this mirror must not take
+            // that absence as proof that it may drop the step.
             next.accounted_from = next.number + 1;
         }
         let live_in_source: BTreeSet<_> = next.live_files().into_iter().map(String::from).collect();
@@ -191,7 +198,8 @@ impl<'a> Mirror<'a> {
                 continue;
             }
             let mut held = Entry { is_held: true, ..entry.clone() };
-            // The source has gone on from an earlier step, so a resume must not take this one.
+            // If the source has since saved a lower step, it has gone on from an earlier one, and
+            // a resume from the mirror must not take this step.
             held.info.set_aside |= source
                 .root
                 .on_branch()
@@ -230,7 +238,8 @@ impl<'a> Mirror<'a> {
         };
         let lists_the_same = old.lineage == next.lineage && listing(old) == listing(next);
         if lists_the_same && !old.is_copy {
-            // This is the source itself, or a copy that another tool made. Its files are mended.
+            // The folder is the source itself, or a copy that another tool made. Its files have
+            // been mended, and its root needs no change.
             return Ok(true);
         }
         let is_current =
@@ -257,8 +266,8 @@ impl<'a> Mirror<'a> {
     }
 }
 
-/// How the source stands to the mirror. A copy may go on where that is unknown, since it then
-/// drops nothing.
+/// Whether the source follows from the mirror's root. If that is unknown the copy may still go on,
+/// since it then drops nothing.
 fn descent(source: &View, mirror: &View) -> Descent {
     let root = &mirror.root;
     if root.store_id != source.root.store_id || mirror.next_number() > source.root.number + 1 {
@@ -293,7 +302,10 @@ fn holds_only_this_run(engine: &Engine, source: &View) -> Result<bool> {
             match engine.step_file(name) {
                 Ok(file) if file.store_id == Some(source.root.store_id) => is_known = true,
                 Ok(_) => return Ok(false),
-                Err(error) => drop(Error::faults(Err(error))?),
+                // A damaged file says nothing of its run, but any other failure stops the copy.
+                Err(error) => {
+                    Error::faults(Err(error))?;
+                }
             }
         }
     }
@@ -321,7 +333,8 @@ fn deletable(
 
 impl Engine {
     /// If this is a mirror that holds the step, lets `edit` change the list, given the step's
-    /// position. The root is replaced, since after a commit the mirror would take no more copies.
+    /// position. Otherwise returns `None`. The mirror's root is replaced in place, since a new
+    /// commit would make the mirror a fork, which takes no more copies.
     pub fn edit_held(
         &self,
         step: u64,

@@ -1,15 +1,25 @@
-//! A store of training steps. docs/store.md has the layout and the argument for its commit.
+//! A store of training steps. docs/store.md has the layout, and says why a commit is safe.
+//!
+//! A *root* is a file that lists the store's steps, and a *commit* publishes the next root. A step
+//! *leans on* an earlier step's file if it refers to chunks there instead of holding them itself. A
+//! *stray* is a whole step that no root lists.
+//!
+//! A save goes through `save.rs`, which writes the file, `commit.rs`, which lists it, `change.rs`,
+//! which applies the retention rules, and `collect.rs`, which decides what is deleted.
 
 mod background;
 mod branch;
+mod change;
 mod collect;
 mod commit;
 mod copy;
+mod doubt;
 mod edit;
 mod engine;
 mod entry;
 mod finite;
 mod follow;
+mod label;
 mod leaning;
 mod listed;
 mod log;
@@ -88,7 +98,8 @@ use engine::Engine;
 pub struct Store {
     engine: Arc<Engine>,
     background: Arc<Background>,
-    /// Counts the clones alone: the saving thread and the pending saves also hold `background`.
+    /// Counts the user's clones, so that dropping the last one waits for the saves. The count of
+    /// `background` cannot tell, since the saving thread and each pending save hold that too.
     clones: Option<Arc<()>>,
 }
 
@@ -125,7 +136,7 @@ impl Store {
         Self::is_among(&names)
     }
 
-    /// Whether a folder with these names is a store.
+    /// Whether a folder whose files have these names is a store.
     pub(crate) fn is_among(names: &[String]) -> bool {
         names.iter().any(|name| names::kind(name).is_some())
     }
@@ -147,8 +158,8 @@ impl Store {
     ///
     /// # Errors
     /// [`AlreadyExists`](crate::ErrorKind::AlreadyExists) for such a number, and those of
-    /// [writing](crate::ErrorKind#writing). An earlier background save's failure that nobody has
-    /// had is returned after this step is saved, and its message says so.
+    /// [writing](crate::ErrorKind#writing). If an earlier background save failed and nobody has
+    /// been told, that failure is returned after this step is saved, and its message says so.
     pub fn save(&self, step: impl Into<NewStep>, state: &State) -> Result<Saved> {
         let _in_flight = InFlight::begin();
         self.background.wait();
@@ -164,8 +175,9 @@ impl Store {
     /// [memory budget](StoreOptions::memory_budget), this first waits for earlier saves.
     ///
     /// # Errors
-    /// [`Limit`](crate::ErrorKind::Limit), and those of [a view](crate::ErrorKind#views). An
-    /// earlier save's failure that nobody has had is returned after this one is under way.
+    /// [`Limit`](crate::ErrorKind::Limit), and those of [a view](crate::ErrorKind#views). If an
+    /// earlier save failed and nobody has been told, that failure is returned once this save is
+    /// under way.
     pub fn save_async(
         &self,
         step: impl Into<NewStep>,
@@ -174,9 +186,11 @@ impl Store {
         self.background.save(&self.engine, step.into(), state.borrow())
     }
 
-    /// Waits for all of this handle's background saves. Returns the failures of those whose
-    /// [`PendingSave`] was dropped, as every call that waits does. Their warnings, and a failure
-    /// that no call is left to return, are printed on standard error. So end a run with this.
+    /// Waits for all of this handle's background saves, and returns the failures of those whose
+    /// [`PendingSave`] was dropped, as every call that waits does. Their warnings are printed on
+    /// standard error.
+    ///
+    /// End a run with this call. A failure that no later call can return is only printed.
     pub fn wait(&self) -> Result<()> {
         self.background.wait();
         self.background.take_failure()

@@ -5,12 +5,13 @@ use crate::backend::parse_id;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
     Root(u64),
-    /// Locked by its writer until it is committed.
+    /// A step's file, which its writer keeps locked until the commit.
     Step {
         step: u64,
         id: u64,
     },
-    /// One of many writers' data. It is locked while it is written, and then waits unlocked.
+    /// One writer's share of a step. It is locked while it is written, and then waits for the
+    /// commit with no lock.
     Part {
         step: u64,
         id: u64,
@@ -54,6 +55,15 @@ pub(super) fn root_number(name: &str) -> Option<u64> {
     }
 }
 
+/// The id in the name of a step's or a part's file.
+pub(super) fn id(name: &str) -> Option<u64> {
+    match kind(name)? {
+        Kind::Step { id, .. } | Kind::Part { id, .. } => Some(id),
+        Kind::Root(_) => None,
+    }
+}
+
+/// Whether this is the name of a step's or a part's file.
 pub(super) fn is_data(name: &str) -> bool {
     matches!(kind(name), Some(Kind::Step { .. } | Kind::Part { .. }))
 }

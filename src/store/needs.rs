@@ -1,14 +1,18 @@
-//! Which listed steps lean on which files, in a size that does not grow with their product.
+//! Which listed steps lean on which files.
 //!
-//! Steps are sorted into *lanes*, so that the steps of one lane that lean on a file are neighbours
-//! there. A range of commits then names them exactly. With reuse alone, two lanes take turns.
+//! A list of files under each step would grow as the steps times the files. Instead, each step is
+//! put in a *lane*, chosen so that the steps of one lane that lean on a file follow one another in
+//! that lane. One range of commits for each file and lane then names those steps exactly.
+//!
+//! A run without deltas usually has two lanes, since each step leans on the one two before it.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::RangeInclusive;
 
 use super::entry::Entry;
 
-/// How many of the steps that are nearest to a new one have their lanes tried for it.
+/// A new step tries the lanes of this many steps, whose commits are the nearest to its own.
 const LANES_TRIED: usize = 4;
 
 /// For each file and lane, the commits of the steps that lean on the file.
@@ -26,7 +30,7 @@ impl Needs {
         self.0.iter().map(|((file, lane), commits)| (file, *lane, commits))
     }
 
-    /// A file may come more than once.
+    /// Every file that a step leans on. A file is given once for each lane that needs it.
     pub fn files(&self) -> impl Iterator<Item = &String> {
         self.0.keys().map(|(file, _)| file)
     }
@@ -42,7 +46,7 @@ impl Needs {
         self.0.retain(|(file, _), _| keeps(file));
     }
 
-    /// Forgets the needs of all steps but these.
+    /// Forgets each range that none of these steps falls in.
     pub fn trim(&mut self, steps: &[Entry]) {
         let listed: BTreeSet<_> = steps.iter().map(|entry| (entry.lane, entry.commit)).collect();
         self.0.retain(|&(_, lane), commits| {
@@ -50,8 +54,9 @@ impl Needs {
         });
     }
 
-    /// A lane that a step with this commit and these needs can join, with no step then seeming to
-    /// lean on a file that it does not.
+    /// Chooses the lane for a new step that leans on `files`. In that lane, no step may come to
+    /// fall in the range of a file that it does not lean on. Of the lanes that fit, the one in
+    /// which the step shares the most ranges wins; if none fits, the step starts a new lane.
     pub fn lane_for(&self, commit: u64, files: &[String], steps: &[Entry]) -> u64 {
         let files: HashSet<_> = files.iter().collect();
         let mut nearest: Vec<_> =
@@ -61,9 +66,10 @@ impl Needs {
             nearest.truncate(LANES_TRIED);
         }
         let fitting = nearest.into_iter().filter_map(|(_, lane)| {
-            Some((self.ranges_shared(lane, commit, &files, steps)?, std::cmp::Reverse(lane)))
+            let shared = self.ranges_shared(lane, commit, &files, steps)?;
+            Some((shared, Reverse(lane)))
         });
-        if let Some((_, std::cmp::Reverse(lane))) = fitting.max() {
+        if let Some((_, Reverse(lane))) = fitting.max() {
             return lane;
         }
         let of_ranges = self.ranges().map(|(_, lane, _)| lane);
@@ -87,6 +93,7 @@ impl Needs {
         let after = commits().filter(|&other| other > commit).min();
         let mut shared = 0;
         for (file, _, range) in self.ranges().filter(|(_, own, _)| *own == lane) {
+            // To reach the new step, the range would have to grow over a step that lies between.
             let would_take_in_another = before.is_some_and(|before| before > *range.end())
                 || after.is_some_and(|after| after < *range.start());
             match files.contains(file) {

@@ -13,7 +13,7 @@ use crate::base::progress::Progress;
 use crate::flow::ReadSettings;
 use crate::format::{LONGEST_CHAIN, WriteSettings};
 
-/// How to open a [`Store`]. Nothing here is stored: it holds for one handle.
+/// How to open a [`Store`]. The options hold for one handle, and none is recorded in the store.
 ///
 /// ```
 /// use parablob::{Retention, StoreOptions};
@@ -49,7 +49,7 @@ impl StoreOptions {
         Self::default()
     }
 
-    /// For a store that exists and is only read.
+    /// The options for a store that must exist already, and is read with these settings.
     pub(crate) fn reading(reading: &ReadSettings) -> Self {
         Self {
             reading: reading.clone(),

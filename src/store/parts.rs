@@ -66,7 +66,8 @@ impl Store {
         let settings = engine.write_settings(&step);
         let write = || {
             let view = engine.log.view_or_create()?;
-            // A rank's own last part has its boxes, and is far smaller than the index of all of them.
+            // A rank compares with its own part of the earlier step. That part has the same boxes,
+            // and its index is far smaller than the whole step's.
             let own_part = |base: &Entry| match base.parts.len() == ranks {
                 true => base.parts[rank].clone(),
                 false => base.file.clone(),
@@ -79,7 +80,7 @@ impl Store {
                 .map(|written| (file, written))
         };
         let (file, written) = match write() {
-            Err(error) if error.is_disk_full() && engine.frees_room() => write(),
+            Err(error) if error.is_disk_full() && engine.free_room() => write(),
             outcome => outcome,
         }?;
         let digests = &written.outside_digests;
@@ -134,11 +135,9 @@ impl Store {
             let steps = unlisted.strays.iter().chain(&unlisted.in_flight);
             let used: HashSet<_> = steps.flat_map(|file| file.files()).collect();
             let unused: HashSet<_> =
-                unlisted.others.iter().filter(|name| !used.contains(name)).collect();
-            change
-                .next
-                .abandoned
-                .extend(files.iter().filter(|name| unused.contains(name)).cloned());
+                unlisted.fragments.iter().filter(|name| !used.contains(name)).collect();
+            let discarded = files.iter().filter(|name| unused.contains(name));
+            change.next.abandoned.extend(discarded.cloned());
             Ok(())
         });
         discard.map(drop)
@@ -173,13 +172,15 @@ impl Engine {
             receipts.iter().map(|receipt| receipt.file_bytes).fold(0, u64::saturating_add);
         let mut written = merger.finish(sink, |bytes| {
             entry.info.bytes = bytes as u64;
-            entry.to_label(view.root.store_id)
+            self.label(&entry, &view.root).encode()
         })?;
         written.sink.commit()?;
         entry.info.added_bytes = entry.info.added_bytes.saturating_add(written.bytes as u64);
         entry.is_all_finite = written.is_all_finite;
         let mut needs = BTreeSet::from_iter(written.needs);
-        entry.parts.iter().for_each(|part| drop(needs.take(part)));
+        for part in &entry.parts {
+            needs.remove(part);
+        }
         let draft =
             Draft { entry, needs: needs.into_iter().collect(), replaces, _lock: written.sink };
         match self.commit(step, draft)? {
@@ -192,8 +193,9 @@ impl Engine {
     }
 }
 
-/// Whether the parts of an earlier step wait for their commit. That step will be the neighbour of
-/// `step`, and the root does not say yet which files it leans on.
+/// Whether the parts of an earlier step are waiting for their commit. That step and `step` will be
+/// the two newest, and must share no file. No root says yet which files it leans on, so the caller
+/// leans on none.
 fn awaits_earlier_parts(view: &View, step: u64) -> bool {
     let latest = view.root.latest().map(Entry::number);
     let live = view.root.live_files();

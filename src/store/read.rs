@@ -36,14 +36,17 @@ impl StoreVerification {
 }
 
 impl Engine {
-    fn mention_strays(&self, view: &View) -> Vec<Warning> {
+    fn stray_warnings(&self, view: &View) -> Vec<Warning> {
         match self.unlisted(view, None) {
-            Ok(unlisted) => unlisted.strays.iter().map(|stray| self.mention(stray, view)).collect(),
+            Ok(unlisted) => {
+                unlisted.strays.iter().map(|stray| self.stray_warning(stray, view)).collect()
+            }
             Err(error) => vec![warning!(Unlisted, "{error}")],
         }
     }
 
-    /// A step that the root does not list, if a resume could have fallen back on it.
+    /// The unlisted step with this number, if a resume could have fallen back on it. Whatever a
+    /// resume gives must also open by its number.
     fn fallback(&self, view: &View, step: u64) -> Result<Option<Entry>> {
         let is_partial = |entry| self.is_partial(view, entry);
         let mut above = view.root.on_branch().filter(|entry| entry.number() >= step);
@@ -70,7 +73,7 @@ impl Store {
     pub fn latest(&self) -> Result<Option<Step>> {
         self.wait()?;
         let view = self.engine.log.view()?;
-        self.engine.other_run(&view)?.map_or(Ok(()), Err)?;
+        self.engine.expect_one_run(&view)?;
         Ok(view.root.latest().map(|entry| entry.info.clone()))
     }
 
@@ -93,7 +96,7 @@ impl Store {
             }
             let doubts = engine.missing_file(&view)?.into_iter().chain(engine.other_run(&view)?);
             let doubts = doubts.map(|doubt| warning!(Unlisted, "{doubt}"));
-            let warnings: Vec<_> = doubts.chain(engine.mention_strays(&view)).collect();
+            let warnings: Vec<_> = doubts.chain(engine.stray_warnings(&view)).collect();
             if warnings.is_empty() || !engine.log.has_moved_on(&view)? {
                 return Ok(warnings);
             }
@@ -117,7 +120,8 @@ impl Store {
         self.open_listed(Some(step), false)
     }
 
-    /// `None` is the latest step, whether it verifies or not.
+    /// Opens a step, or with `None` the latest, whether it verifies or not. `is_a_load` says that a
+    /// branch may begin from it.
     pub(super) fn open_listed(&self, step: Option<u64>, is_a_load: bool) -> Result<Checkpoint> {
         self.wait()?;
         let engine = &self.engine;
@@ -137,7 +141,7 @@ impl Store {
                 Ok(entry) => entry.clone(),
                 Err(missing) => engine
                     .fallback(&view, step)?
-                    .inspect(|entry| warnings.push(engine.fell_back(entry)))
+                    .inspect(|entry| warnings.push(engine.fallback_warning(entry)))
                     .ok_or(missing)?,
             };
             let mut checkpoint = match log.open_step(&entry, &log.reading) {
@@ -180,10 +184,10 @@ impl Store {
         let mut found = StoreVerification {
             steps: Vec::new(),
             roots: engine.other_run(&view)?.into_iter().collect(),
-            strays: engine.mention_strays(&view),
+            strays: engine.stray_warnings(&view),
         };
         for number in root_numbers(&view.names) {
-            // A root that is spared was passed over by a later commit, which reported it.
+            // A damaged root that is spared has been reported by the commit that spared it.
             if !view.root.spared.contains(&names::root(number)) {
                 let faults = Error::faults(log.read_root(number).map(drop))?;
                 found
@@ -191,7 +195,7 @@ impl Store {
                     .extend(faults.into_iter().filter(|error| error.kind() != ErrorKind::NotFound));
             }
         }
-        let reading = Engine::remembering(log.reading.clone());
+        let reading = Engine::reading_each_chunk_once(log.reading.clone());
         for entry in &view.root.steps {
             let damage = engine.verify_step(entry, &reading)?;
             if damage.is_empty() || !engine.has_gone(&view, entry)? {

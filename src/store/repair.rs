@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::doubt::suggests_partial_copy;
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, Published, View, root_numbers};
 use super::root::Root;
-use super::survey::{StepFile, suggests_partial_copy};
+use super::survey::StepFile;
+use super::turns::UNKNOWN;
 use super::{Step, StoreOptions, names};
 use crate::backend;
-use crate::base::error::{Error, Result, err};
+use crate::base::error::{Result, err};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
 use crate::flow::ReadSettings;
@@ -18,8 +20,8 @@ use crate::flow::ReadSettings;
 /// Mends a store that was copied in part, lost a root, or had another run copied over it.
 ///
 /// A repair verifies every step. It adopts those that are whole and that no root lists, and stops
-/// listing those whose files are missing. It deletes nothing: what it cannot adopt is set aside,
-/// and is never collected.
+/// listing those whose files are missing. It deletes nothing: a file that it cannot adopt is
+/// spared, which means that no later prune deletes it either.
 ///
 /// ```
 /// # let folder = tempfile::tempdir().unwrap();
@@ -52,7 +54,9 @@ pub struct RepairReport {
     pub forgotten: Vec<u64>,
     /// The steps that stay listed, and do not verify.
     pub damaged: Vec<u64>,
-    /// The files of steps that were not adopted, each with the reason.
+    /// The files of steps that were not adopted, each with the reason. They are spared: they stay
+    /// unlisted until you delete them. This is not the [`set_aside`](Step::set_aside) of a run that
+    /// has gone back.
     pub set_aside: Vec<(PathBuf, String)>,
 }
 
@@ -107,7 +111,7 @@ impl Repair {
                 engine,
                 view: &view,
                 next: view.root.followed_by(number, false),
-                reading: Engine::remembering(engine.log.reading.clone()),
+                reading: Engine::reading_each_chunk_once(engine.log.reading.clone()),
                 report,
             };
             let is_partial = mending.check_listed()?;
@@ -120,7 +124,8 @@ impl Repair {
         Err(engine.log.contended())
     }
 
-    /// The store as its chosen run has it, with the roots and the steps of the others spared.
+    /// Chooses one of the runs in the folder, and returns the view from its newest root. The roots
+    /// and the steps of the other runs are spared.
     fn choose_run(
         &self,
         engine: &Engine,
@@ -150,7 +155,8 @@ impl Repair {
                 None => runs.push((root, files)),
             }
         }
-        let was_set_aside = |root: &Root| runs[0].0.spared.contains(&names::root(root.number));
+        // A run that an earlier repair decided against is not chosen, however late it saved.
+        let was_spared = |root: &Root| runs[0].0.spared.contains(&names::root(root.number));
         let saved_last = |root: &Root| root.steps.iter().map(|entry| entry.info.time).max();
         let chosen = match self.root {
             Some(number) => {
@@ -162,7 +168,7 @@ impl Repair {
             }
             None => (0..runs.len())
                 .rev()
-                .max_by_key(|&at| (!was_set_aside(&runs[at].0), saved_last(&runs[at].0))),
+                .max_by_key(|&at| (!was_spared(&runs[at].0), saved_last(&runs[at].0))),
         };
         let (mut root, own) = match chosen {
             Some(at) => runs.remove(at),
@@ -182,7 +188,7 @@ impl Repair {
         Ok(View { root, damaged: Vec::new(), names })
     }
 
-    /// An empty root of the run that saved last.
+    /// For a folder with no readable root: an empty root with the id of the run that saved last.
     fn rootless(engine: &Engine, names: &BTreeSet<String>) -> Result<Root> {
         if !names.iter().any(|name| names::kind(name).is_some()) {
             return Err(engine.log.not_a_store());
@@ -192,12 +198,13 @@ impl Repair {
         let first = Root::first();
         Ok(Root {
             store_id: latest.map_or(first.store_id, |(_, id)| id),
-            lineage: vec![0],
+            lineage: vec![UNKNOWN],
             ..first
         })
     }
 }
 
+/// The root that a repair is preparing.
 struct Mending<'a> {
     engine: &'a Engine,
     view: &'a View,
@@ -221,7 +228,8 @@ impl Mending<'_> {
                 self.report.forgotten.push(entry.number());
             }
         }
-        // A step that verifies needs no file that is missing.
+        // Every step that is still listed has verified or has all its files, so it cannot need one
+        // that is missing.
         self.next.needs.retain_files(|name| names.contains(name));
         if !self.report.forgotten.is_empty() {
             self.next.accounted_from = self.next.number;
@@ -229,6 +237,8 @@ impl Mending<'_> {
         Ok(is_partial)
     }
 
+    /// Lists the unlisted steps that verify, and spares the rest. In half a copy, the steps that
+    /// the root has dropped are candidates too, since they may be the only whole ones.
     fn adopt(&mut self, is_partial: bool) -> Result<()> {
         let View { root, .. } = self.view;
         let live = root.live_files();
@@ -242,79 +252,104 @@ impl Mending<'_> {
         }
         files.sort_by_key(|file| std::cmp::Reverse((file.entry.commit, file.entry.info.time)));
         let mut refused = Vec::new();
+        let mut adopted = Vec::new();
         for file in files {
             match self.objection(&file)? {
                 None => {
-                    let entry = Entry {
-                        commit: file.entry.commit.min(self.next.number),
-                        is_damaged: false,
-                        ..file.entry.clone()
-                    };
-                    entry.own_files().for_each(|name| drop(self.next.spared.take(name)));
-                    self.report.adopted.push(entry.info.clone());
-                    if let Some(damaged) = self.next.put(entry, &file.needs) {
-                        self.next.accounted_from = self.next.number;
-                        self.set_aside(
-                            root.files_of(&damaged),
-                            "a whole file of this step takes its place".into(),
-                        );
-                    }
+                    self.list(&file);
+                    adopted.push(file);
                 }
                 Some(reason) => refused.push((file, reason)),
             }
+        }
+        if let Some(saved_last) = adopted.first() {
+            self.restore_branch(saved_last);
         }
         self.next.trim_needs();
         let needed: BTreeSet<_> = self.next.needs.files().cloned().collect();
         let was_needed: BTreeSet<_> = root.needs.files().collect();
         for (file, reason) in refused {
-            // What is left of a pruned step goes once nothing leans on it. That an adopted step
-            // leans on a whole one does not show that it was pruned.
+            // A remnant is the file of a pruned step that stayed only because other steps lean on
+            // it. It is not spared, so that it can go with them. That an adopted step leans on a
+            // file does not show that the file's own step was pruned, so it also has to fail to
+            // verify.
             let is_remnant = needed.contains(&file.entry.file)
                 && (was_needed.contains(&file.entry.file)
                     || !self.engine.verify_step(&file.entry, &self.reading)?.is_empty());
             if !is_remnant {
-                self.set_aside(file.files(), reason);
+                self.spare(file.files(), reason);
             }
         }
         for step in self.report.forgotten.clone() {
             let entry = root.step(step).expect("it was listed");
             if self.view.names.contains(&entry.file) {
-                self.set_aside(root.files_of(entry), "a file that it needs is missing".into());
+                self.spare(root.files_of(entry), "a file that it needs is missing".into());
             }
         }
-        self.report.adopted.sort_by_key(|step| step.step);
+        let is_adopted = |entry: &&Entry| adopted.iter().any(|file| file.entry.file == entry.file);
+        self.report.adopted =
+            self.next.steps.iter().filter(is_adopted).map(|entry| entry.info.clone()).collect();
         self.report.damaged =
             self.next.steps.iter().filter(|entry| entry.is_damaged).map(Entry::number).collect();
         Ok(())
     }
 
+    /// Adopts a step. If a damaged step has its number, that step's files are spared.
+    fn list(&mut self, file: &StepFile) {
+        let commit = file.entry.commit.min(self.next.number);
+        let entry = Entry { commit, is_damaged: false, ..file.entry.clone() };
+        for name in entry.own_files() {
+            self.next.spared.remove(name);
+        }
+        if let Some(damaged) = self.next.put(entry, &file.needs) {
+            self.next.accounted_from = self.next.number;
+            let reason = "a whole file of this step takes its place".into();
+            self.spare(self.view.root.files_of(&damaged), reason);
+        }
+    }
+
+    /// Sets aside the steps that the lost roots had set aside, by the label of the step that was
+    /// saved last. A resume would otherwise take a step that the run has gone back from.
+    fn restore_branch(&mut self, saved_last: &StepFile) {
+        // A root that is newer than the label knows better: it may record a `rewind`.
+        if saved_last.entry.commit <= self.view.root.number {
+            return;
+        }
+        let ids: BTreeSet<_> = saved_last.set_aside_ids.iter().copied().collect();
+        for entry in &mut self.next.steps {
+            if names::id(&entry.file).is_some_and(|id| ids.contains(&id)) {
+                entry.info.set_aside = true;
+            }
+        }
+    }
+
+    /// Why the step cannot be adopted, or `None` if it can.
     fn objection(&self, file: &StepFile) -> Result<Option<String>> {
         let step = file.entry.number();
-        let is_another_runs = !self.report.other_roots.is_empty() && file.store_id.is_none();
-        Ok(
-            if file.is_of_another_run(self.next.store_id)
-                || is_another_runs
-                || self.is_of_another_line(file)
-            {
-                Some("it is of another run".into())
-            } else if self.next.step(step).is_some_and(|listed| !listed.is_damaged) {
-                Some(format!("the store has another step {step}"))
-            } else if file.files().any(|name| self.next.condemns(name)) {
-                Some("a file that it needs is being deleted".into())
-            } else {
-                let faults = self.engine.verify_step(&file.entry, &self.reading)?;
-                faults.first().map(|fault: &Error| format!("it does not verify: {fault}"))
-            },
-        )
+        if self.may_be_of_another_run(file) {
+            return Ok(Some("it is of another run".into()));
+        }
+        if self.next.step(step).is_some_and(|listed| !listed.is_damaged) {
+            return Ok(Some(format!("the store has another step {step}")));
+        }
+        if file.files().any(|name| self.next.condemns(name)) {
+            return Ok(Some("a file that it needs is being deleted".into()));
+        }
+        let faults = self.engine.verify_step(&file.entry, &self.reading)?;
+        Ok(faults.first().map(|fault| format!("it does not verify: {fault}")))
     }
 
-    /// A copy that went its own way has the store's id, and is known by its roots.
-    fn is_of_another_line(&self, file: &StepFile) -> bool {
-        !self.report.other_roots.is_empty() && self.view.root.spared.contains(&file.entry.file)
+    fn may_be_of_another_run(&self, file: &StepFile) -> bool {
+        let has_other_runs = !self.report.other_roots.is_empty();
+        // A fork has this store's id, so its steps are known only by the roots that list them.
+        // `choose_run` has spared those.
+        let is_listed_by_another = self.view.root.spared.contains(&file.entry.file);
+        file.is_of_another_run(self.next.store_id)
+            || (has_other_runs && (file.store_id.is_none() || is_listed_by_another))
     }
 
-    /// The first file is the step's own.
-    fn set_aside<'f>(&mut self, files: impl Iterator<Item = &'f String>, reason: String) {
+    /// Keeps a step's files for good, and reports the first of them, which is the step's own.
+    fn spare<'f>(&mut self, files: impl Iterator<Item = &'f String>, reason: String) {
         let mut files = files.filter(|name| self.view.names.contains(*name)).peekable();
         if let Some(own) = files.peek() {
             self.report.set_aside.push((self.engine.log.directory.locate(own.as_ref()), reason));

@@ -1,10 +1,10 @@
 //! Finding the step that a run goes on from.
 
+use super::doubt::suggests_partial_copy;
 use super::engine::Engine;
 use super::entry::Entry;
 use super::log::{MOST_TRIES, REPAIR, View};
 use super::root::Root;
-use super::survey::suggests_partial_copy;
 use super::{Step, Store, names};
 use crate::base::error::{Error, Result, err};
 use crate::base::warning::{Warning, warning};
@@ -41,12 +41,12 @@ impl Store {
     pub fn resume(&self) -> Result<Option<Resumed>> {
         self.resume_with(|checkpoint| {
             let damage = checkpoint.verify()?.damage;
-            damage
-                .iter()
-                .find(|error| error.is_loss())
-                .or(damage.first())
-                .cloned()
-                .map_or(Ok(checkpoint), Err)
+            // Proven damage lets the resume try an older step, and a mere failure to read stops it.
+            // So if the step has both, the damage is what counts.
+            match damage.iter().find(|error| error.is_loss()).or(damage.first()) {
+                Some(error) => Err(error.clone()),
+                None => Ok(checkpoint),
+            }
         })
     }
 
@@ -88,8 +88,8 @@ impl Engine {
         let log = &self.log;
         'view: for _ in 0..MOST_TRIES {
             let view = log.view()?;
-            self.other_run(&view)?.map_or(Ok(()), Err)?;
-            let reading = Engine::remembering(reading.clone());
+            self.expect_one_run(&view)?;
+            let reading = Engine::reading_each_chunk_once(reading.clone());
             let mut skipped = view.passed_over();
             let mut candidates = Vec::from_iter(view.root.on_branch().cloned());
             let mut has_fallbacks = view.root.steps.is_empty();
@@ -102,8 +102,11 @@ impl Engine {
                 let opened = log.open_step(&entry, &reading);
                 let error = match opened.and_then(|step| load(&view.root, &entry, step)) {
                     Ok(state) => {
-                        reading.findings.inspect(|findings| findings.forget());
-                        let warnings = self.caveats(&view, &entry);
+                        // The caller may read the step much later, and must then check it afresh.
+                        if let Some(findings) = &reading.findings {
+                            findings.forget();
+                        }
+                        let warnings = self.resume_warnings(&view, &entry);
                         return Ok(Some(Resumed { step: entry.info, state, skipped, warnings }));
                     }
                     Err(error) if !self.is_own_loss(&error) => return Err(error),
@@ -129,7 +132,8 @@ impl Engine {
         Err(log.contended())
     }
 
-    /// Whether an error says that a step is lost, and is not about some other file.
+    /// Whether an error shows damage in this store. The user's `load` may also fail on some other
+    /// file, which must not make a resume skip a good step.
     fn is_own_loss(&self, error: &Error) -> bool {
         let Some(file) = error.file() else { return error.is_damage() };
         let name =
@@ -143,7 +147,7 @@ impl Engine {
         Ok(now.number != view.root.number && !now.lists(entry))
     }
 
-    pub fn fell_back(&self, entry: &Entry) -> Warning {
+    pub fn fallback_warning(&self, entry: &Entry) -> Warning {
         let warning = warning!(
             Unlisted,
             "step {} is whole and is used, though the newest root does not list it; finish copying the store, or {REPAIR}",
@@ -152,9 +156,9 @@ impl Engine {
         warning.context(self.log.path.display())
     }
 
-    fn caveats(&self, view: &View, chosen: &Entry) -> Vec<Warning> {
+    fn resume_warnings(&self, view: &View, chosen: &Entry) -> Vec<Warning> {
         if !view.root.lists(chosen) {
-            return vec![self.fell_back(chosen)];
+            return vec![self.fallback_warning(chosen)];
         }
         let mut warnings = match self.unlisted(view, None) {
             Ok(unlisted) => unlisted
@@ -166,11 +170,11 @@ impl Engine {
                 })
                 .rev()
                 .take(3)
-                .map(|stray| self.mention(stray, view))
+                .map(|stray| self.stray_warning(stray, view))
                 .collect(),
             Err(error) => vec![warning!(Unlisted, "{error}")],
         };
-        // Another writer may have committed them since.
+        // The strays may be steps that another writer has committed since the view was taken.
         if !warnings.is_empty() && self.log.has_moved_on(view).unwrap_or(false) {
             warnings.clear();
         }
@@ -179,7 +183,7 @@ impl Engine {
             && last.number() < chosen.number()
             && last.commit > chosen.commit
         {
-            warnings.push(self.left_behind(last.number(), chosen.number()));
+            warnings.push(self.out_of_order_warning(last.number(), chosen.number()));
         }
         warnings
     }

@@ -32,7 +32,8 @@ pub enum Goal {
 #[must_use]
 pub struct Retention {
     rules: Vec<Rule>,
-    /// `None` leaves it to the rules that these are joined to, and then to the default.
+    /// `None` if the user has not said. The rules that these are joined to then decide, or the
+    /// default.
     keeps_finite: Option<bool>,
 }
 
@@ -109,11 +110,6 @@ impl Retention {
         self
     }
 
-    /// The same as [`keep_finite(true)`](Self::keep_finite).
-    pub fn last_finite(self) -> Self {
-        self.keep_finite(true)
-    }
-
     pub(crate) fn keeps_finite(&self) -> bool {
         self.keeps_finite.unwrap_or(true)
     }
@@ -170,12 +166,12 @@ impl Retention {
             Entry::from_message(pb::Step { step, commit: step, damaged, ..Default::default() })
         };
         let entries = Vec::from_iter(steps.iter().map(entry));
-        let verdict = self.judge(&entries)?;
-        Ok(entries.iter().filter(|entry| !verdict.keeps(entry)).map(Entry::number).collect())
+        let selection = self.select(&entries)?;
+        Ok(entries.iter().filter(|entry| !selection.keeps(entry)).map(Entry::number).collect())
     }
 
-    /// What a step must reach to stay, given the listed steps in ascending order.
-    pub(super) fn judge<'a>(&'a self, steps: &'a [Entry]) -> Result<Verdict<'a>> {
+    /// Applies the rules to the listed steps, which are in ascending order.
+    pub(super) fn select<'a>(&'a self, steps: &'a [Entry]) -> Result<Selection<'a>> {
         for rule in &self.rules {
             if let Rule::Best(name, ..) = rule {
                 let is_known = steps.iter().any(|entry| entry.info.metrics.contains_key(name));
@@ -186,69 +182,85 @@ impl Retention {
         let mut commits: Vec<_> =
             steps.iter().map(|entry| (entry.commit, entry.number())).collect();
         commits.sort_unstable();
-        for at in (1..commits.len()).rev() {
-            commits[at - 1].1 = commits[at - 1].1.min(commits[at].1);
+        // Going backwards, each commit's step becomes the lowest that it or a later commit saved.
+        // `is_overtaken` then needs only one lookup.
+        let mut lowest_since = u64::MAX;
+        for (_, step) in commits.iter_mut().rev() {
+            lowest_since = lowest_since.min(*step);
+            *step = lowest_since;
         }
-        let mut verdict =
-            Verdict { retention: self, commits, bars: Vec::new(), counted: Vec::new() };
+        let mut selection =
+            Selection { retention: self, commits, thresholds: Vec::new(), counted: Vec::new() };
+        // Nobody can tell whether the run still wants its overtaken steps. So the rules are applied
+        // both with and without them, and a step stays if either keeps it.
         for without_overtaken in [false, true] {
             let mut good = steps.clone();
             good.retain(|entry| !entry.is_damaged);
-            good.retain(|entry| !(without_overtaken && verdict.is_overtaken(entry)));
-            verdict.set_bars(&good, without_overtaken);
+            good.retain(|entry| !(without_overtaken && selection.is_overtaken(entry)));
+            selection.set_thresholds(&good, without_overtaken);
         }
-        verdict.counted.sort_unstable();
-        verdict.counted.dedup();
-        Ok(verdict)
+        selection.counted.sort_unstable();
+        selection.counted.dedup();
+        Ok(selection)
     }
 }
 
-/// A score and then the step's number. The greater is the one to keep.
+/// How much a rule wants a step: a score, and then the step's number to break ties. The step with
+/// the greater rank is the one to keep.
 type Rank = (i64, u64);
 
 impl Rule {
+    /// Returns `None` for a step that the rule cannot keep, since its metric is missing or NaN.
     fn rank(&self, entry: &Entry) -> Option<Rank> {
         let Self::Best(name, goal, tie, _) = self else { return Some((0, entry.number())) };
         let value = *entry.info.metrics.get(name).filter(|value| !value.is_nan())?;
-        // Adding zero makes the two zeros one.
+        // Adding 0.0 turns -0.0 into 0.0, so that the two tie.
         let bits = (if *goal == Goal::Min { -value } else { value } + 0.0).to_bits() as i64;
-        // The order of `f64::total_cmp`.
+        // Flipping a negative number's other bits makes integers sort as the floats do.
         let score = if bits < 0 { bits ^ i64::MAX } else { bits };
         Some((score, if *tie == Tie::Higher { entry.number() } else { !entry.number() }))
     }
 }
 
 /// The rank that a step must reach for one rule to keep it.
-struct Bar<'a> {
+struct Threshold<'a> {
     rule: &'a Rule,
-    /// Whether it was set without the [overtaken](Verdict::is_overtaken) steps, and keeps none of those.
+    /// Whether the [overtaken](Selection::is_overtaken) steps were left out when this threshold was
+    /// set. If so, it keeps none of them.
     without_overtaken: bool,
     /// `None` while there are fewer good steps than the rule keeps.
     lowest: Option<Rank>,
 }
 
-/// The rules, applied to one list of steps. It can judge a step that is not in the list, too.
-pub(super) struct Verdict<'a> {
+/// The rules, applied to one list of steps. It holds thresholds and not a set of steps, so it can
+/// also say whether a stray would stay if it were listed.
+pub(super) struct Selection<'a> {
     retention: &'a Retention,
     /// Each commit in order, with the lowest step that it or a later one saved.
     commits: Vec<(u64, u64)>,
-    bars: Vec<Bar<'a>>,
-    /// The steps that are taken to be good, and in whose favour others go.
+    thresholds: Vec<Threshold<'a>>,
+    /// The steps that the rules rely on being good. They are checked before other steps are dropped
+    /// in their favour.
     pub counted: Vec<u64>,
 }
 
-impl<'a> Verdict<'a> {
-    fn set_bars(&mut self, good: &[&Entry], without_overtaken: bool) {
+impl<'a> Selection<'a> {
+    fn set_thresholds(&mut self, good: &[&Entry], without_overtaken: bool) {
         let rules = &self.retention.rules;
         // The steps that count toward a limit before the highest ones do.
         let mut reserved = HashSet::new();
+        // The highest good step stays whatever the rules are.
         for rule in rules.iter().chain([&Rule::Last(1)]) {
             match *rule {
-                Rule::Last(count) => drop(self.set_bar(rule, count, good, without_overtaken)),
-                Rule::Best(.., count) => {
-                    reserved.extend(self.set_bar(rule, count, good, without_overtaken));
+                Rule::Last(count) => {
+                    self.set_threshold(rule, count, good, without_overtaken);
                 }
-                Rule::Step(step) => drop(reserved.insert(step)),
+                Rule::Best(.., count) => {
+                    reserved.extend(self.set_threshold(rule, count, good, without_overtaken));
+                }
+                Rule::Step(step) => {
+                    reserved.insert(step);
+                }
                 Rule::Limit(_) | Rule::Every(_) => {}
             }
         }
@@ -258,7 +270,7 @@ impl<'a> Verdict<'a> {
         for rule in rules {
             if let Rule::Limit(count) = *rule {
                 self.counted.extend(reserved.iter().map(|entry| entry.number()));
-                self.set_bar(
+                self.set_threshold(
                     rule,
                     count.saturating_sub(reserved.len()),
                     &others,
@@ -269,7 +281,7 @@ impl<'a> Verdict<'a> {
     }
 
     /// Lets a rule keep the `count` steps that it ranks highest, and returns their numbers.
-    fn set_bar(
+    fn set_threshold(
         &mut self,
         rule: &'a Rule,
         count: usize,
@@ -282,21 +294,23 @@ impl<'a> Verdict<'a> {
         ranked.truncate(count);
         if count > 0 {
             let lowest = ranked.get(count - 1).map(|(rank, _)| *rank);
-            self.bars.push(Bar { rule, without_overtaken, lowest });
+            self.thresholds.push(Threshold { rule, without_overtaken, lowest });
         }
         let numbers: Vec<_> = ranked.into_iter().map(|(_, step)| step).collect();
         self.counted.extend(&numbers);
         numbers
     }
 
-    fn later_commits(&self, entry: &Entry) -> Option<&(u64, u64)> {
-        self.commits.get(self.commits.partition_point(|(commit, _)| *commit <= entry.commit))
+    /// The lowest step that was saved after this one, or `None` if this one was saved last.
+    fn lowest_saved_after(&self, entry: &Entry) -> Option<u64> {
+        let next = self.commits.partition_point(|(commit, _)| *commit <= entry.commit);
+        self.commits.get(next).map(|(_, lowest)| *lowest)
     }
 
     /// Whether a lower step has been saved since. The run may then have gone back without a load
     /// that the store saw, or may only have filled in an old step.
     fn is_overtaken(&self, entry: &Entry) -> bool {
-        self.later_commits(entry).is_some_and(|(_, lowest)| *lowest < entry.number())
+        self.lowest_saved_after(entry).is_some_and(|lowest| lowest < entry.number())
     }
 
     pub fn keeps(&self, entry: &Entry) -> bool {
@@ -305,15 +319,15 @@ impl<'a> Verdict<'a> {
             Rule::Step(step) => entry.number() == step,
             _ => false,
         };
-        let clears = |bar: &Bar<'_>| {
-            bar.rule.rank(entry).is_some_and(|rank| Some(rank) >= bar.lowest)
-                && !(bar.without_overtaken && self.is_overtaken(entry))
+        let clears = |threshold: &Threshold<'_>| {
+            threshold.rule.rank(entry).is_some_and(|rank| Some(rank) >= threshold.lowest)
+                && !(threshold.without_overtaken && self.is_overtaken(entry))
         };
         self.retention.keeps_all()
             || entry.info.pinned
             || entry.info.set_aside
-            || self.later_commits(entry).is_none()
+            || self.lowest_saved_after(entry).is_none()
             || self.retention.rules.iter().any(names_it)
-            || self.bars.iter().any(clears)
+            || self.thresholds.iter().any(clears)
     }
 }

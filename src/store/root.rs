@@ -7,39 +7,45 @@ use super::needs::Needs;
 use super::turns::{Turns, UNKNOWN};
 use crate::base::hash::random_id;
 
-/// How many ids a root remembers, by which it is known to follow another.
+/// How many ids a root keeps in its lineage. They prove which earlier roots it follows from.
 const LINEAGE: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Root {
     pub number: u64,
+    /// A random id that all the roots of one run have.
     pub store_id: u64,
-    /// Its own random id, then those of the roots before it. An id that is not known is 0.
+    /// This root's random id, then those of the roots before it. An id that is not known is
+    /// [`UNKNOWN`].
     pub lineage: Vec<u64>,
     /// In ascending order of their numbers.
     pub steps: Vec<Entry>,
     pub needs: Needs,
-    /// Never collected.
+    /// Files and roots that are never deleted. `collect.rs` has the table of such states.
     pub spared: BTreeSet<String>,
-    /// Files of steps that this line of roots has dropped.
+    /// The files of steps that this root or an earlier one took out of the list, until they are
+    /// gone.
     pub dropped: BTreeSet<String>,
-    /// Files that may never be committed.
+    /// Files that were never committed and now never can be, until they are gone.
     pub abandoned: BTreeSet<String>,
-    /// Whether `copy_to` brought it from another folder.
+    /// Whether this is a mirror's root, which `copy_to` brought from the source.
     pub is_copy: bool,
-    /// Tells a mirror that went its own way from its source, however long ago that was.
-    pub branch: u64,
-    /// Empty in the first root, and in those of releases before 1.2.
+    /// An id that changes when something is committed in a mirror. It tells such a fork from its
+    /// source long after the lineage has forgotten where they parted. It has nothing to do with
+    /// going back to an earlier step, and is `branch` only in the file.
+    pub fork_id: u64,
+    /// Who wrote the earlier roots. It is empty in a store's first root, and in those of release
+    /// 1.1 and earlier.
     pub turns: Turns,
-    /// Each step that has left the list since the root of this number was dropped by the retention
-    /// rules or by the user, and not lost.
+    /// The number of the root since which no step has been lost: each step that has left the list
+    /// after it was dropped by the rules or by the user. A mirror needs this as proof.
     pub accounted_from: u64,
 }
 
-/// What a root can tell of another with a number no higher than its own.
+/// Whether a root follows from an older one, as far as the two can tell.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Descent {
-    /// It is that root, or follows from it.
+    /// The two are the same root, or the newer follows from the older.
     Proven,
     Unknown,
     /// The two have gone different ways.
@@ -53,16 +59,17 @@ impl Root {
         Self { store_id: id, lineage: vec![id], ..Self::default() }
     }
 
-    /// The same contents, as the root of a later number. `is_own` says that whoever is to publish
-    /// it has published this one too.
+    /// A root with the same contents and a later number. `is_own` says that the handle which will
+    /// publish it has published this root too, so that its turn goes on.
     pub fn followed_by(&self, number: u64, is_own: bool) -> Self {
-        // A damaged root's id is unknown, but its place in the line has to be kept.
+        // The numbers in between belong to damaged roots. Their ids are unknown, but they keep
+        // their places, since `ancestor` finds an id by its position.
         let unknown = (self.number + 1..number).map(|_| UNKNOWN);
         let lineage = [random_id()].into_iter().chain(unknown).chain(self.lineage.iter().copied());
         let mut next = Self { number, lineage: lineage.take(LINEAGE).collect(), ..self.clone() };
         if self.is_copy {
             next.is_copy = false;
-            next.branch = random_id();
+            next.fork_id = random_id();
             next.steps.iter_mut().for_each(|entry| entry.is_held = false);
         }
         if self.turns.0.is_empty() && self.number > 0 {
@@ -83,6 +90,7 @@ impl Root {
         self.turns.0.last().map_or(self.lineage[0], |turn| turn.id)
     }
 
+    /// Asks the lineage first, then the turns, which reach further back, and last the fork's id.
     pub fn descent_from(&self, older: &Self) -> Descent {
         if older.store_id != self.store_id || older.number > self.number {
             return Descent::Forked;
@@ -94,25 +102,27 @@ impl Root {
         match self.turns.id_at(older.number) {
             UNKNOWN => {}
             turn if turn == older.turn() => return Descent::Proven,
-            // An earlier release leaves the turns out when it copies a root.
+            // Release 1.1 leaves the turns out when it copies a root, so their absence proves
+            // nothing.
             _ if older.turns.0.is_empty() => {}
             _ => return Descent::Forked,
         }
-        let is_of_another_branch = older.branch != self.branch && !older.steps.is_empty();
-        if is_of_another_branch { Descent::Forked } else { Descent::Unknown }
+        let is_of_another_fork = older.fork_id != self.fork_id && !older.steps.is_empty();
+        if is_of_another_fork { Descent::Forked } else { Descent::Unknown }
     }
 
-    /// The id of the root of this number that this one follows, if it remembers.
+    /// The id of this root's ancestor with that number, if the lineage reaches back so far.
     pub fn ancestor(&self, number: u64) -> Option<u64> {
         self.lineage.get(self.number.checked_sub(number)? as usize).copied()
     }
 
-    /// Whether an older root belongs to the same run as this one, and not to another or to a copy
-    /// that went its own way. The root of a writer that lost a race is one commit off the line.
+    /// Whether an older root belongs to the same run as this one, and not to another run or to a
+    /// fork. A writer that lost a race may have left a root that is not this one's ancestor, so it
+    /// is enough that the older root's parent is.
     pub fn continues(&self, older: &Self) -> bool {
         let agreement = |number: u64| {
             let ids = [self.ancestor(number)?, older.ancestor(number)?];
-            (!ids.contains(&0)).then_some(ids[0] == ids[1])
+            (!ids.contains(&UNKNOWN)).then_some(ids[0] == ids[1])
         };
         let parent = older.number.checked_sub(1).and_then(agreement);
         match (agreement(older.number), parent) {
@@ -130,7 +140,7 @@ impl Root {
         self.steps.binary_search_by_key(&step, Entry::number)
     }
 
-    /// Whether it has this very step, and not only one of its number.
+    /// Whether the root lists this very step, and not only another one with its number.
     pub fn lists(&self, entry: &Entry) -> bool {
         self.step(entry.number()).is_some_and(|listed| listed.file == entry.file)
     }
@@ -145,7 +155,7 @@ impl Root {
         self.on_branch().next_back()
     }
 
-    /// Lists a step, and returns the one whose place it takes.
+    /// Lists a step that leans on `needs`. Returns the step with the same number that it replaces.
     pub fn put(&mut self, mut entry: Entry, needs: &[String]) -> Option<Entry> {
         entry.lane = self.needs.lane_for(entry.commit, needs, &self.steps);
         needs.iter().for_each(|file| self.needs.add(file.clone(), entry.lane, entry.commit));
@@ -168,6 +178,7 @@ impl Root {
         entry.own_files().chain(self.needs.of(entry))
     }
 
+    /// Every file that a listed step needs.
     pub fn live_files(&self) -> HashSet<&str> {
         let own = self.steps.iter().flat_map(Entry::own_files);
         own.chain(self.needs.files()).map(String::as_str).collect()

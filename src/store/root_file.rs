@@ -1,7 +1,5 @@
 //! The bytes of a root.
 
-use std::ops::RangeInclusive;
-
 use prost::Message;
 
 use super::entry::Entry;
@@ -17,13 +15,15 @@ use crate::base::wire::{self, Field, pb};
 
 const MAGIC: &[u8] = b"\x89parablob root\r\n";
 const FORMAT_VERSION: u32 = 1;
-const STEPS: u64 = 5;
-/// A reader that lacks it would think that no step needs another's file.
+const STEPS_FIELD: u64 = 5;
+/// A required feature, since a reader that skipped `Root.needs` would delete files that steps lean
+/// on.
 const NEED_RANGES: &str = "need-ranges";
-/// A reader that lacks it would resume from a step that the run has left, and prune such steps.
+/// A required feature, since a reader that skipped `Step.set_aside` would resume from a step that
+/// the run has left, and would prune such steps.
 const SET_ASIDE: &str = "set-aside";
 
-/// Fails if a reader with these limits would refuse the root.
+/// The bytes of the root's file. Fails if a reader with these limits would refuse them.
 pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
     let mut message = pb::Root {
         format_version: FORMAT_VERSION,
@@ -35,7 +35,7 @@ pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
         dropped: root.dropped.iter().cloned().collect(),
         abandoned: root.abandoned.iter().cloned().collect(),
         is_copy: root.is_copy,
-        branch: root.branch,
+        branch: root.fork_id,
         turn_ids: root.turns.0.iter().map(|turn| turn.id).collect(),
         turn_ends: root.turns.0.iter().map(|turn| turn.end).collect(),
         accounted_from: Some(root.accounted_from),
@@ -44,42 +44,20 @@ pub(super) fn encode(root: &Root, limits: &Limits) -> Result<Vec<u8>> {
     if root.steps.iter().any(|entry| entry.info.set_aside) {
         message.required_features.push(SET_ASIDE.into());
     }
-    put_needs(root, &mut message);
+    for (file, lane, commits) in root.needs.ranges() {
+        let (first_commit, last_commit) = commits.clone().into_inner();
+        message.needs.push(pb::Need { file: file.clone(), first_commit, last_commit, lane });
+    }
+    if !message.needs.is_empty() {
+        message.required_features.push(NEED_RANGES.into());
+    }
     let body = message.encode_to_vec();
-    count_entries(&body, STEPS, limits)?;
+    count_entries(&body, STEPS_FIELD, limits)?;
     let file = wrap(body);
     limits.check_index_bytes(file.len()).map(|()| file)
 }
 
-/// Lists each step's needs, as every release can read them, unless that would be many times
-/// longer than naming each file once.
-fn put_needs(root: &Root, message: &mut pb::Root) {
-    let mut in_lanes: Vec<_> =
-        root.steps.iter().map(|entry| (entry.lane, entry.commit)).zip(0usize..).collect();
-    in_lanes.sort_unstable();
-    // The steps that a range stands for, each with its position in the root.
-    let users = |lane: u64, commits: &RangeInclusive<u64>| {
-        let from = in_lanes.partition_point(|(step, _)| *step < (lane, *commits.start()));
-        &in_lanes[from..in_lanes.partition_point(|(step, _)| *step <= (lane, *commits.end()))]
-    };
-    let ranges = || root.needs.ranges();
-    let listed: usize = ranges().map(|(_, lane, commits)| users(lane, commits).len()).sum();
-    let files = ranges().count() + root.steps.iter().flat_map(Entry::own_files).count();
-    if listed <= 12 * files {
-        for (file, lane, commits) in ranges() {
-            for &(_, position) in users(lane, commits) {
-                message.steps[position].needs.push(file.clone());
-            }
-        }
-    } else {
-        message.required_features.push(NEED_RANGES.into());
-        for (file, lane, commits) in ranges() {
-            let (first_commit, last_commit) = commits.clone().into_inner();
-            message.needs.push(pb::Need { file: file.clone(), first_commit, last_commit, lane });
-        }
-    }
-}
-
+/// Puts the magic and the checksum around an encoded `Root`.
 fn wrap(root: Vec<u8>) -> Vec<u8> {
     let hash = hash(&root).to_le_bytes().to_vec().into();
     pb::RootFile { magic: MAGIC.into(), root: root.into(), hash }.encode_to_vec()
@@ -96,7 +74,7 @@ pub(super) fn read(input: &Input, number: u64, limits: &Limits) -> Result<Root> 
             Damaged,
             "the root is cut short or fails its checksum"
         );
-        count_entries(&body, STEPS, limits)?;
+        count_entries(&body, STEPS_FIELD, limits)?;
         let message = wire::decode(body)?;
         check(&message, number).map(|()| from_message(message))
     };
@@ -116,7 +94,7 @@ fn from_message(message: pb::Root) -> Root {
         dropped: message.dropped.into_iter().collect(),
         abandoned: message.abandoned.into_iter().collect(),
         is_copy: message.is_copy,
-        branch: message.branch,
+        fork_id: message.branch,
         turns: Turns(turns.map(|(id, end)| Turn { id, end }).collect()),
         accounted_from: message.accounted_from.unwrap_or(message.number),
     };
@@ -125,20 +103,24 @@ fn from_message(message: pb::Root) -> Root {
         root.needs.add(need.file, need.lane, need.last_commit);
     }
     for mut step in message.steps {
+        // Releases 1.0 and 1.1 listed the files under each step that leans on them.
         step.needs.drain(..).for_each(|file| root.needs.add(file, step.lane, step.commit));
         root.steps.push(Entry::from_message(step));
     }
     root
 }
 
-/// Decoding makes an empty entry a hundred times larger, so they are counted first.
-/// `steps` is the number of the message's field of steps.
-pub(super) fn count_entries(mut message: &[u8], steps: u64, limits: &Limits) -> Result<()> {
-    /// The name of its file alone is longer.
+/// Checks the number of a message's entries against the limits before the message is decoded, since
+/// an empty entry takes a hundred times more memory than it takes bytes. `steps_field` is the
+/// number of the message's field that holds steps.
+pub(super) fn count_entries(mut message: &[u8], steps_field: u64, limits: &Limits) -> Result<()> {
+    /// No real step is shorter than this, since the name of its file alone is longer.
     const SHORTEST_STEP: usize = 32;
     let mut entries = 0;
     while let Some((number, field)) = wire::take_field(&mut message)? {
-        if let (true, Field::Delimited(mut step)) = (number == steps, field) {
+        if number == steps_field
+            && let Field::Delimited(mut step) = field
+        {
             ensure!(step.len() >= SHORTEST_STEP, Damaged, "a step in the root has no file");
             while wire::take_field(&mut step)?.is_some() {
                 entries += 1;

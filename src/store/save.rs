@@ -1,6 +1,6 @@
 //! Writing a step's file.
 
-use super::collect::Care;
+use super::change::Check;
 use super::commit::{Commit, Draft};
 use super::engine::Engine;
 use super::{NewStep, Retention, Saved, names};
@@ -10,18 +10,20 @@ use crate::flow::{distinct, total_bytes};
 use crate::format::{Encoder, History, WriteSettings, Written};
 use crate::state::State;
 
-/// Each new try writes the whole state, so a folder that loses every file must not get many.
+/// How often a save writes its file again after losing it to a collector. Each try writes the whole
+/// state, so a folder that loses every file must not get many.
 const MOST_WRITES: usize = 8;
 
 impl Engine {
     pub fn save(&self, step: &NewStep, state: &State, threads: usize) -> Result<Saved> {
         let settings = WriteSettings { threads, ..self.write_settings(step) };
         for attempt in 0..MOST_WRITES {
-            // A base that was pruned under us once could be again, so the second try has none.
+            // Only the first try leans on an earlier step. If that step was pruned during the
+            // write, the next one could be too.
             match self.try_to_save(step, state, &settings, attempt == 0) {
                 Ok(Commit::Done(saved)) => return Ok(saved),
                 Ok(Commit::WriteAgain) => {}
-                Err(error) if error.is_disk_full() && attempt == 0 && self.frees_room() => {}
+                Err(error) if error.is_disk_full() && attempt == 0 && self.free_room() => {}
                 Err(error) => return Err(error),
             }
         }
@@ -37,10 +39,12 @@ impl Engine {
         WriteSettings { progress, counts_non_finite: true, ..self.options.writing.clone() }
     }
 
-    /// Collects what dead writers left, which otherwise only a save that succeeds would.
-    pub fn frees_room(&self) -> bool {
+    /// Deletes what dead writers left, and returns whether there was any such file. Otherwise only
+    /// a save that succeeds would delete them, and on a full disk none does.
+    pub fn free_room(&self) -> bool {
         let rules = Retention::new();
-        let tidied = self.edit(false, &rules, |change| change.retain(&rules, Care::Glance));
+        let tidied =
+            self.edit(false, &rules, |change| change.apply_rules(&rules, Check::Structure));
         tidied.is_ok_and(|report| report.files > 0)
     }
 
@@ -58,14 +62,15 @@ impl Engine {
         entry.info.bytes = total_bytes(&distinct(state.blobs()).0) as u64;
         let history =
             if may_lean { self.history(&view, step, |base| base.file.clone()) } else { None };
-        let label = entry.to_label(view.root.store_id);
+        let label = self.label(&entry, &view.root).encode();
         let written = self.write(&entry.file, label, state, settings, history)?;
         entry.info.added_bytes = written.bytes as u64;
         entry.is_all_finite = written.is_all_finite;
         self.commit(step, Draft { entry, needs: written.needs, replaces, _lock: written.sink })
     }
 
-    /// Writes a durable file. It stays locked while its sink lives.
+    /// Writes a step's or a part's file durably. The file stays locked until the returned sink is
+    /// dropped, which tells collectors that its writer is alive.
     pub fn write(
         &self,
         name: &str,

@@ -1,4 +1,4 @@
-//! What is said of a step, on the way in and on the way out.
+//! The public descriptions of a step: one to be saved, one that is stored, and a save's result.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -37,7 +37,7 @@ impl NewStep {
         }
     }
 
-    /// Records a figure, by which [`Retention::best`](crate::Retention::best) can choose.
+    /// Records a metric, by which [`Retention::best`](crate::Retention::best) can choose.
     pub fn metric(mut self, name: impl Into<String>, value: f64) -> Self {
         self.metrics.insert(name.into(), value);
         self
@@ -70,9 +70,9 @@ impl NewStep {
         self
     }
 
-    /// Its sizes are not known yet.
+    /// The step's entry for a root. Its sizes are zero until the caller has written the step.
     pub(super) fn entry(&self, file: String, parts: Vec<String>, commit: u64) -> Entry {
-        // To the millisecond, as it will be read back.
+        // The time is cut to the millisecond, so that it equals what a reader of the root gets.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let info = Step {
             step: self.step,
@@ -111,7 +111,7 @@ pub struct Step {
     pub step: u64,
     /// When it was saved.
     pub time: SystemTime,
-    /// The figures saved with it.
+    /// The metrics that were saved with it, or set later.
     pub metrics: BTreeMap<String, f64>,
     /// The size of its blobs, uncompressed.
     pub bytes: u64,

@@ -48,7 +48,7 @@ impl<'a> StepName<'a> {
                 store.wait()?;
                 let engine = &store.engine;
                 let view = engine.log.view()?;
-                engine.other_run(&view)?.map_or(Ok(()), Err)?;
+                engine.expect_one_run(&view)?;
                 return Ok(engine.log.expect_latest(&view.root)?.number());
             }
             Self::Best(rule) => rule,

@@ -1,6 +1,5 @@
-//! What a folder holds beyond its newest root, and whether that root can be trusted.
-//!
-//! People copy a store in any order, stop half way, and merge two runs into one folder.
+//! Looking at the files that the newest root does not list. `collect.rs` decides what becomes of
+//! them.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -8,10 +7,11 @@ use std::sync::Arc;
 use super::NewStep;
 use super::engine::Engine;
 use super::entry::Entry;
+use super::label::Label;
 use super::log::{REPAIR, View};
 use super::names::{self, Kind};
 use crate::backend::WriterLock;
-use crate::base::error::{Error, ErrorKind, Result, err};
+use crate::base::error::{Error, Result, err};
 use crate::base::sync::lock;
 use crate::base::warning::{Warning, warning};
 use crate::flow::{distinct, total_bytes};
@@ -21,11 +21,14 @@ pub(super) struct StepFile {
     pub entry: Entry,
     /// The files that it leans on, without its own parts.
     pub needs: Vec<String>,
-    /// `None` for a file of the first release, which has no label.
+    /// `None` for a file of release 1.0, which has no label.
     pub store_id: Option<u64>,
+    /// See [`Label::set_aside_ids`].
+    pub set_aside_ids: Vec<u64>,
 }
 
 impl StepFile {
+    /// Every file that the step needs, its own first.
     pub fn files(&self) -> impl Iterator<Item = &String> {
         self.entry.own_files().chain(&self.needs)
     }
@@ -38,15 +41,16 @@ impl StepFile {
 /// The files that the newest root does not mention.
 #[derive(Default)]
 pub(super) struct Unlisted {
-    /// Whole steps.
+    /// Whole steps that no writer holds a lock on.
     pub strays: Vec<Arc<StepFile>>,
     /// Whole steps whose writers are about to commit them.
     pub in_flight: Vec<Arc<StepFile>>,
-    /// Parts, and steps that do not open.
-    pub others: Vec<String>,
+    /// Files that are no step by themselves: parts, and steps' files that do not open.
+    pub fragments: Vec<String>,
 }
 
 impl Engine {
+    /// Opens a step's file without going by any root. The result is kept, since files never change.
     pub fn step_file(&self, name: &str) -> Result<Arc<StepFile>> {
         if let Some(known) = lock(&self.step_files).get(name) {
             return Ok(known.clone());
@@ -56,20 +60,21 @@ impl Engine {
         };
         let (file, state) = self.log.open_file(name)?;
         let locate = |error| file.own().locate(error);
-        let label = Entry::from_label(&file.label, &self.log.reading.limits).map_err(locate)?;
-        let (store_id, mut entry) = match label.filter(|(_, entry)| entry.file == name) {
-            Some((store_id, entry)) => (Some(store_id), entry),
+        let label = Label::decode(&file.label, &self.log.reading.limits).map_err(locate)?;
+        // A label with another name in it says nothing of this file, which someone has renamed.
+        let (store_id, mut entry, set_aside_ids) = match label.filter(|it| it.entry.file == name) {
+            Some(label) => (Some(label.store_id), label.entry, label.set_aside_ids),
             None => {
                 let mut entry = NewStep::new(step).entry(name.into(), Vec::new(), 0);
                 entry.info.time = self.log.directory.modified(name)?.unwrap_or(entry.info.time);
                 entry.info.bytes = total_bytes(&distinct(state.blobs()).0) as u64;
-                (None, entry)
+                (None, entry, Vec::new())
             }
         };
         entry.info.added_bytes = entry.info.added_bytes.saturating_add(file.own().len() as u64);
         let parts: HashSet<_> = entry.parts.iter().collect();
         let needs = file.needs().filter(|name| !parts.contains(name)).cloned().collect();
-        let found = Arc::new(StepFile { entry, needs, store_id });
+        let found = Arc::new(StepFile { entry, needs, store_id, set_aside_ids });
         if let Some(other) = found.files().find(|name| !names::is_data(name)) {
             return Err(locate(err!(
                 Damaged,
@@ -81,19 +86,18 @@ impl Engine {
     }
 
     pub fn writer_lock(&self, name: &str) -> WriterLock {
-        match names::kind(name) {
-            Some(Kind::Step { id, .. } | Kind::Part { id, .. }) => {
-                self.log.directory.writer_lock(name, id)
-            }
-            _ => WriterLock::Unknown,
+        match names::id(name) {
+            Some(id) => self.log.directory.writer_lock(name, id),
+            None => WriterLock::Unknown,
         }
     }
 
-    /// Looks at the files that the root neither keeps nor condemns, except those of `own`.
-    pub fn unlisted(&self, view: &View, own: Option<&Entry>) -> Result<Unlisted> {
+    /// Sorts the files that the root neither keeps nor condemns. The files of `new_step`, which the
+    /// caller is about to commit, are left out.
+    pub fn unlisted(&self, view: &View, new_step: Option<&Entry>) -> Result<Unlisted> {
         lock(&self.step_files).retain(|name, _| view.names.contains(name));
         let mut known = view.root.live_files();
-        known.extend(own.into_iter().flat_map(Entry::own_files).map(String::as_str));
+        known.extend(new_step.into_iter().flat_map(Entry::own_files).map(String::as_str));
         let is_known = |name: &str| {
             known.contains(name) || view.root.spared.contains(name) || view.root.condemns(name)
         };
@@ -105,19 +109,19 @@ impl Engine {
                         unlisted.in_flight.push(file)
                     }
                     Ok(file) => unlisted.strays.push(file),
-                    Err(error) if error.is_loss() => unlisted.others.push(name.clone()),
+                    Err(error) if error.is_loss() => unlisted.fragments.push(name.clone()),
                     Err(error) => {
                         return Err(error.context("no root lists this file, and it cannot be read"));
                     }
                 },
-                Some(Kind::Part { .. }) => unlisted.others.push(name.clone()),
+                Some(Kind::Part { .. }) => unlisted.fragments.push(name.clone()),
                 _ => {}
             }
         }
         Ok(unlisted)
     }
 
-    /// Those of the files that are here, and open as steps.
+    /// Those of `files` that are in the folder and open as steps.
     pub fn steps_among(&self, files: &BTreeSet<String>, view: &View) -> Result<Vec<Arc<StepFile>>> {
         let is_step = |name: &&String| matches!(names::kind(name), Some(Kind::Step { .. }));
         let steps =
@@ -125,55 +129,8 @@ impl Engine {
         steps.filter(|step| !step.as_ref().is_err_and(Error::is_loss)).collect()
     }
 
-    /// Says so if the root lists a file that is not there.
-    pub fn missing_file(&self, view: &View) -> Result<Option<Error>> {
-        let mut unseen: Vec<_> =
-            view.root.live_files().into_iter().filter(|name| !view.names.contains(*name)).collect();
-        unseen.sort_unstable();
-        for name in unseen {
-            // A listing can miss a file that is made meanwhile.
-            if self.log.directory.modified(name)?.is_none() {
-                let error = err!(
-                    NotFound,
-                    "the store lists this file, and it is missing; finish copying the store, or {REPAIR}"
-                );
-                return Ok(Some(error.in_file(self.log.directory.locate(name.as_ref()))));
-            }
-        }
-        Ok(None)
-    }
-
-    /// Says so if the folder has the roots of another run too.
-    pub fn other_run(&self, view: &View) -> Result<Option<Error>> {
-        for number in view.older_roots() {
-            match self.log.read_root(number) {
-                Ok(older) if !view.root.continues(&older) => {
-                    let error = err!(
-                        Damaged,
-                        "the folder holds two runs: {} does not follow from {}; to choose one, {REPAIR}",
-                        names::root(view.root.number),
-                        names::root(number)
-                    );
-                    return Ok(Some(error.in_file(&self.log.path)));
-                }
-                Err(error) if !error.is_loss() => return Err(error),
-                _ => {}
-            }
-        }
-        Ok(None)
-    }
-
-    /// A reason not to delete anything, if there is one.
-    pub fn doubt(&self, view: &View) -> Result<Option<Error>> {
-        if let Some((_, error)) = view.damaged.first() {
-            return Ok(Some(
-                error.clone().context("leave this root in place, and the next save gets past it"),
-            ));
-        }
-        self.missing_file(view)?.map_or_else(|| self.other_run(view), |error| Ok(Some(error)))
-    }
-
-    pub fn mention(&self, stray: &StepFile, view: &View) -> Warning {
+    /// Tells the user that a stray exists, and what to do about it.
+    pub fn stray_warning(&self, stray: &StepFile, view: &View) -> Warning {
         let step = stray.entry.number();
         let warning = match stray.is_of_another_run(view.root.store_id) {
             true => {
@@ -187,8 +144,11 @@ impl Engine {
         warning.context(self.log.directory.locate(stray.entry.file.as_ref()).display())
     }
 
-    /// Every step's file that opens and is not listed as a step, even if it was dropped. One that
-    /// has no label is described by an older root of this run, if one names it.
+    /// The steps that a repair could adopt, or a resume fall back on: each step's file that opens
+    /// and that the root does not list as a step, even if the root has dropped it.
+    ///
+    /// If an older root of this run lists the step, its entry there is used. That entry has the
+    /// later pins and metrics, and is the only one for a file with no label.
     pub fn unlisted_steps(&self, view: &View) -> Result<Vec<Arc<StepFile>>> {
         let mut named = HashMap::new();
         for number in view.older_roots() {
@@ -221,6 +181,7 @@ impl Engine {
                         entry,
                         needs,
                         store_id: Some(view.root.store_id),
+                        set_aside_ids: file.set_aside_ids.clone(),
                     }));
                 }
                 (Ok(file), None) => found.push(file),
@@ -230,27 +191,4 @@ impl Engine {
         }
         Ok(found)
     }
-
-    /// Whether a listed step fails as it would in an interrupted copy.
-    pub fn is_partial(&self, view: &View, entry: &Entry) -> bool {
-        self.glance_at(&view.root, entry).is_err_and(|error| suggests_partial_copy(&error))
-    }
-
-    /// The steps of this run to fall back on when a copy of the store is incomplete. One above the
-    /// latest may have been rewound past, so it is taken only if no listed step is all there.
-    pub fn fallbacks(&self, view: &View) -> Result<Vec<Entry>> {
-        let has_a_step = !view.root.on_branch().rev().all(|entry| self.is_partial(view, entry));
-        let highest = view.root.latest().filter(|_| has_a_step).map_or(u64::MAX, Entry::number);
-        let mut files = self.unlisted_steps(view)?;
-        files.retain(|file| {
-            file.store_id == Some(view.root.store_id) && file.entry.number() <= highest
-        });
-        files.sort_by_key(|file| (file.entry.number(), file.entry.commit));
-        Ok(files.iter().map(|file| file.entry.clone()).collect())
-    }
-}
-
-/// Whether a failure to read a listed step is what an interrupted copy would cause.
-pub(super) fn suggests_partial_copy(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Truncated)
 }

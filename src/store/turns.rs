@@ -3,7 +3,8 @@
 //! A *turn* is an unbroken series of commits by one handle, under a random id. A copy of the folder
 //! is written by another handle, so two copies that go their own ways never share a turn after that.
 
-/// A store that gets each commit from a new process remembers only so many commits.
+/// How many turns a root remembers. If each commit comes from a new process, that is as many
+/// commits.
 const MOST_TURNS: usize = 256;
 
 /// The id of roots whose writer is not known, because they were damaged or are long past.
@@ -12,11 +13,11 @@ pub(super) const UNKNOWN: u64 = 0;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Turn {
     pub id: u64,
-    /// The number of its last root.
+    /// The number of the last root that was committed in this turn.
     pub end: u64,
 }
 
-/// The oldest first. The first turn reaches back to root 0.
+/// A root's turns, the oldest first. The first one reaches back to root 0.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Turns(pub Vec<Turn>);
 

@@ -99,9 +99,9 @@ fn a_root_grows_with_the_steps_alone() {
     };
     let roots: Vec<_> = (0..120).map(root_after).collect();
     assert!(roots[119].len() < 120 * 170, "{}", roots[119].len());
-    // The first release can read a root until its lists would be long.
+    // The first step leans on nothing, so its root needs no feature.
     let needs_the_feature = |root: &[u8]| root.windows(11).any(|window| window == b"need-ranges");
-    assert!(!needs_the_feature(&roots[30]) && needs_the_feature(&roots[119]));
+    assert!(!needs_the_feature(&roots[0]) && needs_the_feature(&roots[2]));
     store.prune(&parablob::Retention::new().last(1).every(60)).unwrap();
     for step in [0, 60, 119] {
         assert_same(&experts(step), &store.open_step(step).unwrap());

@@ -35,6 +35,32 @@ fn number(step: Option<Step>) -> u64 {
 }
 
 #[test]
+fn a_repair_sets_aside_what_the_lost_roots_had_set_aside() {
+    // The step that begins the branch, and then a later one, which has pushed that one out.
+    for (branch, is_all_lost) in [(&[15][..], false), (&[15], true), (&[15, 16, 17], true)] {
+        let folder = Folder::new();
+        let store = Store::open(folder.path()).unwrap();
+        for step in [10, 20, 30] {
+            store.save(step, &named("first")).unwrap();
+        }
+        store.go_on_from(10).unwrap();
+        for &step in branch {
+            let step = NewStep::new(step).retention(Retention::new().last(2));
+            store.save(step, &named("second")).unwrap();
+        }
+        let roots = folder.names().into_iter().rev().filter(|name| name.starts_with("root"));
+        for root in roots.take(if is_all_lost { usize::MAX } else { 1 }) {
+            std::fs::remove_file(folder.join(&root)).unwrap();
+        }
+
+        parablob::Repair::new().run(folder.path()).unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        assert_eq!(set_aside(&store), [20, 30]);
+        assert_eq!(Some(&store.resume().unwrap().unwrap().step.step), branch.last());
+    }
+}
+
+#[test]
 fn every_way_to_load_and_to_save_begins_a_branch_that_all_readers_follow() {
     let loads: [fn(&Store); 4] = [
         |store| drop(store.open_step(10).unwrap()),
