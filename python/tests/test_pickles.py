@@ -64,15 +64,16 @@ def test_an_exported_program_gives_the_state_dict():
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
-def test_a_whole_module_gives_its_state_dict_and_keeps_its_older_names(is_zip):
+def test_a_whole_module_gives_its_state_dict_and_as_a_pickle_its_attributes(is_zip):
     model = Net()
     model.register_buffer("cache", torch.ones(1), persistent=False)
     torch.save(model, "a.pt", _use_new_zipfile_serialization=is_zip)
     with pytest.warns(UserWarning, match="cache"):
         assert_weights(model, "a.pt")
         file = parablob.open("a.pt")
-    assert torch.equal(file["_modules.layers._modules.0._parameters.bias"], model.layers[0].bias)
-    cli("convert", "a.pt", "a.safetensors", "--include", "_buffers.*")
+    with pytest.raises(KeyError):
+        file["_modules.layers._modules.0._parameters.bias"]
+    cli("convert", "a.pt", "a.safetensors", "--from", "pickle", "--include", "_buffers.*")
     assert sorted(safetensors.torch.load_file("a.safetensors")) == [
         "_buffers.cache",
         "_buffers.table",
@@ -156,3 +157,23 @@ def test_nothing_is_run(name):
     with pytest.warns(UserWarning, match="mkdir"):
         assert parablob.load(name)["weight"].tolist() == [1]
     assert not os.path.exists("ran")
+
+
+@parablob.register
+class Job:
+    def __init__(self):
+        self.state, self.arguments = "done", [1, 2]
+
+
+@parablob.register
+class Queue(list):
+    pass
+
+
+def test_attributes_are_not_taken_for_the_other_parts_of_a_pickled_call():
+    queue = Queue()
+    queue.owner = "me"
+    torch.save([Job(), queue], "a.pt")
+    job, loaded = parablob.load("a.pt")
+    assert vars(job) == vars(Job())
+    assert loaded == [] and vars(loaded) == {"owner": "me"}

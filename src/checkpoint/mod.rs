@@ -27,7 +27,8 @@ pub struct Checkpoint {
     /// For a step of many writers, their files.
     parts: Vec<String>,
     step: Option<u64>,
-    /// Every file that was opened for it, but for a store's.
+    /// Every file that was opened to read it, so that no output replaces one. A store's files are
+    /// left out, since no output may replace those in any case.
     files: Vec<PathBuf>,
     /// Why each damaged file beside the weights is not in the state.
     damage: Vec<Error>,
@@ -85,7 +86,7 @@ impl Checkpoint {
         self.imported
     }
 
-    /// The other files that hold its chunks.
+    /// The other files of a store that this step leans on.
     pub(crate) fn needs(&self) -> impl Iterator<Item = &String> {
         self.pblob.iter().flat_map(|file| file.needs())
     }
@@ -124,7 +125,8 @@ impl Checkpoint {
         self.part_of(self, name)
     }
 
-    /// As [`subtree`](Self::subtree), of what is left of this checkpoint's state.
+    /// As [`subtree`](Self::subtree), but of `state`, which is this checkpoint's state with some
+    /// values left out.
     pub(crate) fn part_of(&self, state: &State, name: &str) -> Result<State> {
         let is_folder_of_a_step = self.step.is_some() && self.pblob.is_none();
         if is_folder_of_a_step && name == "model" {

@@ -50,7 +50,8 @@ impl Checkpoint {
     /// padding are checked too, and in a sealed safetensors file the header was checked when it was
     /// opened, so no byte of either goes unchecked.
     ///
-    /// Damage, and a sector that the disk cannot read, are reported in the result. An error means that the check could not be made.
+    /// Damage, and a sector that the disk cannot read, are reported in the result. An error means
+    /// that the check could not be made.
     pub fn verify(&self) -> Result<Verification> {
         ensure!(
             self.settings.verify,
@@ -94,10 +95,15 @@ impl Checkpoint {
         let mut ties = ties.into_iter();
         let mut lost = Vec::new();
         let whole = self.select(|name, value| {
-            let error = matches!(value.untagged(), Value::Blob(_))
-                .then(|| damage.get(&ties.next()?))
-                .flatten();
-            error.inspect(|&error| lost.push(error.clone().in_blob(name))).is_none()
+            if !matches!(value.untagged(), Value::Blob(_)) {
+                return true;
+            }
+            // `select` visits the blobs in the order in which `ties` gives their storages.
+            let Some(error) = ties.next().and_then(|storage| damage.get(&storage)) else {
+                return true;
+            };
+            lost.push(error.clone().in_blob(name));
+            false
         });
         Ok((whole, lost))
     }

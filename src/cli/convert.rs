@@ -65,7 +65,8 @@ fn usage(message: String) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
-/// The format that a name asks for. On a command line, an unknown extension may well be a slip.
+/// The format that a name asks for. Unlike the library, the command refuses an unknown extension,
+/// since on a command line that may well be a slip.
 pub fn named_format(path: &Path) -> Result<Format> {
     if Format::from_extension(path).is_none() {
         let path = text::path(&shown(path));
@@ -93,13 +94,16 @@ impl Convert {
         }
     }
 
-    /// The cast comes first, since it tells counts and scales by the names that they came with.
+    /// Applies `--dtype` and the patterns. The cast comes first, because it recognises an
+    /// optimizer's counts and a quantized weight's scale by their names, which the patterns may
+    /// change or leave out.
     fn changed(&self, state: State) -> Result<(State, Overflows)> {
         let cast = |state: State| match self.dtype {
             Some(dtype) => state.cast(dtype),
             None => Ok((state, Default::default())),
         };
-        // GGUF has neither, and a blob that is left out may be one that cannot be cast.
+        // A GGUF file has no such counts or scales, so there the patterns can come first. They have
+        // to: they may leave out a blob of a quantized type that cannot be cast.
         if !state.quantized_blobs().is_empty() {
             return cast(self.patterns.apply(state)?);
         }
@@ -149,7 +153,7 @@ impl Convert {
         if self.shard_size.is_some() && (to_stdout || format != Format::Safetensors) {
             return Err(usage("only safetensors files are written in shards".into()));
         }
-        let source = self.patterns.open(&self.reading, &self.src)?;
+        let source = self.reading.open(&self.src, &Progress::new())?;
         let progress = Progress::new();
         let mut options = SaveOptions::new()
             .limits(super::limits::chosen())

@@ -84,8 +84,9 @@ impl Diff {
     }
 }
 
-/// What to compare a part with in a flat file. That may hold the part under a prefix, or nothing
-/// but the part, whose own names may start with the key too, as LLaMA's do with `model`.
+/// The blobs of a flat file to compare with `part`, which is the other side's `--key`. The flat
+/// file may hold that part under the key as a prefix. It may also hold nothing but the part, whose
+/// own names can start with the key too, as LLaMA's do with `model`.
 fn counterpart(part: &State, flat: &Checkpoint, key: &str) -> State {
     let names: HashSet<_> = part.blobs().into_iter().map(|(name, _)| name).collect();
     let shared =

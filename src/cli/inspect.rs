@@ -168,7 +168,8 @@ fn as_table(source: &State, format: Format, rows: &[Row<'_>], with_stats: bool) 
     let mut values = source.plain_values();
     let count = values.len();
     if count > MOST_VALUES {
-        // One long list, such as a vocabulary, must not hide all that comes after it.
+        // One long list, such as a vocabulary, must not hide all that comes after it, so only the
+        // first three items of each list are shown.
         values.retain(|(name, _)| {
             name.rsplit('.')
                 .next()

@@ -1,4 +1,4 @@
-//! The commands that keep something else up with a store.
+//! `store copy` and `store follow`, which keep a mirror or a file up to date with a store.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};

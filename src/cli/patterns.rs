@@ -1,11 +1,8 @@
 //! Choosing and renaming blobs by patterns, in which `*` is any text and `?` one character.
 
-use std::path::Path;
-
-use crate::{Checkpoint, Error, ErrorKind, Format, Progress, Result, State};
 use regex_lite::Regex;
 
-use super::source::Reading;
+use crate::{Error, ErrorKind, Result, State};
 
 #[derive(clap::Args)]
 pub struct Patterns {
@@ -45,7 +42,7 @@ fn renaming(text: &str) -> Result<(Pattern, String), String> {
     }
 }
 
-/// A pattern that matches nothing is most likely misspelt.
+/// Fails on a pattern that matches no name, since it is most likely misspelt.
 fn expect_matches<'a>(
     state: &State,
     mut patterns: impl Iterator<Item = &'a Pattern>,
@@ -64,25 +61,6 @@ fn expect_matches<'a>(
 impl Patterns {
     pub fn is_empty(&self) -> bool {
         self.include.is_empty() && self.exclude.is_empty() && self.rename.is_empty()
-    }
-
-    /// Patterns that spell out a pickled module's attributes get the module as it was pickled.
-    pub fn open(&self, reading: &Reading, path: &Path) -> Result<Checkpoint> {
-        let source = reading.open(path, &Progress::new())?;
-        let all = || {
-            self.include.iter().chain(&self.exclude).chain(self.rename.iter().map(|(old, _)| old))
-        };
-        let names_attributes = all().any(|pattern| {
-            ["_modules", "_parameters", "_buffers"].iter().any(|word| pattern.text.contains(word))
-        });
-        if reading.from.is_none()
-            && source.format() == Format::Pytorch
-            && names_attributes
-            && expect_matches(&source, all()).is_err()
-        {
-            return Reading::of(Format::Pickle).open(path, &Progress::new());
-        }
-        Ok(source)
     }
 
     pub fn apply(&self, mut state: State) -> Result<State> {

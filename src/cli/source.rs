@@ -15,13 +15,12 @@ pub struct Reading {
 }
 
 impl Reading {
-    pub fn of(format: Format) -> Self {
-        Self { from: Some(format) }
-    }
-
     pub fn options(&self, progress: &Progress) -> OpenOptions {
         let options = OpenOptions::new().limits(super::limits::chosen()).progress(progress);
-        self.from.into_iter().fold(options, OpenOptions::format)
+        match self.from {
+            Some(format) => options.format(format),
+            None => options,
+        }
     }
 
     pub fn open(&self, path: &Path, progress: &Progress) -> Result<Checkpoint> {
@@ -50,9 +49,14 @@ pub struct Sources {
 
 impl Sources {
     pub fn open(&self, progress: &Progress) -> Result<Series> {
-        let series = self.reading.options(progress).open_series(&self.src)?;
-        let series = self.key.iter().fold(series, Series::key);
-        self.last.into_iter().try_fold(series, Series::last)
+        let mut series = self.reading.options(progress).open_series(&self.src)?;
+        if let Some(key) = &self.key {
+            series = series.key(key);
+        }
+        if let Some(count) = self.last {
+            series = series.last(count)?;
+        }
+        Ok(series)
     }
 }
 

@@ -58,7 +58,7 @@ pub struct Add {
     /// The step's number
     #[arg(long, value_name = "N")]
     step: u64,
-    /// Record a figure with the step; may be repeated
+    /// Record a metric with the step; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = metric)]
     metric: Vec<(String, f64)>,
     /// Compress without loss
@@ -70,7 +70,7 @@ pub struct Add {
     /// The most deltas in one chain, up to 255
     #[arg(long, value_name = "N", requires = "delta")]
     max_deltas: Option<usize>,
-    /// Whether to read a chunk back before reusing it. The default is true on a disk, and false on S3
+    /// Whether to read a chunk back before reusing it. The default is true on a disk, and false in a bucket
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     verify_reused: Option<bool>,
     /// Take the place of a step with this number

@@ -85,8 +85,8 @@ impl Verify {
     }
 }
 
-/// If `path` names a Trainer's step in a local folder: why that folder is not whole, though the
-/// files that `source` reads are.
+/// If `path` names a Trainer's step in a local folder, checks that the folder has all its files.
+/// `source` cannot show that, since it opens only the files that are there.
 fn fault_of_the_folder(path: &Path, source: &Checkpoint) -> Result<Option<Error>> {
     let folder = if source.step().is_some() { source.path().parent() } else { Some(path) };
     let Some(folder) = folder else { return Ok(None) };

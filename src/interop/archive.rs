@@ -22,9 +22,10 @@ use crate::flow::{Reader, Scratch};
 use crate::memory::{HostBuffer, resize_buffer};
 
 const LOCAL_NAME_OFFSET: usize = 30;
-/// Deflate cannot do better.
+/// The highest ratio that deflate can reach. An entry that claims more is damaged.
 const BEST_RATIO: usize = 1032;
-/// How much that an inflating reader has stepped over is kept, for threads that are a little behind.
+/// A deflated entry can only be read forwards. This much of what was stepped over is kept, for
+/// threads whose reads come a little out of order.
 const MOST_KEPT: usize = 64 << 20;
 
 #[derive(Clone)]
@@ -93,7 +94,7 @@ pub(super) fn entries(
                 "the entry is encrypted, or compressed by another method than deflate"
             );
             input.check_range(entry.offset, entry.stored)?;
-            // No checksum covers a name, but it is stored twice.
+            // No checksum covers an entry's name. It is stored twice, so the two are compared.
             headers.position = (file.header_start() as usize).saturating_add(LOCAL_NAME_OFFSET);
             ensure!(
                 !verify || Cursor::bytes(&mut headers, file.name_raw().len())? == file.name_raw(),
@@ -115,7 +116,8 @@ pub(super) fn entries(
         }
     }
     surroundings::check_the_rest(importer, first, directory, archive.len())?;
-    // Entries that overlap make an archive larger than its file.
+    // Entries that overlap can describe far more bytes than the file has, so the excess counts
+    // toward the limit on expansion.
     importer.expand(total.saturating_sub(input.len()))?;
     Ok(entries)
 }
@@ -140,7 +142,7 @@ impl Entry {
                 self.len - start,
             ),
             false => Data::new(
-                Stored { entry: self.clone(), start, progress: Mutex::default() },
+                Stored { entry: self.clone(), start, so_far: Mutex::default() },
                 self.len - start,
             ),
         }
@@ -174,15 +176,16 @@ impl Entry {
 struct Stored {
     entry: Entry,
     start: usize,
-    progress: Mutex<Progress>,
+    so_far: Mutex<CrcSoFar>,
 }
 
-/// CRCs can be joined, so each thread sums what it reads, and no pass of our own is needed.
+/// What has been summed of an entry's CRC. The CRCs of neighbouring ranges can be joined, so each
+/// thread sums what it reads, and the check needs no pass of its own.
 #[derive(Default)]
-struct Progress {
+struct CrcSoFar {
     /// The end and the CRC of each range that has been read, by its start.
     ranges: BTreeMap<usize, (usize, crc32fast::Hasher)>,
-    verdict: Option<Result<()>>,
+    result: Option<Result<()>>,
 }
 
 impl Stored {
@@ -199,15 +202,15 @@ impl Stored {
     }
 
     /// The outcome of the entry's check, if there is nothing left to sum.
-    fn verdict(&self) -> Option<Result<()>> {
-        self.entry.crc.map_or(Some(Ok(())), |_| lock(&self.progress).verdict.clone())
+    fn result(&self) -> Option<Result<()>> {
+        self.entry.crc.map_or(Some(Ok(())), |_| lock(&self.so_far).result.clone())
     }
 
     /// Notes the CRC of a range of the values, and checks the entry once the ranges cover it.
     fn note(&self, range: std::ops::Range<usize>, of_range: &crc32fast::Hasher) -> Result<()> {
         let mut crc = self.sum(0..if range.start == 0 { self.start } else { 0 })?;
         crc.combine(of_range);
-        let Progress { ranges, verdict } = &mut *lock(&self.progress);
+        let CrcSoFar { ranges, result } = &mut *lock(&self.so_far);
         ranges.insert(range.start, (range.end, crc));
         let Some((mut end, mut crc)) = ranges.remove(&0) else { return Ok(()) };
         while let Some((next_end, next)) = ranges.remove(&end) {
@@ -219,15 +222,15 @@ impl Stored {
             return Ok(());
         }
         ranges.clear();
-        verdict.insert(self.entry.check(crc.finalize())).clone()
+        result.insert(self.entry.check(crc.finalize())).clone()
     }
 }
 
 impl Reader for Stored {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         let (input, place) = (&self.entry.input, self.entry.offset + self.start + offset);
-        if let Some(verdict) = self.verdict() {
-            return input.read_buffered(place, to, scratch).and(verdict);
+        if let Some(result) = self.result() {
+            return input.read_buffered(place, to, scratch).and(result);
         }
         let mut crc = crc32fast::Hasher::new();
         input.read_inspected(place, to, scratch, &mut |slice| crc.update(slice))?;
@@ -243,11 +246,11 @@ impl Reader for Stored {
     }
 
     fn check_whole(&self) -> Result<()> {
-        let verdict = &mut lock(&self.progress).verdict;
-        if verdict.is_none() && self.entry.crc.is_some() {
-            *verdict = Some(self.entry.check(self.sum(0..self.entry.len)?.finalize()));
+        let result = &mut lock(&self.so_far).result;
+        if result.is_none() && self.entry.crc.is_some() {
+            *result = Some(self.entry.check(self.sum(0..self.entry.len)?.finalize()));
         }
-        verdict.clone().unwrap_or(Ok(()))
+        result.clone().unwrap_or(Ok(()))
     }
 
     fn mapped(&self) -> Option<HostBuffer> {
@@ -255,7 +258,7 @@ impl Reader for Stored {
     }
 
     fn check_mapped(&self, offset: usize, span: &[u8]) -> Result<()> {
-        self.verdict().unwrap_or_else(|| {
+        self.result().unwrap_or_else(|| {
             let mut crc = crc32fast::Hasher::new();
             crc.update(span);
             self.note(offset..offset + span.len(), &crc)

@@ -28,7 +28,8 @@ impl<'a> Cursor<'a> {
         let len = len.min(self.left());
         let end = self.buffer_start + self.buffer.len();
         if self.position < self.buffer_start || self.position + len > end {
-            // After a jump, the next header is most likely short, and a payload follows it.
+            // While headers follow one another, each read is twice as long as the last. After a
+            // jump over a payload, the next header is most likely short, so little is read.
             let follows = (self.buffer_start..=end + self.buffer.len()).contains(&self.position);
             let ahead = if follows { 2 * self.buffer.len() } else { 0 };
             let wanted = len.max(ahead.min(self.input.read_ahead()).max(1024)).min(self.left());

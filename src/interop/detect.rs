@@ -46,8 +46,8 @@ impl<'a> Probe<'a> {
 pub(crate) fn detect(opening: &Opening<'_>) -> Result<Format> {
     ensure!(opening.input.len() > 0, Truncated, "the file is empty");
     let probe = Probe::new(opening.input)?;
-    // The first bytes of a safetensors file are a length, which can look like any short magic.
-    // It stands before those in the table.
+    // The order of the table matters. A safetensors file starts with a length, which can look like
+    // any short magic, so that format comes before those that have one.
     for &format in Format::ALL {
         if let KnownBy::Contents(is_own) = format.handler().known_by
             && is_own(&probe)?
@@ -75,7 +75,8 @@ pub(crate) fn detect(opening: &Opening<'_>) -> Result<Format> {
     }
 }
 
-/// Names what failed downloads leave under a model's name.
+/// Describes a file that is text, such as the error page or the pointer that a failed download
+/// leaves under a model's name.
 fn describe_text(head: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(head);
     let text = text.trim_start_matches('\u{feff}').trim();

@@ -118,7 +118,8 @@ impl<'a> Importer<'a> {
     /// Counts bytes of values that the file describes and does not hold.
     pub fn expand(&mut self, bytes: usize) -> Result<()> {
         self.expanded = self.expanded.saturating_add(bytes);
-        // A flat buffer that is saved with its views is ordinary, at any size.
+        // An excess of up to the file's own size is free. A flat buffer that is saved together with
+        // its views describes its bytes twice, and that is ordinary at any size.
         self.limits.check_expansion(self.expanded.saturating_sub(self.input.len()))
     }
 

@@ -7,7 +7,8 @@ use serde_json::value::RawValue;
 use crate::base::error::{Result, err};
 use crate::state::Value;
 
-/// Each is handed to the parser as a string, after a zero byte that marks it.
+/// Python's words for numbers that are not finite. The parser takes only strict JSON, so each is
+/// first rewritten as a string, after a zero byte that marks it.
 const NOT_FINITE: [(&str, f64); 3] =
     [("NaN", f64::NAN), ("Infinity", f64::INFINITY), ("-Infinity", f64::NEG_INFINITY)];
 

@@ -8,7 +8,8 @@ use crate::flow::distinct;
 use crate::format::{WriteSettings, check_limits};
 use crate::state::{Key, State, Value};
 
-/// `Unsupported` says what would be lost. The writer may still refuse a type or a name.
+/// Fails with `Unsupported` if the format would lose part of the state, and says which. The
+/// format's writer may still refuse a type or a name.
 pub(crate) fn expect_no_loss(
     state: &State,
     format: Format,
@@ -55,7 +56,8 @@ fn expect_flat(state: &State, format: Format, settings: &WriteSettings) -> Resul
         }
     };
     ensure!(values.into_iter().all(is_array), Unsupported, "it holds only arrays, with no nesting");
-    // A protobuf message has no magic, so it is known by its values.
+    // The protobuf formats have no magic, and are recognised by their values. A file with none
+    // could not be opened again.
     let is_known = matches!(format, Format::Npy | Format::Npz | Format::Mxnet)
         || flat.blobs.iter().any(|(_, blob)| blob.size() > 0);
     ensure!(is_known, Unsupported, "it cannot be empty");

@@ -38,7 +38,8 @@ pub(super) struct Frame {
 }
 
 impl Output<'_> {
-    /// A file may keep the block, and leave another with any contents.
+    /// Writes a block. A file may take it to write later and leave another in its place, so the
+    /// caller must not rely on the block's contents afterwards.
     pub fn write_block(&mut self, block: &mut Block) -> io::Result<()> {
         match self {
             Self::File(file) => file.write_block(block),

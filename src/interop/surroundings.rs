@@ -29,8 +29,9 @@ pub(super) fn expect_one_archive(input: &Input) -> Result<()> {
     Ok(())
 }
 
-/// An archive that is cut short has lost its directory, and the zip library then finds that of a
-/// member that is an archive too. `start` is where the archive that it found starts.
+/// Fails if the zip library has opened a member in the place of the archive. An archive that is cut
+/// short has lost its directory, and the library then finds that of a member which is itself an
+/// archive. `start` is where the archive that it found starts.
 pub(super) fn expect_no_member(input: &Input, start: usize) -> Result<()> {
     ensure!(
         start == 0 || input.read_vec(0, ENTRY.len())? != ENTRY,

@@ -1,5 +1,5 @@
-//! The tags that stand for Python's types. The Python package reads and writes the same ones,
-//! and docs/python.md lists them.
+//! The tags that stand for Python's types. The Python package reads and writes the same ones, and
+//! docs/python-types.md lists them.
 
 pub const TUPLE: &str = "tuple";
 pub const SET: &str = "set";

@@ -15,7 +15,7 @@ use crate::state::{COMPANION, Key, Map, State, Value};
 use crate::store::Store;
 
 const PIPELINE: &str = "model_index.json";
-/// DeepSpeed's note of its newest tag.
+/// The file in which DeepSpeed names the subfolder of its newest checkpoint.
 const LATEST: &str = "latest";
 /// Where accelerate puts a model that FSDP has sharded.
 const SHARDED_MODEL: &str = "pytorch_model_fsdp_0";
@@ -27,7 +27,7 @@ pub(super) struct Folder<'a> {
     options: &'a OpenOptions,
     names: Vec<String>,
     directory: Arc<dyn Directory>,
-    /// How many folders lie above it, since links can make a loop.
+    /// How many folders were entered to reach this one. It is bounded, since links can make a loop.
     depth: usize,
 }
 
@@ -36,8 +36,10 @@ fn join(whole: &mut Imported, key: &str, part: Imported, tag: Option<&str>) -> R
     whole.warnings.extend(part.warnings.iter().map(|warning| warning.context(key)));
     // A text file has no checksum, and no blob that would need one.
     whole.has_checksums &= part.has_checksums || part.state.blobs().is_empty();
-    let value =
-        tag.into_iter().fold(Value::from(part.state), |value, tag| Value::tagged(tag, value));
+    let value = match tag {
+        Some(tag) => Value::tagged(tag, part.state),
+        None => part.state.into(),
+    };
     entries(&mut whole.state)?.insert(key, value)
 }
 
@@ -146,7 +148,8 @@ impl<'a> Folder<'a> {
         Ok(Checkpoint::from_import(whole, format, &path, &self.options.settings))
     }
 
-    /// A folder in which accelerate has wrapped a sharded state in one key.
+    /// Opens a subfolder in which accelerate has saved a sharded state under one key, and takes
+    /// that key off.
     fn unwrapped(&self, name: &str, key: &str) -> Result<Checkpoint> {
         self.changed(self.subfolder(name)?.open()?, |whole| {
             if entries(&mut whole.state).is_ok_and(|map| map.len() == 1 && map.get(key).is_some()) {
@@ -165,7 +168,7 @@ impl<'a> Folder<'a> {
             whole.warnings.append(&mut rest.warnings);
             let known = entries(&mut whole.state)?;
             for (key, value) in entries(&mut rest.state)?.iter() {
-                // A state with no sharded values is in both.
+                // Lightning writes a state that has no sharded values into both places.
                 if known.get(key.clone()).is_none() {
                     known.insert(key.clone(), value.clone())?;
                 }
@@ -266,7 +269,8 @@ impl<'a> Folder<'a> {
                     continue;
                 }
                 let folder = self.subfolder(&name)?;
-                // Only a model has a file of this name, and some are called tokenizers.
+                // A component that is named like a tokenizer may still be a model. Only a model has
+                // a `config.json`.
                 let is_model = folder.has("config.json");
                 match if is_no_model && !is_model { None } else { folder.weights()? } {
                     Some(part) => {
@@ -302,12 +306,14 @@ impl<'a> Folder<'a> {
         let mut options = self.options.clone();
         options.format = None;
         let mut part = self.file(name, &options)?.into_imported();
-        // The arguments are made of classes of transformers, whose names are no news.
+        // `training_args.bin` always holds classes of transformers, so a warning of unknown classes
+        // would come with every folder.
         part.warnings.retain(|_| !name.starts_with("training_args"));
         Ok(part)
     }
 
-    /// A companion that cannot be read does not keep anyone from the weights.
+    /// Adds the optimizer and the other companions to the weights. One that cannot be read is left
+    /// out, so that it does not keep anyone from the weights.
     fn with_companions(&self, weights: Checkpoint) -> Checkpoint {
         if weights.format() == Format::Pblob {
             return weights;

@@ -14,7 +14,8 @@ use crate::store::Store;
 #[derive(Clone, Debug)]
 pub(crate) struct Spared {
     files: Vec<PathBuf>,
-    /// What an output must hold to take their place. `None` if no output may.
+    /// What an output must hold if it is to replace these files. `None` if no output may replace
+    /// them.
     contents: Option<Contents>,
 }
 
@@ -32,7 +33,8 @@ impl Spared {
 
     pub fn checkpoint(source: &Checkpoint) -> Self {
         use Format::*;
-        // The other formats may hold what no state does, such as code, classes or layers.
+        // Only a file of these formats, read with no warning, is wholly in its state. The others
+        // may also hold code, classes or layers, which an output would lose.
         let is_read_whole = matches!(source.format(), Pblob | Safetensors | Npy | Npz | Mxnet)
             && source.warnings().is_empty();
         let contents = is_read_whole.then(|| Contents {
@@ -98,8 +100,9 @@ impl<'a> Guard<'a> {
         !self.read.is_empty() && real_names(path, false).iter().any(|name| self.read.contains(name))
     }
 
-    /// Whether the output is its inputs written again, with nothing lost. A state that a program
-    /// has edited itself, and saves with no input named, is what that program wants kept.
+    /// Whether the output holds all of every named input, and so may replace them. With no named
+    /// input, it is enough that the format leaves nothing out: a program that edits a state and
+    /// saves it over its source wants that state kept.
     fn keeps_everything(&self) -> bool {
         !self.is_partial
             && self.state.is_some_and(|state| self.inputs.iter().all(|each| each.is_all_in(state)))

@@ -35,7 +35,7 @@ impl FolderStep {
         Ok(options.open(&self.path)?.into_step(self.step, Vec::new()))
     }
 
-    /// What a store would list of it. Only the indexes of its files are read.
+    /// The step as a store would list it. Only the indexes of its files are read.
     #[cfg(feature = "cli")]
     pub fn describe(&self, options: &OpenOptions) -> Result<crate::store::Step> {
         let checkpoint = self.open(options)?;
@@ -69,7 +69,8 @@ pub(crate) fn step_number(name: &str) -> Option<u64> {
     digits.parse().ok().filter(|_| !digits.starts_with('+'))
 }
 
-/// The names in a folder. Whatever cannot be listed has none, and fails when it is opened.
+/// The names in a folder. A folder that cannot be listed counts as empty here; the error comes when
+/// it is opened.
 fn names_in(path: &Path) -> Vec<String> {
     backend::directory(path).and_then(|directory| directory.list()).unwrap_or_default()
 }
@@ -80,7 +81,7 @@ fn time_of(path: &Path) -> Option<SystemTime> {
     directory.modified(name.to_str()?).ok()?
 }
 
-/// The figures in a step's `log_history`, by the step at which they were logged.
+/// The metrics in a step's `log_history`, by the step at which they were logged.
 fn logged_metrics(step: &Path, options: &OpenOptions) -> Result<BTreeMap<u64, Metrics>> {
     let input = backend::directory(step)?.open(TRAINER_STATE.as_ref())?;
     options.settings.limits.check_index_bytes(input.len())?;
@@ -110,8 +111,8 @@ pub(crate) enum Run {
 }
 
 impl Run {
-    /// The run that a folder is or holds. A Trainer goes on in a store if it has one, so that comes
-    /// before any folders.
+    /// The run that a folder is or holds. If it has both a store and `checkpoint-N` folders, the
+    /// store is the run, since that is where our Trainer goes on saving.
     pub fn find(path: &Path, options: &OpenOptions) -> Option<Self> {
         let names = if backend::is_on_the_web(path) { Vec::new() } else { names_in(path) };
         if Store::is_among(&names) {
@@ -179,15 +180,16 @@ impl OpenOptions {
             }
             Some(Run::Store(store)) => store,
             None => {
-                self.expect_no_old_spelling(run)?;
+                self.expect_no_folders_beside(run)?;
                 run.into()
             }
         };
         name.open(&StoreOptions::reading(&self.settings).open(store)?).map(Some)
     }
 
-    /// Our Trainer once kept every run in a store, so scripts name `OUTPUT_DIR/checkpoints@STEP`.
-    fn expect_no_old_spelling(&self, run: &Path) -> Result<()> {
+    /// Gives a helpful error for `OUTPUT_DIR/checkpoints@STEP` when that run has folders and no
+    /// store. The name is right for a run with a store, so it is an easy mistake.
+    fn expect_no_folders_beside(&self, run: &Path) -> Result<()> {
         let Some(output) = run.parent().filter(|_| run.ends_with(STORE)) else { return Ok(()) };
         if Run::find(output, self).is_none() {
             return Ok(());

@@ -49,7 +49,7 @@ impl ModelFiles {
         numbers.is_some_and(|(number, count)| is_number(number) && is_number(count))
     }
 
-    /// The index if it is there, and the shards that are.
+    /// The model's index file, if that exists, and its shards that exist.
     fn sharded_form(&self) -> (Option<String>, Vec<String>) {
         let index = self.index();
         // The right to write to a bucket does not bring the right to list it.
@@ -155,7 +155,9 @@ impl SaveOptions {
 
         let (replaced, stale): (Vec<_>, Vec<_>) =
             old_shards.iter().cloned().partition(|name| names.contains(name));
-        // A folder that cannot be listed shows no old shards, and may have some.
+        // The old index is removed before any shard that it names is replaced, so that it never
+        // describes a mixture. If no old shard was seen at all, the folder may be one that cannot
+        // be listed, so the index is removed then too.
         if !replaced.is_empty() || stale.is_empty() {
             model.remove(&[model.index()])?;
         }

@@ -4,7 +4,8 @@ use crate::base::error::{Result, err};
 use crate::base::listing::some_of;
 use crate::interop::{Format, gguf};
 
-/// In the order of transformers, so that both read the same weights.
+/// The usual names of weights, in the order in which transformers looks for them, so that both read
+/// the same file.
 const USUAL: [&str; 11] = [
     "model.safetensors",
     "model.safetensors.index.json",
@@ -25,7 +26,8 @@ pub(crate) const EXACT_RESUME: &str = "parablob_resume.pblob";
 /// Where accelerate puts an optimizer that FSDP has sharded.
 pub(super) const SHARDED_OPTIMIZER: &str = "optimizer_0";
 
-/// As accelerate names the models after its first: `model_1.safetensors`.
+/// Whether this is a name that accelerate gives to its second or a later model, such as
+/// `model_1.safetensors`.
 pub(super) fn is_further_model(name: &str) -> bool {
     let stem = name.strip_suffix(".safetensors").or(name.strip_suffix(".bin")).unwrap_or(name);
     stem.rsplit_once('_').is_some_and(|(kind, number)| {
@@ -38,7 +40,7 @@ pub(super) fn usual(names: &[String]) -> Option<&String> {
     USUAL.iter().find_map(|usual| names.iter().find(|name| name == usual))
 }
 
-/// The key of what a Trainer saves beside the weights.
+/// If a Trainer saves a file of this name beside the weights, the key that it gets in the state.
 pub(super) fn companion(name: &str) -> Option<&str> {
     if name == SHARDED_OPTIMIZER {
         return Some("optimizer");
@@ -58,7 +60,8 @@ fn is_index(name: &str) -> bool {
         && (name.contains(".safetensors.index.") || name.contains(".bin.index."))
 }
 
-/// As in `model-00001-of-00002.safetensors`, unless it is the only one.
+/// Whether this is one of several shards, such as `model-00001-of-00002.safetensors`. A file that
+/// is `00001-of-00001` is a whole model.
 fn is_shard(name: &str) -> bool {
     name.split_once("-of-").is_some_and(|(before, after)| {
         before.ends_with(|c: char| c.is_ascii_digit())

@@ -34,7 +34,8 @@ use crate::state::{Key, Value};
 /// # Ok::<(), parablob::Error>(())
 /// ```
 pub struct Writer<W = FileSink> {
-    /// After a failure, that failure: the output then has a hole in it.
+    /// The encoder, or the first failure. A failed write leaves a hole in the output, so every
+    /// later call fails in the same way.
     encoder: Result<Encoder<W>>,
     commit: fn(W) -> Result<()>,
     path: Option<PathBuf>,
@@ -108,13 +109,14 @@ impl<W: Write> Writer<W> {
         let key = key.into();
         let encoder = self.encoder.as_mut().map_err(|error| error.clone())?;
         if self.keys.contains(&key) {
-            return Err(locate(
+            return Err(in_file_if_any(
                 &self.path,
                 err!(AlreadyExists, "the key is there twice").in_blob(&key.to_string()),
             ));
         }
-        let written =
-            encoder.write_entry(&key, &value.into()).map_err(|error| locate(&self.path, error));
+        let written = encoder
+            .write_entry(&key, &value.into())
+            .map_err(|error| in_file_if_any(&self.path, error));
         self.keys.insert(key);
         written.inspect_err(|error| self.encoder = Err(error.clone()))
     }
@@ -129,12 +131,15 @@ impl<W: Write> Writer<W> {
         self.encoder?
             .finish_entries(&self.metadata)
             .and_then(|written| (self.commit)(written.sink))
-            .map_err(|error| locate(&self.path, error))
+            .map_err(|error| in_file_if_any(&self.path, error))
     }
 }
 
-fn locate(path: &Option<PathBuf>, error: Error) -> Error {
-    path.iter().fold(error, Error::in_file)
+fn in_file_if_any(path: &Option<PathBuf>, error: Error) -> Error {
+    match path {
+        Some(path) => error.in_file(path),
+        None => error,
+    }
 }
 
 impl<W> fmt::Debug for Writer<W> {

@@ -27,10 +27,12 @@ const INCOMPLETE: &str = "checkpoint-is-incomplete.txt";
 /// Files with these endings may be edited by hand, so only their presence is checked.
 const TEXT: [&str; 9] = ["json", "jsonl", "txt", "md", "jinja", "py", "yaml", "yml", "csv"];
 
-/// Each file of a step, with its hash unless it is text or one that we wrote with checksums.
+/// Each file of a step, with its hash. There is no hash for a text file, which the user may edit,
+/// or for a file that we wrote with checksums of its own.
 type Listing = BTreeMap<String, Option<String>>;
 
-/// For each blob that has any, its NaNs, its infinities and its number of elements.
+/// For each blob with values that are not finite: its NaNs, its infinities and its number of
+/// elements.
 type Tally = BTreeMap<String, (u64, u64, usize)>;
 
 pub(super) struct TrainerState {
@@ -38,7 +40,8 @@ pub(super) struct TrainerState {
     pub max_steps: u64,
 }
 
-/// A name comes from a file, so it must not lead out of the folder.
+/// The path of a file in the folder. The name was read from a file, so it is refused if it would
+/// lead out of the folder.
 pub(super) fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     if name.is_empty() || !Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
     {
@@ -47,8 +50,16 @@ pub(super) fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     Ok(folder.join(name))
 }
 
-/// The files under a folder, by their relative names, and the folders, each after its own.
-fn walk(folder: &Path, prefix: &str, found: &mut (Vec<String>, Vec<PathBuf>)) -> Result<()> {
+/// Everything under a folder, but for symbolic links.
+#[derive(Default)]
+struct Tree {
+    /// By their names relative to the folder.
+    files: Vec<String>,
+    /// Each comes after its subfolders, which is the order in which to sync them.
+    folders: Vec<PathBuf>,
+}
+
+fn walk(folder: &Path, prefix: &str, found: &mut Tree) -> Result<()> {
     for name in names_in(folder)? {
         let path = folder.join(&name);
         if path.is_symlink() {
@@ -57,10 +68,10 @@ fn walk(folder: &Path, prefix: &str, found: &mut (Vec<String>, Vec<PathBuf>)) ->
         if path.is_dir() {
             walk(&path, &format!("{prefix}{name}/"), found)?;
         } else if path.is_file() {
-            found.0.push(format!("{prefix}{name}"));
+            found.files.push(format!("{prefix}{name}"));
         }
     }
-    found.1.push(folder.into());
+    found.folders.push(folder.into());
     Ok(())
 }
 
@@ -112,14 +123,15 @@ pub(super) fn complete(folder: &Path, files: Vec<(String, State)>) -> Result<Vec
             listing.insert(name, None);
         }
     }
-    let mut found = Default::default();
+    let mut found = Tree::default();
     walk(folder, "", &mut found)?;
-    for name in found.0 {
+    for name in found.files {
         if listing.contains_key(&name) {
             continue;
         }
         let path = folder.join(&name);
-        // Windows syncs only a file that is open for writing, and a file may be read-only elsewhere.
+        // Windows syncs only a file that is open for writing. Elsewhere it is opened for reading,
+        // since its permissions may allow no more.
         let file = File::options().read(true).write(cfg!(windows)).open(&path);
         at(&path, "sync", file.and_then(|file| backend::sync(&file)))?;
         if name.ends_with(".safetensors") {
@@ -131,11 +143,12 @@ pub(super) fn complete(folder: &Path, files: Vec<(String, State)>) -> Result<Vec
     resume.insert("files", serde_json::to_string(&listing).expect("its keys are strings"))?;
     resume.insert("non_finite", serde_json::to_string(&counts).expect("its keys are strings"))?;
     SaveOptions::new().save(&resume, folder.join(FolderRun::RESUME_FILE))?;
-    found.1.iter().try_for_each(|each| sync_folder(each))?;
+    found.folders.iter().try_for_each(|each| sync_folder(each))?;
     Ok(warnings)
 }
 
-/// One of the records that [`complete`] adds. A folder of the stock Trainer's has none.
+/// Reads one of the records that [`complete`] adds to a step. A folder that the stock Trainer wrote
+/// has none.
 fn record<T: serde::de::DeserializeOwned>(folder: &Path, key: &str) -> Result<Option<T>> {
     let path = folder.join(FolderRun::RESUME_FILE);
     if !path.exists() {
@@ -167,7 +180,8 @@ pub(super) fn non_finite(folder: &Path) -> Result<Counts> {
 pub(super) fn trainer_state(folder: &Path) -> Result<TrainerState> {
     let path = folder.join(TRAINER_STATE);
     let text = at(&path, "read", fs::read(&path))?;
-    // Python writes NaN for a loss that is not a number, which only this parser takes.
+    // Python writes a bare `NaN` for a loss that is not a number. Our parser takes that, and
+    // serde_json does not.
     let parsed = crate::interop::json::parse(&text).map(State::from_root).and_then(|state| {
         let max_steps = state.get("max_steps").unwrap_or(0);
         Ok(TrainerState { global_step: state.get("global_step")?, max_steps })
@@ -179,14 +193,16 @@ fn lacks(folder: &Path, what: &str) -> Error {
     err!(Truncated, "the folder is not whole: it lacks {what}").in_file(folder)
 }
 
-/// The files that a folder with no list must have are known only by the stock Trainer's habits.
+/// The files of a folder that the stock Trainer wrote. It has no list of them, so this fails if it
+/// lacks a file that the stock Trainer always writes beside the others.
 fn stock_listing(folder: &Path) -> Result<Listing> {
     let names = names_in(folder)?;
     let has = |start: &str| names.iter().any(|name| name.starts_with(start));
     if has(INCOMPLETE) {
         return Err(err!(Truncated, "the Trainer did not finish this folder").in_file(folder));
     }
-    // With `save_only_model` there is none of these. DeepSpeed has them in a folder of its own.
+    // With `save_only_model` all three are absent, which is no damage. DeepSpeed keeps them in a
+    // `global_step` folder of its own.
     let has_training_state = has("optimizer") || has("scheduler") || has("rng_state");
     let absent = ["optimizer", "scheduler"].into_iter().find(|start| !has(start));
     if let Some(absent) = absent.filter(|_| has_training_state && !has("global_step")) {
@@ -221,7 +237,8 @@ fn check_file(path: &Path, hash: Option<&str>, reads_values: bool) -> Result<()>
     if hash.is_some() && hash == Some(&hash_of(path)?) {
         return Ok(());
     }
-    // People edit such files with other tools, so one that is sound in itself is taken as meant.
+    // The file has changed, or has no hash. People do replace weights with other tools, so a
+    // changed file is accepted if its own checksums hold.
     let mut is_vouched_for = hash.is_none();
     if may_have_checksums(&path.to_string_lossy()) {
         match open(path).map_err(Error::foreign_as_damage) {

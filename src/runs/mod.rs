@@ -30,7 +30,7 @@ use crate::saving::DEFAULT_BUDGET;
 use crate::state::{State, Value};
 use crate::store::{Background, Retention};
 
-/// In the last step of a run that came to its end.
+/// An empty file in the last step of a run that came to its end.
 const FINISHED: &str = "parablob_finished";
 
 /// Saves, checks and prunes the `checkpoint-N` folders of a trainer.
@@ -137,6 +137,8 @@ impl FolderRun {
                 err!(InvalidInput, "this is no checkpoint-N in a staging folder of the run");
             return Err(error.in_file(staged));
         };
+        // The files' trees are joined into one list, so that one snapshot takes them all and counts
+        // once against the budget. The saving thread parts them again.
         let mut roots = Vec::new();
         let mut emptied = Vec::new();
         for (name, state) in files {
@@ -194,7 +196,8 @@ impl FolderRun {
         std::fs::write(&mark, "").cannot("write").map_err(|error| error.in_file(mark))
     }
 
-    /// Whether that was noted, or the step is the last that its run was to take.
+    /// Whether the run ended with this step: [`finish`](Self::finish) was called for it, or it has
+    /// reached the trainer's `max_steps`.
     pub fn is_finished(&self, step: u64) -> bool {
         let folder = self.folder(step);
         let last = contents::trainer_state(&folder).map(|state| state.max_steps);

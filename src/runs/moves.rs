@@ -47,7 +47,8 @@ pub(super) fn new_staging(run: &Path) -> Result<(PathBuf, File)> {
     let folder = run.join(format!("{SAVING}{:016x}", random_id()));
     at(&folder, "create the folder", fs::create_dir_all(&folder))?;
     let claim = at(&folder, "claim the folder", File::create(folder.join(CLAIM)))?;
-    // Some network file systems have no locks. `put_in_place` notices what that lets happen.
+    // Some network file systems have no locks, so a failure is ignored. Another process may then
+    // delete this folder as a dead writer's, which `put_in_place` notices.
     let _ = claim.try_lock();
     Ok((folder, claim))
 }
@@ -73,8 +74,11 @@ pub(super) fn put_in_place(run: &Path, staged: &Path, step: u64, claim: File) ->
         finish_replacing(run, step)?;
     }
     placed?;
-    // The run's own folder may be as new as its first step.
-    run.parent().map(sync_folder);
+    // The run's own folder may be as new as its first step, so its name is synced too. That may
+    // fail harmlessly, since the user need not be allowed to open the folder above.
+    if let Some(parent) = run.parent() {
+        let _ = sync_folder(parent);
+    }
     drop(claim);
     // Whatever cannot be removed now is cleared away when the run next starts.
     let _ = remove_tree(staging);
@@ -105,7 +109,7 @@ fn move_additions(old: &Path, new: &Path) -> Result<()> {
     sync_folder(new)
 }
 
-/// The step leaves its name first, so that nobody finds half of it.
+/// Deletes a step. It is renamed first, so that a crash cannot leave half a `checkpoint-N`.
 pub(super) fn remove_step(run: &Path, step: u64) -> Result<()> {
     let doomed = run.join(format!("{REMOVING}{step}"));
     rename(&folder_of(run, step), &doomed)?;
@@ -113,7 +117,8 @@ pub(super) fn remove_step(run: &Path, step: u64) -> Result<()> {
     remove_tree(&doomed)
 }
 
-/// `steps` ascend. The highest moves last, so after a crash a resume still finds the old run's end.
+/// Moves the steps, which are in ascending order, into a new folder. The highest moves last, so
+/// after a crash a resume still finds the old run's end and not a step in its middle.
 pub(super) fn set_aside(run: &Path, steps: &[u64]) -> Result<Option<PathBuf>> {
     if steps.is_empty() {
         return Ok(None);

@@ -31,7 +31,8 @@ fn try_to_prune(run: &Path, newest: u64, rules: &Retention) -> Result<Vec<Warnin
         steps.push((step, is_damaged));
     }
     let mut dropped = rules.dropped(&steps)?;
-    // People delete the optimizers of older steps. Such a step goes when it would if it were whole.
+    // People delete the optimizers of older steps to save room, which makes those steps count as
+    // damaged. Such a step still goes when the rules would drop it if it were whole.
     let as_if_whole =
         rules.dropped(&Vec::from_iter(steps.iter().map(|&(step, _)| (step, false))))?;
     dropped.extend(as_if_whole.into_iter().filter(|&step| steps.contains(&(step, true))));

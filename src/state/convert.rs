@@ -10,8 +10,9 @@ use crate::blob::Blob;
 use crate::flow::LazyBlob;
 use crate::types::element::Contents;
 
-/// A long list of numbers is a blob by mistake, and costs a hundred bytes and a node for each.
-/// Turning it into a blob would change what released programs read back, so the user is told, once.
+/// Makes a list, and warns once if it is a long list of numbers. That is most likely meant as a
+/// blob, and costs a node and a hundred bytes for each number. It is not turned into one, since a
+/// value must load as the kind that it was saved as.
 pub(super) fn list(items: Vec<Value>, remedy: &str) -> Value {
     static HAS_TOLD: AtomicBool = AtomicBool::new(false);
     let is_number = |item: &Value| matches!(item, Value::Float(_) | Value::Int(_));

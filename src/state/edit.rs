@@ -43,10 +43,11 @@ impl State {
                 Some((first, new)) if first.shape() == blob.shape() => Ok(new.clone()),
                 Some((first, new)) if new.is_tied_to(first) => Ok(blob.clone()),
                 Some((_, new)) => reshaped(new, blob.shape()),
-                None => change(&name, blob)
-                    .inspect(|new| drop(changed.insert(blob.identity(), (blob, new.clone())))),
+                None => change(&name, blob),
             };
-            blobs.push(new.map_err(|error| error.in_blob(&name))?);
+            let new = new.map_err(|error| error.in_blob(&name))?;
+            changed.entry(blob.identity()).or_insert_with(|| (blob, new.clone()));
+            blobs.push(new);
         }
         Ok(self.with_blobs(blobs))
     }

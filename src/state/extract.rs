@@ -26,7 +26,8 @@ pub trait FromValue: Sized {
 pub(super) fn under<T: FromValue>(name: impl Display, value: &Value) -> Result<T> {
     T::from_value(value).map_err(|error| {
         let is_leaf = matches!(value.untagged(), Value::Blob(_));
-        // An error that names a file has the blob's whole name in that file.
+        // An error from reading a file already has the blob's whole name in that file, so nothing
+        // is put before it.
         match error.blob().filter(|_| !is_leaf) {
             Some(_) if error.file().is_some() => error,
             Some(inner) => {

@@ -62,8 +62,9 @@ use crate::flow::{LazyBlob, Named};
 pub struct State {
     root: Value,
     metadata: BTreeMap<String, String>,
-    /// What a foreign file gives by name and does not list, such as a pickled module's own
-    /// attributes. An edit drops it, since it would still show the old values.
+    /// Values of a foreign file that can be asked for by name but are not in the tree, such as a
+    /// TorchScript module's constants. An edit drops them, since they could show values from before
+    /// it.
     unlisted: Option<Arc<Value>>,
 }
 

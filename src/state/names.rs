@@ -10,8 +10,9 @@ use crate::flow::Named;
 /// The flat name of a root that is not a container.
 pub(super) const LONE_ROOT: &str = "blob";
 
-/// The `_metadata` of PyTorch's state dicts is an attribute, and as a key it would break their
-/// loading. So it travels with its map, as a tag does, and has no flat names.
+/// Whether this entry is the `_metadata` of a PyTorch state dict. In Python that is an attribute of
+/// the dict, and as a key it would break `load_state_dict`. So it stays with its map, as a tag
+/// does, and has no flat names.
 pub(super) fn is_bookkeeping(key: &Key, value: &Value) -> bool {
     matches!((key, value), (Key::Str(key), Value::Tagged(tag, _)) if key == "_metadata" && tag == "attribute")
         && !value.holds_a_blob()

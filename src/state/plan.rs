@@ -54,7 +54,8 @@ pub struct LoadPlan<'t> {
     allows_casts: bool,
     /// The pairs that the next run moves.
     pairs: Vec<Pair<'t>>,
-    /// Targets that are filled or have no value. They are kept so that no other gets their identity.
+    /// The targets that have been filled, or have no saved value. They are kept alive because an
+    /// identity is an address, which a later target could otherwise be given too.
     idle: Vec<Target<'t>>,
     /// What each target's memory gets, by its identity. Tied targets have one entry.
     claims: HashMap<u128, Claim>,
@@ -71,7 +72,8 @@ struct Pair<'t> {
     name: String,
     source: LazyBlob,
     target: Target<'t>,
-    /// Whether a target that it is tied to gets the values, so that it takes only their version.
+    /// Whether the target is tied to an earlier one. That one gets the values, and this one only
+    /// their version.
     is_repeat: bool,
 }
 
@@ -248,7 +250,8 @@ impl<'t> LoadPlan<'t> {
                 false
             }
             Entry::Occupied(first) => {
-                // Flat formats hold tied weights once for each name, so equal values will do.
+                // Tied targets share memory, so they must get the same values. Two saved blobs that
+                // are equal will do, since flat formats hold tied weights once for each name.
                 let first = first.get();
                 if first.place != place {
                     let first = (first.name.clone(), &first.source);
@@ -336,7 +339,8 @@ impl<'t> LoadPlan<'t> {
     }
 }
 
-/// The ranges of a box, or none if it is the whole blob, which then keeps its ties.
+/// The ranges of a box. They are empty for the whole blob, which is then loaded as itself, so that
+/// its ties are still seen.
 fn box_of(
     saved: &LazyBlob,
     (whole, origin): (&[usize], &[usize]),

@@ -92,11 +92,13 @@ impl Part {
                 *is_tied_anywhere |= is_tied;
             }
         }
-        // Those with the least choice go first, and among them the largest.
+        // Each replica goes to the holder that has the least to write so far. That balances best if
+        // the replicas with the fewest holders go first, and among them the largest.
         replicas.sort_by_cached_key(|replica, (holders, _)| (holders.len(), !replica.bytes));
         let mut loads = vec![0; offers.len()];
         for (replica, (holders, is_tied)) in replicas {
-            // The commit sees a tie only in the first part that has both of its names.
+            // A tied blob goes to its first holder. The commit learns of a tie only from the first
+            // part that has both names, so that part must be the one with the values.
             let choices = if is_tied { &holders[..1] } else { &holders[..] };
             let &(rank, position) =
                 choices.iter().min_by_key(|(rank, _)| loads[*rank]).expect("it has a holder");
@@ -107,8 +109,8 @@ impl Part {
         Ok(duties.iter().map(encode).collect())
     }
 
-    /// The state without what others write, and the hashes of all that others hold too.
-    /// It fails as [reading](crate::ErrorKind#reading) does.
+    /// Returns the state without the blobs that other writers will write, and the hashes of all the
+    /// blobs that others hold too. It fails as [reading](crate::ErrorKind#reading) does.
     pub fn trim(&self, share: &[u8]) -> Result<(State, Vec<u8>)> {
         let mut duties = decode::<Vec<Duty>>(share)?.into_iter();
         let mut shared = Vec::new();
@@ -149,7 +151,8 @@ impl Part {
         Ok(())
     }
 
-    /// The state in which each large blob is a list of boxes, without those that `is_left` accepts.
+    /// The state with each large blob as a list of boxes, leaving out the boxes for which `is_left`
+    /// is true.
     fn without(
         &self,
         mut is_left: impl FnMut(Replica, &LazyBlob) -> Result<bool>,

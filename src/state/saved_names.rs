@@ -8,7 +8,8 @@ use super::names::{LONE_ROOT, is_bookkeeping};
 use super::{Key, Value};
 use crate::base::error::{Result, err};
 
-/// Says of a node, by its flat name and its value, that its parts mean nothing alone.
+/// Given a container's flat name and value, says whether it counts as one value, because its parts
+/// mean nothing alone.
 pub(super) type IsWhole<'a> = &'a dyn Fn(&str, &Value) -> bool;
 
 struct Node {
@@ -220,7 +221,7 @@ impl SavedNames {
         (0..self.nodes.len()).filter_map(|at| Some((self.unused_leaf(at)?, self.value(at))))
     }
 
-    /// The names of those among them that start with `prefix`.
+    /// The names of the unused leaves that start with `prefix`.
     pub fn unused_with(&self, prefix: &str) -> Vec<&str> {
         let name = |at: &usize| self.nodes[*at].name.as_deref().unwrap_or_default();
         let sorted = self.sorted_leaves.get_or_init(|| {
@@ -241,8 +242,9 @@ impl SavedNames {
     }
 }
 
-/// Works out from one leaf's two names what becomes of the containers above it. Those in the
-/// parts at which both names start keep their names, and those in the parts at which both end move.
+/// Works out the new names of the containers above a leaf, from the leaf's old and new names. If
+/// `a.b.w` becomes `c.b.w`, the names end alike, so `a.b` becomes `c.b` and `a` becomes `c`. If it
+/// becomes `a.b.v`, they start alike, so `a` and `a.b` keep their names.
 fn note_containers(old: &str, new: &str, containers: &mut HashMap<String, String>) {
     let [old, new] = [old, new].map(|name| name.split('.').collect::<Vec<_>>());
     let mut note = |old: &[&str], new: &[&str]| {

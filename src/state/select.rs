@@ -84,7 +84,8 @@ impl State {
     }
 }
 
-/// `None` if nothing under the value is kept.
+/// What is left of a value, or `None` if nothing is. `decisions` says for each leaf in turn whether
+/// it is kept.
 fn kept(value: &Value, decisions: &mut impl Iterator<Item = bool>) -> Option<Value> {
     match value {
         Value::Tagged(tag, inner) => kept(inner, decisions).map(|inner| Value::tagged(tag, inner)),
@@ -102,11 +103,10 @@ fn kept(value: &Value, decisions: &mut impl Iterator<Item = bool>) -> Option<Val
             let mut rest = Map::new();
             let mut keeps_any = false;
             for (key, item) in map.iter() {
-                let item = match names::is_bookkeeping(key, item) {
-                    true => Some(item.clone()),
-                    false => kept(item, decisions).inspect(|_| keeps_any = true),
-                };
+                let is_bookkeeping = names::is_bookkeeping(key, item);
+                let item = if is_bookkeeping { Some(item.clone()) } else { kept(item, decisions) };
                 if let Some(item) = item {
+                    keeps_any |= !is_bookkeeping;
                     rest.insert(key.clone(), item).expect("the keys of a map differ");
                 }
             }

@@ -229,7 +229,8 @@ impl TryFrom<Value> for Key {
 #[derive(Clone, Default)]
 pub struct Map {
     pub(super) entries: IndexMap<Key, Value>,
-    /// Whether some key can be found from its flat name only by printing them all.
+    /// Whether the map has a key that cannot be looked up from its text. Finding a flat name then
+    /// means printing every key.
     pub(super) has_unusual_keys: bool,
 }
 

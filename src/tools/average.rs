@@ -32,7 +32,8 @@ pub enum Averaging {
     Ema(f64),
 }
 
-/// Each source in turn makes the sum `kept * sum + weight * value`. The last is divided by `divisor`.
+/// How an average is computed. Each source in turn changes the sum to `kept * sum + weight *
+/// value`, and the final sum is divided by `divisor`.
 struct Recipe {
     terms: Vec<Term>,
     divisor: f64,
@@ -121,7 +122,8 @@ impl Series {
         self.averaged(averaging)?.export(path.as_ref(), format, options)
     }
 
-    /// A weight stays with the checkpoint that it was given beside, even if the order has changed.
+    /// Reorders the user's weights as the checkpoints were reordered, so that each weight stays
+    /// with the checkpoint that it was given for.
     fn in_order(&self, averaging: &Averaging, warnings: &mut IndexSet<Warning>) -> Averaging {
         let (Averaging::Weighted(weights), Some(positions)) = (averaging, &self.given_positions)
         else {
@@ -320,13 +322,15 @@ impl Reader for Average {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         let Some(part) = self.of.part else { return self.read_same(offset, to, scratch) };
         let Recipe { terms, divisor } = &*self.of.recipe;
-        // The one number that leaves every other as it is, both zeros included.
+        // The sums start at -0.0, since adding it changes no number. Adding 0.0 would turn a -0.0
+        // into 0.0.
         const NOTHING: f64 = -0.0;
         let mut sums = vec![NOTHING; part.count_in(to.len())];
-        // Where the sources agree, no rounding or overflow may move the value. NaN where they do not.
+        // For each element, the value that all the sources so far have, or NaN if they differ. Such
+        // a value is the average as it is, with no rounding or overflow.
         let mut agreed = Vec::new();
         let mut numbers = Vec::new();
-        // A factor of 0 must not turn a mask's infinities into NaNs.
+        // A factor of 0 is never multiplied in, since 0 times a mask's infinity is NaN.
         for (at, &Term { kept, weight }) in terms.iter().enumerate() {
             if kept == 0.0 {
                 sums.fill(NOTHING);

@@ -101,14 +101,15 @@ fn left_alone(
         } else if bits <= 8 && !scales.beside(name).is_empty() {
             quantized.push(format!("{name} (scaled by {})", scales.beside(name).join(" and ")));
         } else if is_count(name, blob) && dtype.bits() <= bits {
-            // Every optimizer has these, so they are no news.
+            // An optimizer's count keeps its type with no warning, since every optimizer has one.
         } else if bits >= 32
             && dtype.bits() < 32
             && (KEPT_IN_F32.contains(&split_name(name).1) || stays_f32(name))
         {
             precise.push(name.clone());
         } else {
-            // In one shard of a quantized model, a weight's scale may lie in the next shard.
+            // This blob is cast. But if the file is one shard of a quantized model, the blob's
+            // scale may lie in another shard, so the user is warned.
             if bits <= 8 && blob.shape().len() > 1 && !scales.is_empty() {
                 unscaled.push(name.clone());
             }

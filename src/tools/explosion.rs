@@ -10,7 +10,7 @@ use super::health::{JUMP, Jump};
 pub(super) struct Norm {
     pub squares: f64,
     pub count: usize,
-    /// The same for the same values.
+    /// A hash of the values, which tells a frozen weight from one that changed.
     pub digest: u128,
 }
 
@@ -91,7 +91,7 @@ pub(super) struct ExplosionWatch {
 
 impl ExplosionWatch {
     pub fn note(&mut self, now: Snapshot) {
-        // A run that has come back down had only a spike.
+        // If the run has come back down, the suspect step was only a spike.
         self.suspect.take_if(|suspect| !Growth::between(&suspect.calm, &now).is_explosion());
         if let (None, Some(first), Some(last)) = (&self.suspect, &self.first, &self.last) {
             let sudden = Growth::between(last, &now);

@@ -11,7 +11,8 @@ use crate::base::warning::Warning;
 use crate::flow::{Gauge, LazyBlob, Measure, Named, NonFinite, distinct};
 use crate::state::State;
 
-/// Weights drift, and Adam's moments wander by a factor of two or three.
+/// The factor by which a norm must change to count as a jump. It is well above the factor of two or
+/// three by which Adam's moments wander in a healthy run.
 pub(super) const JUMP: f64 = 5.0;
 
 /// What [`Series::health`] found. A file that is no step of a run counts as the step of its
@@ -142,7 +143,8 @@ impl Health {
             let NonFinite { nans, infinities } = now.non_finite;
             let found = || Gain { step, name: name.clone(), nans, infinities };
             let Some(track) = tracks.get_mut(&key) else {
-                // An optimizer's moments may first appear when the harm is done.
+                // A blob that first appears after the first step, as an optimizer's moments may,
+                // has gained any NaN that it has.
                 let has_gained = nans > 0 && !self.steps.is_empty();
                 match now.non_finite.any() {
                     true if has_gained => self.gains.push(found()),
@@ -210,7 +212,8 @@ impl Series {
                         earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form)
                     };
                     let measures = match gauge.measure(&blobs, was) {
-                        // The fault may be the earlier step's, if that has been pruned.
+                        // Measuring the moves reads the earlier step too, which may have been
+                        // pruned meanwhile. So this step is measured alone before it is blamed.
                         Err(error) if error.is_loss() && !earlier.is_empty() => {
                             gauge.measure(&blobs, |_| None)
                         }
@@ -221,7 +224,8 @@ impl Series {
                         Visit { number, member, state: &state, blobs: &blobs, measures: &measures };
                     visit(&read)?;
                     health.note(&mut tracks, &read);
-                    // The norms leave out what is not finite, so after a gain they say little.
+                    // Norms leave out the values that are not finite, so once a blob has gained
+                    // some they no longer show an explosion.
                     if health.gains.is_empty() {
                         watch.note(read.snapshot(&tracks));
                     }

@@ -1,7 +1,8 @@
 //! The folder that transformers' `save_pretrained` would have written, from a Trainer's step.
 //!
-//! A step is a `checkpoint-N` folder, or is in a store. There it has `files`, from a name to its bytes, and `weights`, from the name of a safetensors
-//! file to a map from each name in it to a flat name of the step.
+//! A step is a `checkpoint-N` folder, or is in a store. A store's step has `files`, a map from a
+//! file's name to its bytes, and `weights`, a map from the name of a safetensors file to a map from
+//! each name in that file to a flat name of the step.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -23,8 +24,9 @@ const INDEX: &str = "model.safetensors.index.json";
 const CONFIG: &str = "config.json";
 const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
-/// If one of these is left from another model, transformers may load that.
-const DECISIVE: [&str; 3] = [WEIGHTS, INDEX, ADAPTER_CONFIG];
+/// The files by which transformers decides what to load from a folder. If one is left there from
+/// another model, transformers may load that model in the place of ours.
+const PREFERRED_FILES: [&str; 3] = [WEIGHTS, INDEX, ADAPTER_CONFIG];
 
 const TORCH_NAMES: [(DType, &str); 4] = [
     (DType::F64, "float64"),
@@ -246,7 +248,7 @@ impl ModelFolder {
         let weights = self.weights.iter().map(|(path, _)| written(path));
         let ours: Vec<_> = weights.chain(self.files.iter().map(|(path, _)| path.clone())).collect();
         let directory = backend::directory(&self.folder)?;
-        for name in DECISIVE {
+        for name in PREFERRED_FILES {
             ensure!(
                 ours.contains(&own(name)) || directory.modified(name)?.is_none(),
                 InvalidInput,

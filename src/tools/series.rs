@@ -184,7 +184,8 @@ impl Series {
         if matches!(member, Member::Folder(_)) && self.key.is_none() {
             checkpoint.expect_all_files()?;
         }
-        // A file that is gone is an error only if its chunks are wanted.
+        // The files that the step leans on are opened now, so that a prune cannot take them in
+        // mid-read. One that is gone already is an error only if its chunks are read.
         drop(checkpoint.hold_needs());
         let step = checkpoint.step();
         let warnings = checkpoint.warnings().to_vec();
@@ -201,7 +202,8 @@ impl Series {
         let mut files = Vec::new();
         for member in &self.members {
             if let Member::Folder(FolderStep { path, .. }) | Member::File(path) = member {
-                // One that does not open is reported by the tool, and is still not to be replaced.
+                // A file that does not open is reported later by the tool. It is listed all the
+                // same, since the output must not replace it.
                 files.push(path.clone());
                 files.extend(self.options.open(path).iter().flat_map(|open| open.files().to_vec()));
             }

@@ -37,7 +37,8 @@ impl Checkpoint {
         let files = files_of_a_resume(self, &model, &mut warnings).map_err(in_step)?;
         model.expect_no_other_model(shard_bytes.is_some())?;
 
-        // Until the end, the folder must not pass for the step that it may have held before.
+        // `trainer_state.json` is removed first and written last, so that a half-written folder is
+        // never taken for a whole step.
         let directory = backend::directory(folder)?;
         directory.prepare()?;
         directory.remove(TRAINER_STATE)?;
@@ -51,7 +52,8 @@ impl Checkpoint {
     }
 }
 
-/// The step's own text, in which the best step's name must mean something to the stock Trainer.
+/// The text of the step's `trainer_state.json`. The stock Trainer cannot load `STORE@STEP`, so the
+/// best step's name becomes this folder if it is this step, and null otherwise.
 fn trainer_state(step: &State, folder: &Path, warnings: &mut Vec<Warning>) -> Result<Vec<u8>> {
     let Ok(Value::Str(text)) = step.value("trainer") else {
         return Err(err!(
@@ -77,7 +79,7 @@ fn trainer_state(step: &State, folder: &Path, warnings: &mut Vec<Warning>) -> Re
     })
 }
 
-/// Each file's name and contents.
+/// The files that a resume needs beside the model's, each with its name.
 fn files_of_a_resume(
     step: &State,
     model: &ModelFolder,

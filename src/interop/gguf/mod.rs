@@ -19,7 +19,7 @@ use header::{Header, Tensor};
 pub(super) const HANDLER: Handler =
     Handler::of_trees(KnownBy::Contents(|probe| Ok(probe.head.starts_with(header::MAGIC))), read);
 
-/// From `model-00002-of-00003.gguf`: `model`.
+/// The stem of a split file's name: `model` for `model-00002-of-00003.gguf`.
 pub(crate) fn split_stem(name: &str) -> Option<&str> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
@@ -77,7 +77,8 @@ fn add_tensors(
         }
         root.insert(&each.name, value)?;
     }
-    // Tensors that overlap make a file larger than it is.
+    // Tensors that overlap can describe far more bytes than the file has, so the excess counts
+    // toward the limit on expansion.
     importer.expand(total.saturating_sub(input.len()))
 }
 
@@ -119,7 +120,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
             root.len()
         );
     }
-    // The state is whole, whatever files it came from.
+    // The `split.` keys describe the files, and the state is the whole model, so they are left out.
     for (key, value) in
         header.metadata.into_entries().filter(|(key, _)| !key.to_string().starts_with("split."))
     {

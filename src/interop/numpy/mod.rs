@@ -151,10 +151,12 @@ fn entry_value(importer: &mut Importer<'_>, name: &str, entry: &Entry) -> Result
     if header.elements != Elements::Objects {
         return array(importer, &header, |_| Ok(entry.data(start)))?.into_value(importer, name);
     }
-    // Nothing else would check the bytes of the pickle.
+    // A CRC is checked by reading all of an entry's values, and a pickle is not read that way. So
+    // it is checked here.
     entry.data(0).reader.check_whole()?;
     let file = entry.open(importer)?;
-    // The entry is as it was written, so a pickle that we cannot read spoils no other.
+    // The CRC has passed, so a pickle that we cannot read is no damage. It becomes `Unsupported`,
+    // which costs only this entry and not the whole archive.
     objects(importer, &file, &header, start).map_err(|error| {
         if error.is_damage() || error.kind() == ErrorKind::Limit {
             error.with_kind(ErrorKind::Unsupported)
@@ -187,10 +189,11 @@ pub(super) fn read_npz(opening: &Opening<'_>) -> Result<Imported> {
         };
         let value = match found {
             Ok(value) => value,
-            // A header that we cannot use may be a damaged one.
+            // A header that we cannot use may be a damaged one, so the CRC is checked before the
+            // entry is passed over as unsupported.
             Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Foreign) => {
                 entry.data(0).reader.check_whole().map_err(|error| error.in_blob(name))?;
-                // With the checksum, entries that differ do not compare as equal.
+                // The stand-in's text has the CRC, so that `diff` tells two such entries apart.
                 importer.unreadable(name, format!("{error} (CRC {:08x})", entry.crc.unwrap_or(0)))
             }
             Err(error) => return Err(error.in_blob(name)),

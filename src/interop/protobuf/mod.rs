@@ -82,7 +82,8 @@ pub(super) fn detect(opening: &Opening<'_>) -> Result<Option<Format>> {
     let looks_like_onnx =
         onnx::is_tensor(&tags) || onnx::is_model(&tags) && candidates.contains(&Format::Onnx);
     if onnx::is_tensor(&tags) {
-        // To Caffe it would be an empty blob, with two of its four lengths missing.
+        // A lone ONNX tensor also parses as an empty Caffe blob with two of its four lengths
+        // missing, which no real file is.
         candidates.retain(|&format| format != Format::CaffeBlob);
         candidates.push(Format::Onnx);
     }
@@ -97,7 +98,7 @@ pub(super) fn detect(opening: &Opening<'_>) -> Result<Option<Format>> {
         [_, _, ..] => candidates
             .iter()
             .copied()
-            // A message that names a missing file has made sense so far.
+            // A format whose only complaint is a missing external file has parsed the message.
             .filter(|&format| {
                 super::read(format, opening)
                     .err()

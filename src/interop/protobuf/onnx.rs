@@ -59,7 +59,8 @@ pub(super) fn is_tensor(tags: &BTreeSet<Tag>) -> bool {
         && shape_name_or_bytes.iter().any(|tag| tags.contains(tag))
 }
 
-/// A version and a graph. A blob of Caffe's that has field 1 has field 2 as well.
+/// Whether these are the fields of a `ModelProto`: a version (1) and a graph (7). A Caffe blob can
+/// have both numbers too, but then also has an integer as field 2.
 pub(super) fn is_model(tags: &BTreeSet<Tag>) -> bool {
     tags.contains(&(1, VARINT)) && tags.contains(&(7, DELIMITED)) && !tags.contains(&(2, VARINT))
 }
@@ -198,7 +199,7 @@ impl Model<'_, '_> {
         })
     }
 
-    /// One that is not the value of a constant.
+    /// Looks at an attribute that is not the value of a `Constant` node.
     fn attribute(
         &mut self,
         cursor: &mut Cursor<'_>,
@@ -208,7 +209,8 @@ impl Model<'_, '_> {
     ) -> Result<()> {
         fields::each(cursor, attribute, |cursor, number, field| match (number, field) {
             (6 | 11, Field::Delimited(subgraph)) => self.graph(cursor, &subgraph, depth + 1),
-            // That operator's tensor is the one number that it fills with.
+            // The tensor of `ConstantOfShape` is only the number that it fills with, and is no
+            // weight to warn of.
             (5 | 10 | 22 | 23, Field::Delimited(_)) if operator != "ConstantOfShape" => {
                 let name = fields::text(cursor, attribute, 1)?;
                 self.importer.warn(format!(
@@ -266,10 +268,10 @@ impl Model<'_, '_> {
                 (1, field) => fields::push_dims(cursor, field, &mut dims, &self.importer.limits)?,
                 (2, Field::Varint(value)) => code = value,
                 (9, Field::Delimited(range)) => raw = Some(Repeated::raw(cursor.input, range)),
-                (13, Field::Delimited(pair)) => drop(
-                    external
-                        .insert(fields::text(cursor, &pair, 1)?, fields::text(cursor, &pair, 2)?),
-                ),
+                (13, Field::Delimited(pair)) => {
+                    let key = fields::text(cursor, &pair, 1)?;
+                    external.insert(key, fields::text(cursor, &pair, 2)?);
+                }
                 (14, Field::Varint(location)) => is_external = location == 1,
                 _ => {}
             }

@@ -12,7 +12,7 @@ use crate::interop::readers::{Computed, Data, computed};
 #[derive(Clone, Copy)]
 pub(super) enum Scalar {
     Fixed(usize),
-    /// Of which so many low bytes count.
+    /// A varint, of which this many low bytes are the value.
     Varint(usize),
 }
 
@@ -72,7 +72,8 @@ impl Repeated {
         }
     }
 
-    /// `visit` is given the cursor only with a stretch.
+    /// Visits the field's values in order. For values that lie in the file as one stretch, `visit`
+    /// also gets the cursor, to read them with.
     fn each(
         &self,
         cursor: &mut Cursor<'_>,
@@ -110,7 +111,8 @@ impl Repeated {
     }
 }
 
-/// Such entries cannot be found without decoding all that come before, so they are one slab.
+/// Varints and scattered entries cannot be found without decoding all that come before them, so the
+/// whole field is one slab.
 impl Computed for Repeated {
     fn slab_at(&self, _: usize) -> Range<usize> {
         0..self.len

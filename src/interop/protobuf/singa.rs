@@ -162,7 +162,8 @@ fn read_snapshot(opening: &Opening<'_>) -> Result<Imported> {
     let mut cursor = Cursor::new(opening.input);
     let mut importer = Importer::new(opening);
     let mut map = Map::new();
-    // Lengths are the writer's `size_t`. A key or a message does not start with four zeros.
+    // A length has 4 or 8 bytes, as the writer's `size_t` had. Zeros in its fifth to eighth bytes
+    // mean 8, since no key or message starts with four zeros.
     let are_wide = cursor.peek(12)?.get(8..12) == Some(&[0; 4]);
     let stretch = |cursor: &mut Cursor<'_>| {
         let len = if are_wide { cursor.usize()? as u32 } else { cursor.u32()? };

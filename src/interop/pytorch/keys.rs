@@ -6,7 +6,8 @@ use crate::state::{Int, Key, Value};
 use crate::types::dtype::DType;
 use crate::types::numbers::widen;
 
-/// For a key that Python takes for the same as the result.
+/// The key that Python would find equal to this value, if there is one: a NumPy scalar equals its
+/// number, for example.
 pub(super) fn equal_key(value: &Value) -> Option<Key> {
     match value {
         Value::Tagged(tag, inner) if tag == tags::TUPLE || tag == tags::SIZE => equal_key(inner),
@@ -19,7 +20,8 @@ pub(super) fn equal_key(value: &Value) -> Option<Key> {
     }
 }
 
-/// For an object that was made from one plain value, as an enum's member or a path is.
+/// A key to stand in for an object that was made from one plain value, as an enum's member or a
+/// path is.
 pub(super) fn stand_in_key(value: &Value) -> Option<Key> {
     match value.untagged() {
         Value::List(items) if items.len() == 1 => equal_key(&items[0]),

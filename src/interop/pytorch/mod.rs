@@ -1,7 +1,7 @@
 //! The formats of PyTorch, and the pickles that they are made of.
 
 pub(super) mod bundle;
-mod census;
+mod counting;
 pub(super) mod distributed;
 pub(super) mod exported;
 mod keys;
@@ -76,7 +76,7 @@ impl Contents {
     }
 
     fn state(self, root: Id, importer: &mut Importer<'_>, modules: Modules) -> Result<State> {
-        census::check_values(&self.pickle, root, &importer.limits)?;
+        counting::check_values(&self.pickle, root, &importer.limits)?;
         let tensors = Tensors::new(&self.pickle, self.views);
         let mut converter = Converter::new(&self.pickle, importer, tensors);
         let state = match modules {
@@ -98,7 +98,8 @@ impl Contents {
 
 fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut imported = read_saved(opening)?;
-    // One with several tensors is refused as an archive. This catches a part with a single one.
+    // A `.distcp` file with several tensors is several archives in a row, and is refused as such.
+    // One with a single tensor opens, and would pass for a whole checkpoint.
     if opening.input.path().extension().is_some_and(|extension| extension == "distcp") {
         let warning =
             "this is one part of a distributed checkpoint; open its folder to read the others";

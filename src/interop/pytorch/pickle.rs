@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::opcodes::*;
-use super::{census, literals};
+use super::{counting, literals};
 use crate::backend::Input;
 use crate::base::error::{Result, ensure, err};
 use crate::base::limits::Limits;
@@ -99,7 +99,8 @@ pub(super) fn read(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Pickle> {
         memo: HashMap::new(),
         joined_bytes: 0,
     };
-    /// Up to here a pickle takes little memory, and is not worth reading twice.
+    /// A pickle that reaches this many opcodes has them all counted against the limits before it
+    /// goes on. A shorter one takes little memory, and is not worth reading twice.
     const MANY_OPCODES: usize = 1 << 20;
     let mut opcodes = 0;
     loop {
@@ -107,7 +108,7 @@ pub(super) fn read(cursor: &mut Cursor<'_>, limits: &Limits) -> Result<Pickle> {
         if opcodes == MANY_OPCODES {
             let mut again = Cursor::new(machine.cursor.input);
             again.position = start;
-            census::check_opcodes(again, limits)?;
+            counting::check_opcodes(again, limits)?;
         }
         match machine.cursor.array()? {
             [STOP] => {

@@ -107,7 +107,11 @@ impl<'p> Tensors<'p> {
     }
 
     /// A storage's key, type and offset. A plain pickle holds each as a whole legacy file.
-    fn locate(&mut self, importer: &mut Importer<'_>, id: Id) -> Result<(String, DType, usize)> {
+    fn find_storage(
+        &mut self,
+        importer: &mut Importer<'_>,
+        id: Id,
+    ) -> Result<(String, DType, usize)> {
         let Some(("torch.storage._load_from_bytes", &[bytes], _)) = self.pickle.call(id) else {
             let StorageId { key, dtype, offset, .. } = StorageId::parse(self.pickle, id)?;
             return Ok((key.into(), dtype, offset));
@@ -135,7 +139,7 @@ impl<'p> Tensors<'p> {
         let &[storage, offset, dims, strides, ..] = arguments else {
             return Err(err!(Damaged, "a tensor has too few arguments"));
         };
-        let (key, storage_dtype, view_offset) = self.locate(importer, storage)?;
+        let (key, storage_dtype, view_offset) = self.find_storage(importer, storage)?;
         let dtype = match arguments.get(6).filter(|_| has_dtype) {
             Some(&id) => dtype_named(pickle.text(id)?).ok_or_else(|| {
                 err!(Unsupported, "the element type {} is unknown", pickle.text(id).unwrap_or(""))

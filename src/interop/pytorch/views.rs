@@ -43,7 +43,7 @@ impl Views {
         let (dims, strides): (Vec<_>, Vec<_>) = view.axes.iter().copied().unzip();
         let mut shape = dims.clone();
         if view.dtype == F4 {
-            // PyTorch counts pairs.
+            // PyTorch counts 4-bit floats in pairs, and we count them singly.
             let last = shape.pop().unwrap_or(1);
             shape.push(last.saturating_mul(2));
         }

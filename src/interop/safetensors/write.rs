@@ -30,7 +30,8 @@ pub(in crate::interop) fn flattened(flat: &Flat<'_>) -> Result<State> {
             let what = if name == METADATA { "a tensor of this name" } else { "c128" };
             return Err(err!(Unsupported, "safetensors cannot hold {what}").in_blob(name));
         }
-        // A blob that follows a user's `Blob` takes its version from that, until it is reshaped.
+        // A blob that is attached to a user's `Blob` takes its version from there, so clearing the
+        // field is not enough. Reshaping it to its own shape detaches the version.
         let mut bare = match blob.version() {
             Some(_) => blob.reshaped(blob.shape())?,
             None => (*blob).clone(),
@@ -198,7 +199,8 @@ impl<'a> Layout<'a> {
         let hash_of = |_: &Span<'_>, values: &[u8], _: &mut _| Ok(hash(values));
         flow::stream(&blobs, settings.threads, hash_of, |span, _, hash| {
             note(&mut promised, span, hash);
-            // Nothing is saved yet, but the save may have been cancelled.
+            // This pass writes nothing, so it reports no bytes. The call only checks whether the
+            // save has been cancelled.
             progress::advance(settings.progress.as_ref(), 0)
         })?;
         let written = write_after(&self.header(&promised)?, out)?;

@@ -34,7 +34,7 @@ struct Table {
 }
 
 thread_local! {
-    /// One for each of our calls that is under way.
+    /// A table for each of our calls that is under way on this thread, since one may call another.
     static TABLES: RefCell<Vec<Table>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -82,7 +82,7 @@ fn look_up(ticket: u64) -> Option<Value> {
     with_table(|table| table.waiting.get(ticket as usize)?.clone())?
 }
 
-/// For our serializer.
+/// Takes the blob that a ticket stands for out of the table. Only our serializer calls this.
 pub(super) fn redeem(ticket: u64) -> Option<Value> {
     with_table(|table| {
         table.unredeemed = table.unredeemed.saturating_sub(1);

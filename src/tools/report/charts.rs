@@ -6,7 +6,8 @@ use crate::base::figures::number;
 const INK: &str = "#2563a8";
 pub(super) const ALARM: &str = "#c8253c";
 
-/// A figure over the steps. Where it is not finite there is a mark, and `bad` gets a rule.
+/// A metric over the steps. A mark stands where it is not finite, and a vertical line at the step
+/// `bad`.
 pub(super) fn line(
     title: &str,
     points: &[(u64, f64)],
@@ -23,7 +24,7 @@ pub(super) fn line(
     let finite = || points.iter().map(|(_, value)| *value).filter(|value| value.is_finite());
     let low = finite().reduce(f64::min).unwrap_or(f64::NAN);
     let high = finite().reduce(f64::max).unwrap_or(f64::NAN);
-    // One spike would flatten all the rest.
+    // A wide range gets a logarithmic axis, since one spike would otherwise flatten all the rest.
     let is_logarithmic = low > 0.0 && high > 100.0 * low;
     let scaled = |value: f64| if is_logarithmic { value.ln() } else { value / 2.0 };
     let x =

@@ -10,7 +10,7 @@ use crate::flow::LazyBlob;
 use crate::state::Value;
 use crate::tools::health::Visit;
 
-/// Deeper parts of a name stay together.
+/// The most levels that the tree has. The rest of a longer name is shown as one label.
 const DEEPEST: usize = 8;
 /// Among more blobs than this, only a branch that has most of them starts open.
 const MOST_OPEN: usize = 60;

@@ -29,14 +29,15 @@ pub(super) enum Cell {
 pub(super) struct Row {
     pub name: String,
     pub cells: Vec<Cell>,
-    /// Shown at its end.
+    /// The text at the row's end.
     pub figure: String,
 }
 
 pub(super) struct Scale {
     pub colours: &'static [&'static str],
     pub ends: [String; 2],
-    /// Where steps share a column, it shows the level that is furthest from this.
+    /// The level of an ordinary step. A column that several steps share shows the level that is
+    /// furthest from this, so that a spike is not lost.
     pub calm: f64,
 }
 

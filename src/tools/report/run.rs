@@ -92,7 +92,8 @@ impl Run {
                 let new = || Track { at_first: measure.non_finite, samples: Vec::new() };
                 let track = self.tracks.entry(name.clone()).or_insert_with(new);
                 let has_gained = measure.non_finite.exceeds(track.at_first);
-                // The sums leave out what is not finite, which suits a mask only.
+                // The sums leave out the values that are not finite. That is right for a mask, but
+                // would make a blob that has diverged look healthy, so such a blob is shown as NaN.
                 let root = |squares: f64| if has_gained { f32::NAN } else { squares.sqrt() as f32 };
                 let sample = Sample {
                     norm: root(measure.squares),
@@ -218,7 +219,8 @@ impl Run {
     pub fn bytes_by_part(&self) -> String {
         const MOST_PARTS: usize = 12;
         let mut parts = IndexMap::<(&str, &str), u64>::new();
-        // A part that holds everything would be the only row.
+        // If every name starts with the same part, the table would have one row. It is then divided
+        // by the next part of the names.
         let first = self.parts.first().and_then(|(name, ..)| name.split_inclusive('.').next());
         let shared = first.filter(|top| self.parts.iter().all(|(name, ..)| name.starts_with(top)));
         let shared = shared.map_or(0, str::len);

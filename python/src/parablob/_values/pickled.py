@@ -1,7 +1,9 @@
 """Values that `torch.save` pickled, from the tagged values that the library makes of them.
 
-The tag is `pickle:` and the name that would have been called. The value is the one thing that the
-call was given, or a map of its `arguments`, `state`, `items` and `entries`.
+The tag is `pickle:` and the name that would have been called. A call has up to four parts:
+`arguments`, `state`, `items` and `entries`. If it has several, the value is a map of them. If it
+has one, the value is that part alone, so that an object's attributes get short flat names, and the
+class tells which part it is. A lone part that could be taken for a map of parts is put in one.
 """
 
 import array
@@ -34,7 +36,7 @@ class Call:
 
 
 def call_of(value: Any, lone: str) -> Call:
-    """`lone` is the part that a value is taken for when it is not a map of several."""
+    """The parts of a call. `lone` says which part the value is, if it is not a map of several."""
     if isinstance(value, dict) and len(value) > 1 and value.keys() <= vars(Call()).keys():
         return Call(**value)
     return Call() if value is None else Call(**{lone: value})
@@ -52,7 +54,8 @@ def _from_state(make: Callable[[Any], Any]) -> Rebuild:
 
 
 def _deque(value: Any) -> Any:
-    # One with a limit and no items has only its arguments.
+    # An empty deque with a `maxlen` has only its arguments, `((), maxlen)`. One with no `maxlen`
+    # has only its items.
     is_bare = isinstance(value, list) and len(value) == 2 and type(value[0]) is tuple
     call = call_of(
         value, "arguments" if is_bare and not value[0] and type(value[1]) is int else "items"
@@ -61,7 +64,9 @@ def _deque(value: Any) -> Any:
 
 
 def _dtype(call: Call) -> Any:
-    """Not by `__setstate__`, whose flags could pass a file's bytes off as pointers."""
+    """Builds a dtype from its pickled state. Its `__setstate__` is not used, since the flags that
+    it takes could pass a file's bytes off as pointers.
+    """
     code, (_, order, subarray, names, fields, size, _, _, *more) = call.arguments[0], call.state
     if names is not None:
         formats, offsets = ([fields[name][at] for name in names] for at in (0, 1))
@@ -183,19 +188,26 @@ def is_known(name: str) -> bool:
     )
 
 
+_BUILT_IN = (tuple, str, int, float, bytes, list, dict)
+
+
+def _lone_part(cls: type, value: Any) -> str:
+    """Which part the value is, if an instance of the class was pickled with only one."""
+    if issubclass(cls, tuple | str | int | float | bytes):
+        return "arguments"
+    # An empty list with attributes has a state and no items.
+    if issubclass(cls, list) and not isinstance(value, dict):
+        return "items"
+    return "entries" if issubclass(cls, dict) else "state"
+
+
 def _instance(cls: Any, value: Any) -> Any:
-    """As pickle would make it, of a class that the program has registered."""
+    """An instance of a class that the program has registered, made as pickle would make it."""
     if classes.is_enum(cls):
         return cls(*value)
     if cls.__module__.startswith("omegaconf."):
         return cls(value["_content"])
-    lone = "state"
-    for base, part in (
-        (tuple | str | int | float | bytes, "arguments"),
-        (list, "items"),
-        (dict, "entries"),
-    ):
-        lone = part if issubclass(cls, base) else lone
+    lone = _lone_part(cls, value)
     call = call_of(value, lone)
     is_called = issubclass(cls, set | frozenset)
     obj = (
@@ -207,11 +219,9 @@ def _instance(cls: Any, value: Any) -> Any:
         obj.append(item)
     for key, item in call.entries.items():
         obj[key] = item
-    return (
-        obj
-        if is_called or (call.state is None and lone != "state")
-        else classes.set_state(obj, call.state)
-    )
+    if is_called or (call.state is None and issubclass(cls, _BUILT_IN)):
+        return obj
+    return classes.set_state(obj, call.state)
 
 
 def _of_torch(name: str, value: Any) -> Any:
@@ -252,7 +262,9 @@ def _of_torch(name: str, value: Any) -> Any:
 
 
 def decode(name: str, value: Any, cls: Any, uses_torch: Callable[[], bool]) -> Any:
-    """A form that is not the one we know, as another version may write, stays tagged."""
+    """Rebuilds a pickled value. If it is not in the form that we know, as when another version of
+    its library wrote it, it stays a `Tagged`.
+    """
     if isinstance(cls, type):
         return classes.fitting(cls, functools.partial(_instance, cls, value))
     try:

@@ -18,7 +18,8 @@ use crate::types::shape::Form;
 pub(super) struct Part {
     pub input: Input,
     settings: ReadSettings,
-    /// Where the file ends in one safetensors file with all its tensors.
+    /// The tensors of the safetensors file that this file ends in, if torch wrote it in that form.
+    /// It is opened on first use.
     bare: OnceLock<Result<State>>,
 }
 

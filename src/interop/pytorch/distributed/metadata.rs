@@ -46,7 +46,8 @@ pub(super) struct Place {
 }
 
 impl Chunk {
-    /// Whether it has the length that torch notes for a tensor in a safetensors file.
+    /// Whether the chunk may be a bare tensor in a safetensors file. torch then records exactly the
+    /// size of its values as its length.
     pub fn may_be_bare(&self, dtype: DType) -> bool {
         Form::new(dtype, &self.dims).is_ok_and(|form| form.bytes == self.place.length)
     }
@@ -113,7 +114,8 @@ struct Table<'p> {
     limits: &'p Limits,
     places: Places<'p>,
     paths: HashMap<&'p str, Id>,
-    /// Objects may be shared, so what is made of them is counted.
+    /// The chunks and the text made so far, for the limits. A small pickle can refer to one object
+    /// many times, so its own size bounds neither.
     chunks: usize,
     text: usize,
 }
@@ -178,7 +180,11 @@ impl<'p> Table<'p> {
         for &part in parts {
             path.push(match &pickle.objects[part] {
                 Object::Int(at) => Key::Int(at.clone()),
-                _ => pickle.text(part).inspect(|key| self.text += key.len())?.into(),
+                _ => {
+                    let key = pickle.text(part)?;
+                    self.text += key.len();
+                    key.into()
+                }
             });
             self.limits.check_index_bytes(self.text)?;
         }

@@ -29,9 +29,8 @@ pub(in crate::interop::pytorch) struct Converter<'p, 'i, 'a> {
     /// An object that is referred to twice is converted twice, so the results are counted.
     values: usize,
     bytes: usize,
-    /// Whether a whole `torch.nn.Module` becomes its state dict, and whether one has.
+    /// Whether a whole `torch.nn.Module` becomes its state dict.
     flattens_modules: bool,
-    has_flattened: bool,
 }
 
 impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
@@ -47,7 +46,6 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
             values: 0,
             bytes: 0,
             flattens_modules: false,
-            has_flattened: false,
         }
     }
 
@@ -188,7 +186,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
                 stand_ins.extend(key.clone());
                 key.unwrap_or_else(position)
             });
-            // A later key that only looks like a stand-in must not take its entry.
+            // A real key may equal the stand-in of an earlier one. It then goes by its position, so
+            // that neither entry is lost.
             let key = if stand_ins.contains(&key) && map.get(key.clone()).is_some() {
                 position()
             } else {
@@ -206,7 +205,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         Ok(map)
     }
 
-    /// Each node of such a config points back at its parent, which says nothing new.
+    /// Whether this is a node of an OmegaConf config. Each has a `_parent` that points back up the
+    /// tree, and is left out so that it does not warn of a cycle.
     fn is_omegaconf(&self, id: Id) -> bool {
         self.pickle.call(id).is_some_and(|(callee, ..)| callee.starts_with("omegaconf."))
     }
@@ -369,7 +369,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         }))
     }
 
-    /// The one thing that the object was given, or a map of the several.
+    /// A call that we do not know, as a tagged value. It holds the one part that the call has, or a
+    /// map of its parts if it has several.
     fn unknown(&mut self, callee: &str, arguments: &[Id], call: &Call) -> Result<Value> {
         let unknown = warning!(
             UnknownClass,
@@ -396,7 +397,16 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         };
         let inner = match given[..] {
             [] => Value::Null,
-            [part] => convert(self, part)?,
+            [part] => match convert(self, part)? {
+                // A reader would take this map for the call's parts, so it is named as one of two.
+                Value::Map(map) if looks_like_parts(&map) => {
+                    let mut parts = Map::new();
+                    parts.insert("arguments", Value::List(Vec::new()))?;
+                    parts.insert(part, map)?;
+                    parts.into()
+                }
+                lone => lone,
+            },
             _ => {
                 let mut map = Map::new();
                 given.iter().try_for_each(|&part| {
@@ -408,4 +418,10 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         // The prefix keeps a file from passing off its own name as one of our tags.
         Ok(Value::tagged(format!("pickle:{callee}"), inner))
     }
+}
+
+/// Whether a map has the form in which a call with several parts is given.
+fn looks_like_parts(map: &Map) -> bool {
+    const PARTS: [&str; 4] = ["arguments", "state", "items", "entries"];
+    map.len() > 1 && map.iter().all(|(key, _)| PARTS.iter().any(|&part| *key == part.into()))
 }

@@ -9,20 +9,10 @@ use crate::state::{Map, State, Value};
 const TABLES: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
 impl Converter<'_, '_, '_> {
-    /// The tree, with each module as its state dict. The modules' own attributes are unlisted.
+    /// Converts the pickle's tree, with each module as its state dict.
     pub fn state(mut self, root: Id) -> Result<State> {
         self.flattens_modules = true;
-        let state = State::from_root(self.value(root)?);
-        if !self.has_flattened {
-            return Ok(state);
-        }
-        (self.flattens_modules, self.values, self.bytes) = (false, 0, 0);
-        self.in_cycles.clear();
-        // What cannot be made of the attributes is no concern of one who wants the weights.
-        let warnings = std::mem::take(&mut self.importer.warnings);
-        let attributes = self.value(root);
-        self.importer.warnings = warnings;
-        Ok(attributes.into_iter().fold(state, State::with_unlisted))
+        Ok(State::from_root(self.value(root)?))
     }
 
     pub(super) fn is_module(&self, id: Id) -> bool {
@@ -30,7 +20,6 @@ impl Converter<'_, '_, '_> {
     }
 
     pub(super) fn state_dict(&mut self, module: Id) -> Result<Value> {
-        self.has_flattened = true;
         let mut entries = Map::new();
         let mut left_out = Vec::new();
         self.gather(module, "", &mut entries, &mut left_out)?;

@@ -154,7 +154,8 @@ impl Pickler<'_> {
         Ok(())
     }
 
-    /// A plain dict has no attributes, and as keys they would be in a loader's way.
+    /// Writes a plain dict. Entries that stand for attributes, such as `_metadata`, are left out: a
+    /// plain dict cannot have attributes, and as keys they would break `load_state_dict`.
     fn dict(&mut self, map: &Map) -> Result<()> {
         self.opcode(EMPTY_DICT);
         self.entries(map.iter().filter(|(_, value)| !is_attribute(value)))

@@ -249,7 +249,9 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let saved = model.field("module")?.map()?.iter().filter(|(key, value)| {
         matches!(value.untagged(), Value::Blob(_)) && weights.get((*key).clone()).is_none()
     });
-    // Stage 1 does not say which are frozen. Stage 3 has only empty tensors here.
+    // These tensors are in the model's file and in no optimizer. Stage 1 does not record which
+    // parameters are frozen, so they may be such. Stage 3 keeps only empty tensors in that file, so
+    // there they have no values.
     let mut absent = Map::new();
     absent.extend(saved.map(|(key, value)| (key.clone(), value.clone())));
     let names: Vec<_> = absent.iter().map(|(key, _)| key.to_string()).collect();
