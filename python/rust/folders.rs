@@ -2,14 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use parablob::{FolderRun, Limits, State, Warning};
+use parablob::{FolderRun, Limits, State};
 use pyo3::prelude::*;
 
 use crate::errors::{Raise, warn};
 use crate::from_python::to_state;
 use crate::settings::{limited, metadata};
+use crate::unheard::Unheard;
 use crate::waiting::interruptible;
 
 /// The contents of a file that is yet to be written. It borrows the object's tensors.
@@ -22,15 +22,16 @@ impl Contents {
     fn new(
         object: &Bound<'_, PyAny>,
         hook: &Bound<'_, PyAny>,
-        texts: &Bound<'_, PyAny>,
+        notes: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
         let mut state = to_state(object, hook, Limits::default())?;
-        *state.metadata_mut() = metadata(texts)?;
+        *state.metadata_mut() = metadata(notes)?;
         Ok(Self(state))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        // The folder is synced when it is whole.
+        // No sync is needed here, since every file of the step is synced before its folder is
+        // renamed.
         let options = parablob::SaveOptions::new().durable(false);
         warn(py, &interruptible(py, || options.save_with_warnings(&self.0, path))?)
     }
@@ -41,7 +42,7 @@ pub struct Folders {
     #[pyo3(get)]
     location: OsString,
     run: FolderRun,
-    unheard: Arc<Mutex<Vec<Warning>>>,
+    unheard: Unheard,
 }
 
 impl Folders {
@@ -52,9 +53,7 @@ impl Folders {
         work: impl FnOnce(&FolderRun) -> parablob::Result<T> + Send,
     ) -> PyResult<T> {
         let outcome = interruptible(py, || work(&self.run));
-        let heard =
-            std::mem::take(&mut *self.unheard.lock().unwrap_or_else(PoisonError::into_inner));
-        warn(py, &heard).and(outcome)
+        self.unheard.warn(py).and(outcome)
     }
 }
 
@@ -66,9 +65,8 @@ impl Folders {
     #[new]
     fn new(path: PathBuf) -> PyResult<Self> {
         let location = std::path::absolute(&path)?.into();
-        let (run, unheard) = (FolderRun::new(path).raise()?, Arc::<Mutex<Vec<_>>>::default());
-        let list = unheard.clone();
-        run.on_warning(move |new| list.lock().unwrap_or_else(PoisonError::into_inner).push(new));
+        let (run, unheard) = (FolderRun::new(path).raise()?, Unheard::default());
+        run.on_warning(unheard.listener());
         Ok(Self { location, run, unheard })
     }
 
@@ -89,7 +87,7 @@ impl Folders {
         self.with(py, FolderRun::recover)
     }
 
-    /// `limit` is how many steps stay, and the best of them.
+    /// `limit` is how many steps stay, and the number of the best step, which is among them.
     fn save_async(
         &self,
         py: Python<'_>,

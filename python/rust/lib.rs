@@ -17,6 +17,7 @@ mod store;
 mod stream;
 mod tagged;
 mod to_python;
+mod unheard;
 mod waiting;
 
 #[pyo3::pymodule]

@@ -54,21 +54,26 @@ impl<'a> Attempts<'a> {
         let is_pruned = error.kind() == ErrorKind::Missing
             && self.store.steps()?.iter().all(|listed| Some(listed.step) != step);
         let error = match error.file().and_then(|file| file.file_name()) {
-            // Another rank could not open the step, which the store then finds to be gone.
+            // The step was pruned before another rank could open it. This is passed on as a loss,
+            // so that the store looks again and finds it gone.
             _ if is_pruned => Error::new(ErrorKind::Truncated, error.message()),
-            // That rank may know the store by another path.
+            // The damage is another rank's, which may know the store by another path. The store
+            // skips a step only for damage in its own files, so the path is made ours.
             Some(name) if is_of_a_rank => {
                 let here = Error::new(error.kind(), error.message());
                 here.in_file(self.store.path().join(name)).in_blob(error.blob().unwrap_or_default())
             }
             Some(_) => error,
-            // Damage with no file is a value that Python cannot rebuild, which loses no step.
+            // A failure with no file is a value that Python cannot rebuild. The step is not lost,
+            // so the error gets a kind that ends the search.
             None => Error::new(ErrorKind::Cancelled, error.message()),
         };
         self.last_failure = Some((error.clone(), exception));
         Err(error)
     }
 
+    /// The search's result. If the function's last exception ended it, that very exception is
+    /// raised.
     pub fn outcome(
         self,
         found: PyResult<parablob::Result<Option<Resumed<Py<PyAny>>>>>,
@@ -99,7 +104,7 @@ impl From<&parablob::Store> for Follower {
 
 #[pymethods]
 impl Follower {
-    /// `load` is given the step, open.
+    /// Waits up to `seconds` for another step, and calls `load` with it as an open file.
     fn next_with(
         &mut self,
         py: Python<'_>,

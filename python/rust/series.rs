@@ -8,7 +8,7 @@ use pyo3::types::PyDict;
 
 use crate::errors::warn;
 use crate::settings::{Arguments, invalid};
-use crate::store::texts;
+use crate::store::messages;
 use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
 
@@ -109,6 +109,6 @@ pub fn health(
         jumps: health.jumps.into_iter().map(jump).collect(),
         explosion: health.explosion.map(jump),
         unchanged: health.unchanged,
-        damage: texts(&health.damage),
+        damage: messages(&health.damage),
     })
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::UNIX_EPOCH;
 
 use parablob::{
@@ -23,6 +23,7 @@ use crate::process::{OfProcess, lose_a_save};
 use crate::resuming::{Attempts, Follower, ResumedFields};
 use crate::settings::{self, Arguments, Label, goal, invalid, whole_number};
 use crate::stream::path_of;
+use crate::unheard::Unheard;
 use crate::waiting::{interruptible, progress};
 
 thread_local! {
@@ -51,7 +52,7 @@ impl From<Step> for StepFields {
     }
 }
 
-pub fn texts(errors: &[impl ToString]) -> Vec<String> {
+pub fn messages(errors: &[impl ToString]) -> Vec<String> {
     errors.iter().map(ToString::to_string).collect()
 }
 
@@ -77,28 +78,21 @@ struct VerificationFields {
 #[derive(Clone)]
 struct Handle {
     store: parablob::Store,
-    /// The warnings of background saves that no `Pending` took.
-    unheard: Arc<Mutex<Vec<Warning>>>,
+    unheard: Unheard,
 }
 
 impl Handle {
     fn new(store: parablob::Store) -> Self {
-        let unheard = Arc::<Mutex<Vec<_>>>::default();
-        let list = unheard.clone();
-        store.on_warning(move |new| list.lock().unwrap_or_else(PoisonError::into_inner).push(new));
+        let unheard = Unheard::default();
+        store.on_warning(unheard.listener());
         Self { store, unheard }
     }
 
-    /// Gives the unheard warnings, and then these, unless this is not the user's thread.
+    /// Gives the earlier saves' warnings, and then these. In a background save they are all kept
+    /// for the user's next call.
     fn warn(&self, py: Python<'_>, warnings: Vec<Warning>) -> PyResult<()> {
-        let mut unheard = self.unheard.lock().unwrap_or_else(PoisonError::into_inner);
-        unheard.extend(warnings);
-        if IS_IN_BACKGROUND.get() {
-            return Ok(());
-        }
-        let all = std::mem::take(&mut *unheard);
-        drop(unheard);
-        warn(py, &all)
+        self.unheard.add(warnings);
+        if IS_IN_BACKGROUND.get() { Ok(()) } else { self.unheard.warn(py) }
     }
 }
 
@@ -112,6 +106,8 @@ pub struct Store {
 }
 
 impl Store {
+    /// This process's handle. A forked child opens its own, since it has none of the saving
+    /// threads.
     fn handle(&self) -> PyResult<Handle> {
         // The lock is taken only with the GIL, so a fork never finds it held.
         match self.handle.lock().unwrap_or_else(PoisonError::into_inner).get() {
@@ -229,7 +225,8 @@ impl Store {
         let handle = this.get().handle()?;
         let save = move |_: &_, snapshot: parablob::Result<&State>| {
             IS_IN_BACKGROUND.set(true);
-            // The function and its exception are let go of with the GIL, and so at once.
+            // The function and its exception are dropped while the GIL is held. PyO3 would
+            // otherwise put their release off, and with it that of whatever they refer to.
             Python::attach(move |py| {
                 let saved = save.into_bound(py).call1((Part(snapshot.cloned()),));
                 saved.map(drop).map_err(|exception| to_error(py, &exception))
@@ -370,8 +367,13 @@ impl Store {
 
     fn verify(&self, py: Python<'_>) -> PyResult<VerificationFields> {
         let found = self.with(py, parablob::Store::audit)?;
-        let steps = found.steps.iter().map(|(step, damage)| (step.step, texts(damage))).collect();
-        Ok(VerificationFields { steps, roots: texts(&found.roots), strays: texts(&found.strays) })
+        let steps =
+            found.steps.iter().map(|(step, damage)| (step.step, messages(damage))).collect();
+        Ok(VerificationFields {
+            steps,
+            roots: messages(&found.roots),
+            strays: messages(&found.strays),
+        })
     }
 
     fn export(&self, step: &Bound<'_, PyAny>, path: PathBuf) -> PyResult<()> {

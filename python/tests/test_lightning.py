@@ -158,3 +158,18 @@ def test_a_step_has_only_the_figures_that_it_earned(tmp_path):
     assert figures == [None, 4, None, 8, None]
     best = parablob.load(f"{tmp_path}@4")["state_dict"]["layer.weight"][0, 0]
     assert run.test(ckpt_path="best") == [{"weight": pytest.approx(best.item())}]
+
+
+def test_a_fit_from_an_earlier_step_sets_the_later_ones_aside(tmp_path):
+    def fit(epochs, resume=None):
+        saver = parablob.lightning.StoreCheckpoint(tmp_path)
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=[saver], **QUIET)
+        trainer.fit(WithData(), ckpt_path=resume)
+        return saver
+
+    fit(4)
+    with pytest.warns(UserWarning, match="set aside"):
+        saver = fit(2, f"{tmp_path}@2")
+    history = {each.step: each.set_aside for each in saver.store.history()}
+    assert history == {2: False, 4: False, 6: True, 8: True}
+    assert saver.resume_path() == f"{tmp_path}@4"

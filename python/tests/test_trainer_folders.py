@@ -567,3 +567,30 @@ def test_a_parameter_of_the_loss_is_restored(cls, tmp_path):
     whole = trained(make, transformers.Trainer, tmp_path / "stock")
     stopped(make, cls, tmp_path / "ours", 5)
     assert_same(weights(trained(make, cls, tmp_path / "ours", True)), weights(whole))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [Trainer, StoreTrainer])
+def test_a_search_for_the_batch_size_leaves_the_steps_of_its_failed_try(cls, tmp_path):
+    def run(cls, folder):
+        def run_out_of_memory(args, state, control, **_):
+            if state.global_step == 5 and state.train_batch_size == 4:
+                raise RuntimeError("CUDA out of memory.")
+
+        callbacks = [hook(on_step_begin=run_out_of_memory)]
+        trainer = short(cls, folder, callbacks=callbacks, auto_find_batch_size=True)
+        trainer.train()
+        assert trainer.state.train_batch_size < 4
+        return weights(trainer)
+
+    expected = run(transformers.Trainer, tmp_path / "stock")
+    assert_same(run(cls, tmp_path / "ours"), expected)
+    assert steps(tmp_path / "ours") == [2, 4, 6]
+    for step in (2, 4, 6):
+        ours = parablob.transformers.from_pretrained(
+            transformers.AutoModelForCausalLM, f"{tmp_path}/ours@{step}"
+        )
+        stock = type(ours).from_pretrained(tmp_path / f"stock/checkpoint-{step}")
+        assert_same(ours.state_dict(), stock.state_dict())
+    if cls is Trainer:
+        assert steps(tmp_path / "ours/_set-aside.1") == [2, 4]

@@ -25,7 +25,9 @@ CLASS_TAG = re.compile(
 
 
 def device_for(map_location: Any) -> Any:
-    """Files do not record devices, so a table or a function is asked about the CPU."""
+    """The device that torch's `map_location` asks for. Our files do not record devices, so a dict
+    or a function is asked where it would put a tensor from the CPU.
+    """
     if isinstance(map_location, Mapping):
         return map_location.get("cpu")
     if callable(map_location):
@@ -36,7 +38,9 @@ def device_for(map_location: Any) -> Any:
 
 
 class Decoder:
-    """With no framework, arrays stay arrays, and other tensors are torch's if it is there."""
+    """Turns the library's values into Python's. With no framework, what was saved as a NumPy array
+    comes back as one, and other tensors are torch's if torch is installed.
+    """
 
     def __init__(self, framework: Framework | None, device: Any) -> None:
         if framework not in (None, "torch", "numpy", "jax"):
@@ -110,7 +114,7 @@ class Decoder:
             raise DamagedError(f"a value tagged {tag!r} is not valid: {cause}") from cause
         except RuntimeError as cause:
             if isinstance(value, Buffer):
-                # Such as a device that is not there.
+                # Making a tensor fails for reasons outside the file, such as a missing device.
                 raise
             raise DamagedError(f"a value tagged {tag!r} is not valid: {cause}") from cause
 
@@ -171,5 +175,5 @@ class Decoder:
         if isinstance(cls, type):
             return classes.rebuild(cls, tag, value)
         is_fields = isinstance(value, dict) and not tag.startswith("parablob.namedtuple")
-        # JAX would take anything but a plain container for a leaf.
+        # JAX takes any object but a plain container for a leaf, so it gets the fields as a dict.
         return value if is_fields and self._framework == "jax" else classes.as_data(tag, value)

@@ -18,7 +18,9 @@ _END: Any = object()
 
 @contextlib.contextmanager
 def drawing_from(streams: dict[str, Any]) -> Iterator[None]:
-    """Leaves the global generators as they were, and `streams` where the block got to."""
+    """Runs a block with the global generators set to `streams`. Afterwards the generators are as
+    they were before, and `streams` holds the states that the block reached.
+    """
     outer = capture_rng(devices=False)
     restore_rng(streams)
     try:
@@ -29,7 +31,9 @@ def drawing_from(streams: dict[str, Any]) -> Iterator[None]:
 
 
 def _derived(epoch: int) -> dict[str, Any]:
-    """New streams that follow from the global ones, and take nothing from them."""
+    """New random states for an epoch's later fetches. They are seeded from the global generators,
+    without advancing those.
+    """
     streams = capture_rng(devices=False)
     with drawing_from(streams):
         torch = sys.modules.get("torch")
@@ -64,7 +68,7 @@ def _generators(loader: Any) -> list[Any]:
 
 
 def generator_states(loader: Any) -> list[Any]:
-    """Of the generators that a loader has for itself, such as one for its shuffle."""
+    """The states of the generators that a loader has for itself, such as one for its shuffle."""
     return [generator.get_state() for generator in _generators(loader)]
 
 
@@ -99,7 +103,9 @@ class Resumable(Generic[T]):
         return len(self.loader)  # type: ignore[arg-type]
 
     def _begin(self) -> tuple[Iterator[T], T, dict[str, Any]]:
-        """The order is drawn from the global generators, as it is without us."""
+        """Starts a pass. Returns its iterator, its first batch, and the random states for the later
+        fetches. The order is drawn from the global generators, as it would be without this wrapper.
+        """
         for part in parts_of(self.loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
@@ -113,8 +119,9 @@ class Resumable(Generic[T]):
             with drawing_from(dict(self._start["global"])):
                 batches, batch, streams = self._begin()
         else:
-            # A pass that was left early is over too.
-            self.epoch += self._start is not None
+            # If the loop over the last pass was left early, that pass still counts as an epoch.
+            if self._start is not None:
+                self.epoch += 1
             self._start = {
                 "global": capture_rng(devices=False),
                 "own": generator_states(self.loader),
@@ -125,7 +132,8 @@ class Resumable(Generic[T]):
             self._batches += 1
             if self._batches > seen:
                 yield batch
-            # Later draws have streams of their own, so that they do not depend on the training's.
+            # The later fetches draw from states of their own. A resume can then repeat them without
+            # repeating what the training drew in between.
             with drawing_from(streams):
                 batch = next(batches, _END)
         if self._batches < seen:

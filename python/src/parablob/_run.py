@@ -23,8 +23,12 @@ _FINISHED = "run_finished"
 """A metric of the last step of a run that came to its end."""
 
 
+StepLimit = tuple[int, int | None]
+"""How many steps stay, as in `save_total_limit`, and the best step, which is among them."""
+
+
 class Run(abc.ABC):
-    """Every rank makes the same calls."""
+    """The steps of a run. The ranks exchange messages, so all of them must make the same calls."""
 
     def __init__(self, path: str, group: Any = None) -> None:
         self.path, self._group = path, group
@@ -33,7 +37,9 @@ class Run(abc.ABC):
 
     @property
     def ranks(self) -> Ranks:
-        """Found anew, since a trainer may start its process group after it has made its hooks."""
+        """The ranks are looked up on each use, since a trainer may start its process group after it
+        has made its hooks.
+        """
         return Ranks(self._group)
 
     def restore(self, saved: Checkpoint, objects: Any, **choices: Any) -> LoadReport:
@@ -77,7 +83,9 @@ class Run(abc.ABC):
         return values
 
     def own(self, values: Sequence[Any], what: str) -> Any:
-        """This rank's among those that were `gathered`, or None on another number of ranks."""
+        """This rank's value among those that were `gathered`. If another number of ranks saved
+        them, it warns that `what` is not restored, and returns None.
+        """
         ranks = self.ranks
         return values[ranks.rank] if ranks.fit(len(values), what, is_optional=True) else None
 
@@ -87,15 +95,15 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def wait_alone(self) -> None:
-        """Waits for this rank's saves, as it must when the others may have failed."""
+        """Waits for this rank's saves with no message to the others, which may have failed."""
 
     @abc.abstractmethod
     def steps(self) -> list[int]:
-        """Those on the run's branch."""
+        """The numbers of the steps, without those that are set aside."""
 
     @abc.abstractmethod
     def name_of(self, step: int) -> str:
-        """What `parablob.load` takes."""
+        """The name under which `parablob.load` opens the step."""
 
     @abc.abstractmethod
     def finish(self) -> None:
@@ -107,7 +115,7 @@ class Run(abc.ABC):
 
     @abc.abstractmethod
     def _move_aside(self) -> str:
-        """Gives the place to which all the steps have gone."""
+        """Moves all the steps out of the way, and returns where they now are."""
 
     @abc.abstractmethod
     def _go_on_from(self, start: int | None, *, is_own: bool) -> None: ...
@@ -122,7 +130,8 @@ class StoreRun(Run):
         """Finds the highest step on which `load` succeeds. It must fail on all ranks or on none."""
         ranks, native = self.ranks, self.store._settled()
         if ranks.rank > 0:
-            # The first rank names each step to try, and then gives its verdict.
+            # The first rank leads the search. It sends the number of each step to try, and finally
+            # the result. It hears of a failure here, since `load` fails on all ranks together.
             while isinstance(order := ranks.on_first(lambda: None), int):
                 with contextlib.suppress(Exception):
                     load(ranks.on_each(lambda: native.open(order)))
@@ -150,7 +159,7 @@ class StoreRun(Run):
         metrics: Metrics | None,
         *,
         is_sharded: bool = False,
-        limit: tuple[int, int | None] | None = None,
+        limit: StepLimit | None = None,
     ) -> None:
         """Starts a background save, in the place of any step of that number. The first rank saves
         a run that is replicated, and each rank its part of one that is sharded."""
@@ -191,6 +200,7 @@ class StoreRun(Run):
             return aside
 
         aside = self.ranks.on_first(move)
+        # The store is opened afresh, since a handle that has seen roots fails once they vanish.
         self.store.__setstate__(self.store.__getstate__())
         return aside
 
@@ -271,7 +281,9 @@ def weights_of(model: Any) -> dict[str, Any]:
 
 
 def optimizer_state(optimizer: Any, model: Any) -> Any:
-    """A sharded model's goes by its parameters' names, which mean the same on every rank."""
+    """The optimizer's state. For a sharded model it is keyed by the parameters' names, since those
+    mean the same on any number of ranks.
+    """
     state = optimizer.state_dict()
     if not is_sharded(model):
         return state

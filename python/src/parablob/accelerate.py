@@ -41,7 +41,7 @@ class _Prepared:
             getattr(accelerator, name) for name in _LISTS
         )
         self.models = [accelerator.unwrap_model(model) for model in models]
-        self.is_split = any(map(is_sharded, self.models))
+        self.is_sharded = any(map(is_sharded, self.models))
 
     def counts(self) -> dict[str, int]:
         names = ("models", "optimizers", "schedulers", "loaders", "objects")
@@ -103,7 +103,7 @@ def save_state(
         }
         return found | ({"ranks": every_rank, "accelerator": shared} if every_rank else {})
 
-    run.save(step, state, metrics, is_sharded=prepared.is_split)
+    run.save(step, state, metrics, is_sharded=prepared.is_sharded)
 
 
 def _key(kind: str, at: int) -> str:
@@ -124,7 +124,8 @@ def load_state(accelerator: Any, store: Store, step: int | str | None = None) ->
     run.begin(saved.step, is_own=True, advice=_ADVICE)
     _BEGUN.add(store)
 
-    # A loader's place is each rank's own, so the first rank's is passed over here.
+    # A `Resumable` differs between ranks, so the first rank's copy is skipped here. Each rank
+    # restores its own below.
     objects = [None if isinstance(each, Resumable) else each for each in prepared.objects]
     scaler = accelerator.scaler if saved["accelerator.scaler"] else None
     shared: dict[str, Any] = dict.fromkeys(("counts", "step", "epochs"))

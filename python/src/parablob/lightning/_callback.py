@@ -19,7 +19,9 @@ _Call = Callable[[], None]
 
 
 def _and_then(stock: _Call, save: _Call) -> None:
-    """Lightning answers SIGTERM by leaving at the end of a batch or an epoch, which is whole."""
+    """Runs Lightning's end of a batch or an epoch, and then saves. Lightning answers SIGTERM by
+    raising from there. The batch is complete by then, so it is saved in that case too.
+    """
     try:
         stock()
     except SystemExit as leaving:
@@ -72,7 +74,9 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:
-        """A strategy that spawns its ranks hands their value back. The store knows it already."""
+        """Ignores the value. A strategy that spawns its ranks assigns theirs here, and the store
+        knows the best step already.
+        """
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy
@@ -149,14 +153,17 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         )
 
     def _end_batch(self, trainer: Any, loops: Loops, stock: _Call) -> None:
-        loops.add_earlier_figures()
-        # A run that is stopped validates, which an unbroken one would not. That follows the save.
+        loops.add_earlier_sums()
+        # Lightning validates when a run is stopped, which an unbroken run would not do at this
+        # step. That validation is put off until after the save, so that it leaves no trace in it.
         validates_later = loops.is_validating_only_to_stop()
 
         def end_batch() -> None:
-            trainer.should_stop &= not validates_later
+            if validates_later:
+                trainer.should_stop = False
             stock()
-            trainer.should_stop |= validates_later
+            if validates_later:
+                trainer.should_stop = True
 
         def save() -> None:
             is_due = self._every and self._run.is_due(trainer.global_step, self._every)
@@ -179,6 +186,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self._run.begin(step if path or step else None, is_own=is_own, advice=advice)
 
     def _earned(self, trainer: Any) -> dict[str, Any]:
+        """The logged metrics, without those of a validation at an earlier step."""
         step = trainer.global_step
         return {
             name: value
@@ -200,7 +208,9 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self._before_validation = set(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        """Lightning goes on showing these figures, which later weights have not earned."""
+        """Notes the step at which each validation metric was measured. Lightning goes on showing
+        such a metric at later steps, whose weights have not earned it.
+        """
         for name in trainer.callback_metrics:
             if name in self._validated_at or name not in self._before_validation:
                 self._validated_at[name] = trainer.global_step

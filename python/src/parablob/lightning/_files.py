@@ -66,7 +66,7 @@ def _is_ours(path: PathLike) -> bool:
 
 
 class ReadingSteps(*_PLUGINS):  # type: ignore[misc]
-    """Another plugin, which can now also load the steps of a store."""
+    """Wraps the trainer's own plugin, so that it can also load a store's steps and our files."""
 
     def __init__(self, other: Any) -> None:
         super().__init__()
@@ -89,7 +89,8 @@ class ReadingSteps(*_PLUGINS):  # type: ignore[misc]
 def load_from_checkpoint(cls: Any, path: PathLike, **arguments: Any) -> Any:
     """As `cls.load_from_checkpoint`, which bypasses plugins and reads only pickles.
 
-    It is given one in memory, made from the inert values that parablob has loaded.
+    That method is given a pickle in memory. It is made from the values that parablob has loaded, so
+    it runs no code from the file.
     """
     pickled = io.BytesIO()
     torch.save(load(path), pickled)

@@ -19,7 +19,7 @@ from .._random import capture_rng, restore_rng
 
 @contextlib.contextmanager
 def around(loop: Any, method: str, wrapper: Callable[..., None]) -> Iterator[None]:
-    """`wrapper` is given a call of the loop's own method."""
+    """Replaces a loop's method by `wrapper`, which is given a function that calls the original."""
     if (stock := getattr(loop, method, None)) is None:
         raise UnsupportedError(f"this Lightning has no {type(loop).__name__}.{method}")
     setattr(loop, method, lambda *arguments: wrapper(lambda: stock(*arguments)))
@@ -55,7 +55,7 @@ class Loops:
         return bool(self.epoch._num_ready_batches_reached())
 
     def _starts_epochs(self) -> Iterator[str]:
-        """Who acts at the start of an epoch, in a way that a step may not hold."""
+        """The classes whose `on_train_epoch_start` may set something that a step does not hold."""
         for each in (self._trainer.lightning_module, *self._trainer.callbacks):
             module = type(each).on_train_epoch_start.__module__
             is_lightnings = module.partition(".")[0] in ("lightning", "pytorch_lightning")
@@ -87,7 +87,9 @@ class Loops:
         return not is_due
 
     def validate(self) -> None:
-        """It leaves no trace in the state that the end of the epoch saves."""
+        """Runs the validation that was put off. The random states and the earlier metrics are kept,
+        so it leaves no trace in the step that the end of the epoch saves.
+        """
         trainer, drawn = self._trainer, capture_rng()
         before = dict(trainer.callback_metrics)
         trainer.validating = True
@@ -100,7 +102,7 @@ class Loops:
         }
 
     def _gradients(self) -> dict[str, Any]:
-        """A run that is stopped between two updates has some that it has not used."""
+        """The gradients that have been accumulated, if the run is stopped between two updates."""
         if not self.epoch._should_accumulate():
             return {}
         named = self._trainer.lightning_module.named_parameters()
@@ -114,17 +116,19 @@ class Loops:
         return bool(getattr(self.fit._data_fetcher, "batches", None))
 
     def note_places(self) -> None:
-        """The batch that lies ready is the next to be trained on, so this is the place after it."""
+        """Notes the loaders' states while a batch lies ready. That batch is trained on next, and by
+        its end the loaders will have read one further, so a save then must use these states.
+        """
         if self._is_reading_ahead():
             self._before_fetch = copy.deepcopy(self._places())
 
-    def _running_figures(self) -> dict[str, Any]:
+    def _running_metrics(self) -> dict[str, Any]:
         results = self.epoch._results.items()
         return {name: each for name, each in results if each.is_tensor and each.meta.on_epoch}
 
     def own_state(self, *, is_mid_epoch: bool) -> dict[str, Any]:
         is_ahead = is_mid_epoch and self._is_reading_ahead()
-        figures = self._running_figures() if is_mid_epoch else {}
+        running = self._running_metrics() if is_mid_epoch else {}
         metrics = self._trainer.callback_metrics | self._replaced
         return capture_rng() | {
             "loop": {
@@ -136,7 +140,7 @@ class Loops:
                 "metrics": {name: each for name, each in metrics.items() if each is not None},
                 "sums": {
                     name: (each.value, getattr(each, "cumulated_batch_size", 0))
-                    for name, each in figures.items()
+                    for name, each in running.items()
                 },
             }
         }
@@ -144,7 +148,7 @@ class Loops:
     def _restore_loaders(self, saved: dict[str, Any]) -> None:
         for loader, states in zip(self.loaders, saved.get("generators", ()), strict=False):
             set_generator_states(loader, states)
-        # A plateau scheduler may go by the figure of a validation that was some epochs ago.
+        # A plateau scheduler may go by the metric of a validation that was some epochs ago.
         self._trainer.callback_metrics.update(saved.get("metrics", {}))
 
     def _stateful(self, places: list[Any]) -> Iterator[tuple[Any, Any]]:
@@ -152,7 +156,9 @@ class Loops:
         return zip(stateful, places, strict=False)
 
     def go_on_after_an_epoch(self, own: dict[str, Any] | None, places: list[Any]) -> None:
-        """It is called before the next epoch starts."""
+        """Resumes from a step that was saved at an epoch's end. Call it before the next epoch
+        starts.
+        """
         saved = own.get("loop", {}) if own else {}
         for count in (self.fit.epoch_progress.total, self.fit.epoch_progress.current):
             count.completed = count.processed
@@ -169,7 +175,9 @@ class Loops:
     def go_on_in_mid_epoch(
         self, own: dict[str, Any] | None, places: list[Any], start: Callable[[], None]
     ) -> None:
-        """`start` is the start of the epoch's loop, by when the samplers know the epoch."""
+        """Resumes from a step that was saved in mid-epoch. It is called in the place of `start`,
+        Lightning's start of the loop over batches, by when the samplers have been told the epoch.
+        """
         saved = own.get("loop", {}) if own else {}
         self.fit._last_train_dl_reload_epoch = saved.get("reloaded_at", self._trainer.current_epoch)
         self._restore_loaders(saved)
@@ -194,18 +202,23 @@ class Loops:
         if own:
             restore_rng(own)
 
-    def add_earlier_figures(self) -> None:
-        """A figure of the whole epoch exists again only once a batch has logged it."""
-        for name, figure in self._running_figures().items() if self._sums else ():
+    def add_earlier_sums(self) -> None:
+        """Adds the sums from before a resume to the metrics that Lightning reduces over the epoch.
+        Each such metric exists again only once a batch has logged it, so this runs after each
+        batch.
+        """
+        if not self._sums:
+            return
+        for name, metric in self._running_metrics().items():
             if (earlier := self._sums.pop(name, None)) is None:
                 continue
-            meta, value = figure.meta, earlier[0].to(figure.value.device)
-            if meta.is_max_reduction or meta.is_min_reduction:
-                figure.value = (torch.max if meta.is_max_reduction else torch.min)(
-                    figure.value, value
-                )
+            meta, value = metric.meta, earlier[0].to(metric.value.device)
+            if meta.is_max_reduction:
+                metric.value = torch.max(metric.value, value)
+            elif meta.is_min_reduction:
+                metric.value = torch.min(metric.value, value)
             else:
-                figure.value = value + figure.value
+                metric.value = value + metric.value
             if meta.is_mean_reduction:
-                figure.cumulated_batch_size = figure.cumulated_batch_size + int(earlier[1])
-            figure._computed = None
+                metric.cumulated_batch_size = metric.cumulated_batch_size + int(earlier[1])
+            metric._computed = None

@@ -14,7 +14,9 @@ _OURS = ["checkpoints/*", "checkpoints.[0-9]*/*", "*/_saving-*/*", "*/_set-aside
 
 
 def _private(folder: Any) -> list[str]:
-    """The stock patterns leave out only `_*` and `checkpoint-*`, at the top of the folder."""
+    """The patterns of our files that a push must leave out. The stock patterns leave out only `_*`
+    and `checkpoint-*`, and only at the top of the folder.
+    """
     stores = {root.parent.relative_to(folder) for root in Path(folder).rglob("*.pbroot")}
     files = ("*.pblob", "*.pbroot", "*.tmp")
     return _OURS + [

@@ -56,7 +56,9 @@ def _write_configs(model: Any, folder: str) -> None:
 
 
 def _whole_names(model: Any, weights: dict[str, Any]) -> dict[str, str]:
-    """All but those that the model ties again when it is loaded."""
+    """The names that `model.safetensors` gets, each with its flat name in the step. Weights that
+    the model ties again when it is loaded are left out, as `save_pretrained` does.
+    """
     declared = getattr(model, "all_tied_weights_keys", None) or {}
     parameters = {
         uncompiled(name): each for name, each in model.named_parameters(remove_duplicate=False)
@@ -88,7 +90,9 @@ class ModelParts:
             self._settings = settings
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The tensors, and what describes them."""
+        """Two parts of a step: the tensors, and the `files` and `weights` that describe them. In a
+        sharded run every rank saves the first part, and only the first rank the second.
+        """
         self._refresh_files()
         model, weights = self._model, weights_of(self._model)
         if not adapters_of(model):

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 _KNOWN = {"parablob", "transformers", "peft", "trl", "sentence_transformers"}
-"""Their overrides have been read, and do not open what they have just saved."""
+"""The libraries whose overrides are known not to open the files that they have just saved."""
 
 _LOGGING_MODELS = {"WandbCallback": "_log_model", "MLflowCallback": "_log_artifacts"}
 
@@ -22,7 +22,7 @@ def overrides(owner: Any, *methods: str) -> Iterator[str]:
 
 
 def reader_of_weights(trainer: Any) -> str | None:
-    """What needs the weights on the disk as soon as they are saved."""
+    """The name of a method that may read the weights as soon as they are saved, if there is one."""
     found = list(overrides(trainer, "save_model", "_save"))
     for module in trainer.model.modules():
         if hasattr(module, "save_pretrained"):
@@ -43,7 +43,7 @@ def _reads_folders(callback: Any) -> bool:
 
 
 def reader_of_folder(trainer: Any) -> str | None:
-    """What needs the whole folder in its place as soon as it is saved."""
+    """The name of a method that may read the step's folder as soon as it is saved, or None."""
     found = list(overrides(trainer, "_save_checkpoint"))
     callbacks = filter(_reads_folders, trainer.callback_handler.callbacks)
     found += (f"{type(callback).__name__}.on_save" for callback in callbacks)

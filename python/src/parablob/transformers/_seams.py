@@ -9,11 +9,13 @@ import torch
 import transformers
 
 from .._errors import DamagedError, UnsupportedError
+from ._folder_training import FolderTraining
 from ._hub import without_stores
 from ._overrides import overrides
 from ._sources import FolderStep, StoreStep
+from ._store_training import StoreTraining, needs_a_store
 from ._timing import Preempted, Timing
-from ._training import Training
+from ._training import Training, check_model
 
 _SEAMS = {
     "_get_output_dir": ["trial"],
@@ -58,8 +60,17 @@ def _check_trainer(trainer: Any) -> None:
         raise UnsupportedError("parablob's Trainer serves DDP and FSDP2, not FSDP1 or DeepSpeed")
 
 
+def _training_for(trainer: Any, output: str) -> Training:
+    check_model(trainer.model)
+    if needs_a_store(trainer, output):
+        return StoreTraining(trainer, output)
+    return FolderTraining(trainer, output)
+
+
 class _InPlaceOfStock(transformers.Trainer):
-    """It comes just before the stock class, so every override finds these behind its `super()`."""
+    """Our saves and loads. `TrainerMixin` puts this class just before the stock one among the
+    bases, so an override in a subclass reaches these methods when it calls `super()`.
+    """
 
     _training: Training | None = None
 
@@ -69,7 +80,7 @@ class _InPlaceOfStock(transformers.Trainer):
             self._training.save(lambda: stock(model, trial))
             return
         # Some scripts save a last checkpoint after `train` has returned.
-        training = self._training = Training(self, self._get_output_dir(trial))
+        training = self._training = _training_for(self, self._get_output_dir(trial))
         try:
             training.run.last_step = self.state.global_step
             training.save(lambda: stock(model, trial))
@@ -162,7 +173,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         if trial is not None and getattr(self.hp_search_backend, "value", None) != "optuna":
             raise UnsupportedError("of the searches, parablob's Trainer serves only Optuna's")
         self._trial = trial
-        training = self._training = Training(self, self._get_output_dir(trial))
+        training = self._training = _training_for(self, self._get_output_dir(trial))
         reads_weights = not self._has_another("_load_from_checkpoint")
 
         def attempt(*, verifies_first: bool) -> Any:
@@ -190,7 +201,10 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             training.run.wait_alone()
 
     def _get_output_dir(self, trial: Any) -> str:
-        """At its end the stock code looks here for steps to delete, the newest among them."""
+        """Where the stock code saves. During a save that is the staging folder. At the end of
+        training it looks here for steps to delete, the newest among them, so it is then given a
+        folder that does not exist.
+        """
         training, output = self._training, super()._get_output_dir(trial)
         if training and training.staging:
             return training.staging.root
@@ -201,7 +215,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             strategy = getattr(self.args.hub_strategy, "value", self.args.hub_strategy)
             is_idle = self.push_in_progress is None or self.push_in_progress.is_done()
             wants = strategy != "end" and (is_idle or self.args.hub_always_push)
-            self._training.wants_push = wants and self.is_world_process_zero()
+            self._training.staging.wants_push = wants and self.is_world_process_zero()
             return
         with without_stores():
             super()._push_from_checkpoint(checkpoint_folder)
@@ -211,7 +225,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             return super().push_to_hub(*arguments, **named)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """The overrides of other libraries would look for files, which a store's step has not."""
+        """Loads a store's step before any other library's override is reached, since that would
+        look for files which such a step does not have.
+        """
         training = self._training
         step = training and training.source
         if training and isinstance(step, StoreStep) and step.folder == resume_from_checkpoint:
@@ -232,7 +248,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         super()._load_best_model()
 
     def _has_another(self, method: str) -> bool:
-        """Whether a third class defines it, and so may read the step's files by itself."""
+        """Whether a class other than ours and the stock one defines the method. Such a class may
+        read the step's files by itself, without verifying them.
+        """
         owners = {cls for cls in type(self).__mro__ if method in vars(cls)}
         return not owners <= {TrainerMixin, _InPlaceOfStock, transformers.Trainer}
 
@@ -250,7 +268,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             training.batches.restore_rng()
 
     def _is_over(self) -> bool:
-        """The stock loop takes one more step after a resume from its last."""
+        """Whether the run has reached its last step or has stopped early. A resume must check this,
+        since the stock loop would take one more step.
+        """
         patient = (
             each
             for each in self.callback_handler.callbacks

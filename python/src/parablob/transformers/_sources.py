@@ -28,7 +28,9 @@ class Source(abc.ABC):
     step: int
     best_name: str | None
     folder: str
-    """What the stock code is given. It reads the trainer's state from there by itself."""
+    """The folder that the stock code is told to resume from. It reads `trainer_state.json` there by
+    itself.
+    """
 
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.name = run, name
@@ -40,8 +42,11 @@ class Source(abc.ABC):
     def own_state(self) -> Any:
         """This rank's random states and place in the data, if the step has them."""
 
-    def _judge(self, weights: Weights, model: Any, *, is_shared: bool = False) -> None:
-        """With `is_shared`, other code restores part of the model."""
+    def _check_weights(self, weights: Weights, model: Any, *, is_shared: bool = False) -> None:
+        """Fails if the step lacked a weight that is trained, and warns of other differences.
+        `is_shared` says that the user's own code restores part of the model, so nothing counts as
+        lacking.
+        """
         self._was_cast = weights.was_cast
         lost = sorted(weights.missing & trainable(model))
         if lost and not is_shared:
@@ -61,7 +66,9 @@ class Source(abc.ABC):
             warn("NotRestored", f"{self.name} lacks {lost}")
 
     def _match_types(self, optimizer: Any) -> None:
-        """torch gives the moments the type of their parameters, as a cast model needs."""
+        """If the weights were cast to another type, the optimizer's moments must follow. torch's
+        own `load_state_dict` casts them to their parameters' type.
+        """
         if self._was_cast:
             optimizer.load_state_dict(optimizer.state_dict())
 
@@ -92,7 +99,7 @@ class StoreStep(Source):
     def load_model(self, model: Any) -> None:
         weights = Weights(self.run, model)
         weights.fill(self._saved, key="model")
-        self._judge(weights, model)
+        self._check_weights(weights, model)
         if adapters_of(model):
             self.extra_names = set(model.state_dict()) - weights.missing
 
@@ -114,7 +121,7 @@ class FolderStep(Source):
         self.step, self.best_name = state["global_step"], state.get("best_model_checkpoint")
         rest = os.path.join(folder, _native.Folders.RESUME_FILE)
         self._rest = open(rest) if os.path.exists(rest) else None
-        """What the stock Trainer does not save."""
+        """Our own file in the folder, which has what the stock Trainer does not save."""
 
     def _has(self, pattern: str) -> int:
         return len(list(Path(self.folder).glob(pattern)))
@@ -129,18 +136,22 @@ class FolderStep(Source):
         return None
 
     def verify(self) -> None:
-        """For files that other code is about to read."""
+        """Verifies every file. This is needed before other code reads them, since only our own
+        loads verify as they read.
+        """
         self.run.ranks.on_first(lambda: _native.Folders.check(self.folder, []))
 
     def load_model(self, model: Any, *, is_shared: bool) -> bool:
-        """Whether its weights were in a form that we know."""
+        """Restores the model. Returns False, having done nothing, if the weights are in a form that
+        only the stock code can read.
+        """
         weights = Weights(self.run, model)
         if not weights.fill_from_folder(self.folder, self._rest):
             return False
         self._load_the_rest(weights)
         if self._rest is None:
             weights.missing -= set(getattr(model, "_keys_to_ignore_on_save", None) or ())
-        self._judge(weights, model, is_shared=is_shared)
+        self._check_weights(weights, model, is_shared=is_shared)
         return True
 
     def load_the_rest(self, model: Any) -> None:
@@ -153,7 +164,9 @@ class FolderStep(Source):
             self.extra_names = before - weights.missing
 
     def load_optimizer(self, trainer: Any, model: Any) -> bool:
-        """Whether that is done. The stock code reads what we cannot, such as a class of its own."""
+        """Restores the optimizer and the schedule. Returns False if the stock code has to, as when
+        the file holds a class of the optimizer's own.
+        """
         path = os.path.join(self.folder, "optimizer.pt")
         if not os.path.isfile(path):
             return False
@@ -204,7 +217,8 @@ def _named_folder(folder: str, own: Run, read_later: list[str] | None) -> Source
     try:
         run.ranks.on_first(lambda: _native.Folders.check(folder, read_later or []))
     except DamagedError as damage:
-        # A script that asks `get_last_checkpoint` means the newest step that it can have.
+        # A script that names the newest folder, as `get_last_checkpoint` does, wants the newest
+        # step that it can have. Damage in any other folder is an error.
         number = re.fullmatch(r"checkpoint-(\d+)", os.path.basename(folder))
         steps = run.steps()
         if not number or not steps or not steps[0] < int(number[1]) >= steps[-1]:
@@ -216,7 +230,11 @@ def _named_folder(folder: str, own: Run, read_later: list[str] | None) -> Source
 
 
 def choose(resume: Any, own: Run, output: str, read_later: list[str] | None) -> Source | None:
-    """`read_later` names the files that their loads will verify. With None, all is verified now."""
+    """The step that `resume_from_checkpoint` means, or None to start from the beginning.
+
+    `read_later` names the files that will be verified as they are loaded. With None, every file is
+    verified now.
+    """
     text = os.fspath(resume) if isinstance(resume, os.PathLike) else str(resume)
     if text.lower() in ("none", "false", ""):
         return None
@@ -248,5 +266,7 @@ def choose(resume: Any, own: Run, output: str, read_later: list[str] | None) -> 
 
 
 def _is_output(folder: str) -> bool:
-    """`save_state` leaves the trainer's state in the output folder too, beside the final model."""
+    """Whether a folder with a `trainer_state.json` is a whole run, and not one step. `save_state`
+    leaves that file in the output folder too, beside the final model.
+    """
     return bool(_native.Folders(folder).steps()) or _native.is_store(os.path.join(folder, STORE))

@@ -16,7 +16,9 @@ _WRITERS = {
     "peft.peft_model": "safe_save_file",
     "safetensors.torch": "save_file",
 }
-"""The names by which models write their weights. Any other writes an ordinary file, at once."""
+"""The functions through which models write their weights, by module. Weights that are written in
+any other way are still in the step, but as an ordinary file that training waits for.
+"""
 
 
 @contextlib.contextmanager
@@ -32,14 +34,19 @@ def replaced(module: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Non
 class Staging:
     def __init__(self, root: str, step: int) -> None:
         self.root = root
-        """It stands for the output folder."""
-
+        """The stock code is given this in the place of the output folder."""
         self.folder = os.path.join(root, f"checkpoint-{step}")
         self.files: dict[str, _native.Contents] = {}
+        """The large files, which are held back to be written in the background."""
+        self.wants_push = False
+        """Whether the stock code asked to push the folder, which must wait until it is whole."""
         self._thread = threading.get_ident()
 
     def write(self, path: Any, value: Any, metadata: Any = None, *, at_once: bool) -> bool:
-        """Whether the file is ours to write. If it is not, the stock code must write it."""
+        """Takes a file over from the stock code, to write now or in the background. Returns False
+        if the stock code must write it: it is outside this step, comes from another thread, or
+        holds a value that we cannot save.
+        """
         path = os.path.join(os.getcwd(), path)
         name = os.path.relpath(path, self.folder).replace(os.sep, "/")
         if threading.get_ident() != self._thread or name.startswith("../"):

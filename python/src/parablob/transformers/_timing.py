@@ -40,7 +40,9 @@ class Timing(transformers.TrainerCallback):
         control.should_save = False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        """The summary of the run is the first that is heard of its end."""
+        """Notices the end of training by the run's summary, which is logged before `on_train_end`
+        and before the stock code deletes old checkpoints.
+        """
         if "train_runtime" in (logs or {}) and (training := self._trainer._training):
             training.is_ending = True
             training.name_the_best()
@@ -75,13 +77,17 @@ class Preempted(transformers.TrainerCallback):
         self._save_if_asked(state, control, is_mid_step=True)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **named: Any) -> None:
-        """A model with buffers waits for the step's end, since its forward pass may change them."""
+        """Saves in mid-step, unless the model has buffers. The forward pass may have changed those,
+        so such a model finishes its step first.
+        """
         modules = named["model"].modules()
         if not any(each._buffers.keys() - each._non_persistent_buffers_set for each in modules):
             self._save_if_asked(state, control, is_mid_step=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """An evaluation may outlast the notice, so it comes after one save and before another."""
+        """Saves at once, since the process may be killed before an evaluation ends. If one is due,
+        the step is saved again after it, with its results.
+        """
         if self._save_if_asked(state, control, is_mid_step=False):
             is_epochs_end = args.eval_strategy == "epoch" and state.epoch % 1 == 0
             control.should_save = control.should_evaluate or is_epochs_end

@@ -16,7 +16,7 @@ def is_peft(model: Any) -> bool:
 
 
 def adapters_of(model: Any) -> dict[str, Any]:
-    """The configuration of each, whether PEFT wraps the model or `add_adapter` changed it."""
+    """Each adapter's configuration, whether PEFT wraps the model or `add_adapter` changed it."""
     has_any = is_peft(model) or getattr(model, "_hf_peft_config_loaded", False)
     return dict(model.peft_config) if has_any else {}
 
@@ -63,7 +63,7 @@ def outside_the_model(optimizer: Any, model: Any) -> list[Any]:
 
 
 def _marks(model: Any) -> dict[str, tuple[int, int]]:
-    """Each changes when its tensor is replaced, or is written in place."""
+    """A mark for each float tensor, which changes when that is replaced or written in place."""
     named = (*model.named_parameters(), *model.named_buffers())
     return {
         name: (id(each), each._version)
@@ -81,22 +81,28 @@ def _newly_initialised(model: Any) -> set[str]:
 
 
 class Trained:
-    """The names of the tensors that the base model and the script would not give again."""
+    """Tracks the tensors that a step with adapters must hold, because loading the base model and
+    running the script again would not give their values.
+    """
 
     def __init__(self) -> None:
         self.known: set[str] = set()
         self._marks: dict[str, tuple[int, int]] = {}
 
     def watch(self, model: Any) -> None:
-        """Training is about to begin."""
+        """Notes the tensors as they are when training begins, so that `names` can tell which
+        changed.
+        """
         self._marks = _marks(model)
-        # The kernels that update running statistics leave no mark.
+        # Running statistics always count as changed, since their kernels do not raise `_version`.
         for path, module in model.named_modules():
             if getattr(module, "track_running_stats", False):
                 self.known |= {uncompiled(name) for name, _ in module.named_buffers(path)}
 
     def note_new_weights(self, model: Any) -> None:
-        """This must come before FSDP replaces the parameters, which loses what marks them."""
+        """Notes the weights that `from_pretrained` drew at random. Call it before FSDP replaces the
+        parameters, which loses the attribute that tells them apart.
+        """
         self.known |= set(map(uncompiled, _newly_initialised(model)))
 
     def names(self, model: Any) -> set[str]:

@@ -25,7 +25,9 @@ AdapterNames = dict[str, dict[str, str | None]]
 
 
 def written_adapters(model: Any) -> AdapterNames:
-    """The files of `save_pretrained`. After `add_adapter` it writes only the active one."""
+    """The adapter files that `save_pretrained` writes, with their names. For a model that was
+    changed by `add_adapter`, that is only the active adapter's.
+    """
     found: AdapterNames = {}
     for file in adapter_files(model, weights_of(model)) if adapters_of(model) else ():
         if is_peft(model) or file.adapter in model.active_adapters():
@@ -77,8 +79,10 @@ class Weights:
         self.unused += report.unused
 
     def fill_from_folder(self, folder: str, rest: Checkpoint | None) -> bool:
-        """Whether the weights are in a form that we know. `rest` is our own file in the folder,
-        which has the trained tensors from which those of an adapter's file were computed."""
+        """Fills the model from a step's folder. Returns False if the weights are in a form that we
+        do not know. `rest` is our own file in the folder, which has the trained tensors from which
+        those of an adapter's file were computed.
+        """
         paths = (os.path.join(folder, name) for name in (*WHOLE, *_PICKLED))
         if path := next(filter(os.path.isfile, paths), None):
             self._fill_whole(folder, open(path))
