@@ -156,3 +156,42 @@ fn a_store_with_steps_set_aside_and_counts_opens_whole_and_can_be_continued() {
     assert!(store.prune(&Retention::new().last(1)).unwrap().pruned.is_empty());
     assert_eq!(store.prune(&Retention::new().last(1).keep_finite(false)).unwrap().pruned, [10]);
 }
+
+/// The run saved 10 to 50, went back to 30, saved 35, and was mirrored. Then it lost the file of
+/// step 50, was repaired, and was mirrored again.
+#[test]
+fn a_store_and_a_mirror_of_release_2_0_open_whole_and_can_be_continued() {
+    let step = |number: u64| {
+        let frozen = Blob::from(Vec::from_iter((0..2048).map(|at| at as f32)));
+        state_of([("frozen", frozen), ("w", Blob::from(vec![number as f32]))])
+    };
+    let expect = |folder: &Folder, expected: &[(u64, bool)]| {
+        let store = Store::open(folder.path()).unwrap();
+        let steps = store.verify().unwrap().steps;
+        let found = Vec::from_iter(steps.iter().map(|(step, _)| (step.step, step.set_aside)));
+        assert_eq!(found, expected);
+        for &(number, _) in expected {
+            assert_same(&step(number), &store.peek_step(number).unwrap());
+        }
+        store
+    };
+    let steps = [(10, false), (20, false), (30, false), (35, false), (40, true), (50, true)];
+    let [run, mirror] = ["release-2.0/store", "release-2.0/mirror"].map(copy_of);
+    expect(&mirror, &steps);
+
+    // Steps 35 and 40 lean on the file of step 20, and by their lanes not on that of step 10.
+    let source = expect(&run, &steps[..5]);
+    assert_eq!(source.prune(&Retention::new().last(1)).unwrap().files, 2);
+    expect(&run, &steps[3..5]);
+    // The turns prove that the source dropped these. It lost step 50, which stays held.
+    let copied = source.copy_to(mirror.path()).unwrap();
+    assert_eq!((copied.dropped, copied.held), (vec![10, 20, 30], vec![50]));
+
+    // The label of step 35 says which steps were set aside.
+    let rootless = copy_of("release-2.0/mirror");
+    for root in rootless.names().iter().filter(|name| name.starts_with("root")) {
+        std::fs::remove_file(rootless.join(root)).unwrap();
+    }
+    parablob::Repair::new().run(rootless.path()).unwrap();
+    expect(&rootless, &steps);
+}
