@@ -61,35 +61,91 @@ fn every_way_to_name_another_module_is_seen() {
     assert_eq!(names_in(code, 2), ["a", "b", "c", "d", "E", "*"]);
 }
 
-#[test]
-fn a_module_uses_only_those_before_it() {
-    let project = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let page = fs::read_to_string(project.join("docs/architecture.md")).unwrap();
+fn project() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The layer of each module, and of each name that the root exports, which is its module's.
+fn layers() -> HashMap<String, usize> {
+    let page = fs::read_to_string(project().join("docs/architecture.md")).unwrap();
     let table = page.split("\n## ").nth(1).unwrap();
     let order = table.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next());
-    let mut layers: HashMap<_, _> = order.zip(0..).collect();
+    let mut layers: HashMap<_, _> = order.map(String::from).zip(0..).collect();
 
-    // What the root exports is in the layer that it comes from.
-    let root = fs::read_to_string(project.join("src/lib.rs")).unwrap();
+    let root = fs::read_to_string(project().join("src/lib.rs")).unwrap();
     for export in root.split("\npub use ").skip(1).map(|rest| rest.split(';').next().unwrap()) {
         let layer = layers.get(export.split("::").next().unwrap()).copied().unwrap_or(0);
         let items = export.rsplit("::").next().unwrap().split([',', '{', '}']);
-        layers.extend(items.map(|item| (item.trim(), layer)));
+        layers.extend(items.map(|item| (item.trim().into(), layer)));
     }
+    layers
+}
 
-    for file in files_under(project.join("src")) {
-        let name = file.strip_prefix(project.join("src")).unwrap().to_str().unwrap();
+struct Source {
+    /// The file's path under `src`.
+    name: String,
+    module: String,
+    code: String,
+}
+
+/// The files of the modules, without their tests.
+fn sources() -> Vec<Source> {
+    let mut sources = Vec::new();
+    for file in files_under(project().join("src")) {
+        let name = file.strip_prefix(project().join("src")).unwrap().to_str().unwrap();
         let name = name.replace('\\', "/");
-        let module = name.split(['/', '.']).next().unwrap();
-        if name.contains("test") || ["lib", "main"].contains(&module) {
-            continue;
+        let module = name.split(['/', '.']).next().unwrap().to_owned();
+        if !name.contains("test") && module != "lib" && module != "main" {
+            sources.push(Source { name, module, code: fs::read_to_string(&file).unwrap() });
         }
-        let layer = |name: &str| {
-            *layers.get(name).unwrap_or_else(|| panic!("{file:?}: the table lacks {name}"))
+    }
+    sources
+}
+
+#[test]
+fn a_module_uses_only_those_before_it() {
+    let layers = layers();
+    for Source { name, module, code } in sources() {
+        let layer = |used: &str| {
+            *layers.get(used).unwrap_or_else(|| panic!("{name}: the table lacks {used}"))
         };
         let depth = name.split('/').filter(|part| *part != "mod.rs").count();
-        for used in names_in(&fs::read_to_string(&file).unwrap(), depth) {
-            assert!(layer(&used) <= layer(module), "{name} uses {used}");
+        for used in names_in(&code, depth) {
+            assert!(layer(&used) <= layer(&module), "{name} uses {used}");
+        }
+    }
+}
+
+/// The names of the functions that this code defines.
+fn functions(code: &str) -> impl Iterator<Item = &str> {
+    code.split("fn ").skip(1).filter_map(|rest| rest.split(['(', '<']).next())
+}
+
+/// An upper module may add a method to a lower one's type, as `tools` adds `State::cast`. A call of
+/// such a method names no module, so the test above cannot see it.
+#[test]
+fn a_module_calls_no_method_that_a_later_one_adds() {
+    let (layers, sources) = (layers(), sources());
+    let mut added = Vec::new();
+    for Source { module, code, .. } in &sources {
+        for block in code.split("\nimpl ").skip(1) {
+            let (kind, body) = block.split("\n}").next().unwrap().split_once('{').unwrap();
+            if layers.get(kind.trim()).is_some_and(|layer| *layer < layers[module]) {
+                added.extend(functions(body).map(|method| (method, layers[module])));
+            }
+        }
+    }
+    assert!(added.contains(&("dequantized", layers["interop"])));
+    for (method, layer) in added {
+        let below = || sources.iter().filter(|source| layers[&source.module] < layer);
+        // A call may as well be of another function with this name, and only the compiler can tell.
+        if below().any(|source| functions(&source.code).any(|name| name == method)) {
+            continue;
+        }
+        for Source { name, code, .. } in below() {
+            let mut lines = code.lines().filter(|line| !line.trim_start().starts_with("//"));
+            let call = format!(".{method}(");
+            assert!(!lines.any(|line| line.contains(&call)), "{name} calls {method}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The files that the fuzzers in .fuzz start from. They go to target/tmp/seeds.
+//! Writes the files that the fuzzers in .fuzz start from, to target/tmp/seeds. This is a test only
+//! so that it can use the suite's builders; `.fuzz/run` asks for it.
 
 use std::fs;
 use std::io::{Cursor, Read};
@@ -12,7 +13,8 @@ use crate::stock_files::saved;
 use crate::support::*;
 
 #[test]
-fn each_seed_is_a_valid_input() {
+#[ignore = "it writes the fuzzers' seeds"]
+fn write_the_seeds() {
     let seeds = Path::new(env!("CARGO_TARGET_TMPDIR")).join("seeds");
     drop(fs::remove_dir_all(&seeds));
     let mut count = 0;
