@@ -205,6 +205,7 @@ def test_azures_credentials_are_looked_for_in_its_libraries_order(site, tmp_path
         ("az", "AZURE_STORAGE_CONNECTION_STRING", "hush"),
         ("az", "AZURE_STORAGE_ENDPOINT", "http://127.0.0.1:1/?sig=hush"),
         ("gs", "GOOGLE_SERVICE_ACCOUNT_KEY", '"hush"'),
+        ("gs", "GOOGLE_APPLICATION_CREDENTIALS", '{"private_key": "hush"}'),
         ("gs", "GOOGLE_SERVICE_ACCOUNT", '{"private_key": "hush"}'),
     ],
 )

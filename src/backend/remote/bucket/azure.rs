@@ -62,11 +62,12 @@ pub(super) fn add_settings(bucket: &Bucket, settings: &mut Settings) -> Result<(
         settings.set("azure_skip_signature", "true");
     }
     // Only a key's signature uses the name, and a connection string with a shared signature has none.
-    if settings.get(ENDPOINT).is_some() && settings.get(KEY).is_none() {
+    let is_emulator = settings.get(EMULATOR).is_some_and(is_yes);
+    if settings.get(ENDPOINT).is_some() && settings.get(KEY).is_none() && !is_emulator {
         settings.set_default(ACCOUNT, "unnamed");
     }
     ensure!(
-        settings.get(ACCOUNT).is_some() || settings.get(EMULATOR).is_some_and(is_yes),
+        settings.get(ACCOUNT).is_some() || is_emulator,
         Io,
         "no storage account is named: set AZURE_STORAGE_ACCOUNT, or write az://CONTAINER@ACCOUNT.blob.core.windows.net"
     );

@@ -11,7 +11,7 @@ use super::client::Bucket;
 use super::credentials::{self, IsRenewing, Provider, Renewed, UNSTATED_LIFE};
 use super::services::Settings;
 use crate::backend::remote::is_yes;
-use crate::base::error::{IoContext, Result, ensure, err};
+use crate::base::error::{Result, ensure, err};
 
 /// The variables of Google's libraries that do not start with `GOOGLE_`.
 pub(super) const OTHER_VARIABLES: [&str; 3] =
@@ -58,11 +58,11 @@ pub(super) fn configure(
         );
         return Ok(None);
     };
-    let json = std::fs::read(&file).cannot("read Google's credentials");
-    let json = json.map_err(|error| err!(Io, "{}", error.in_file(&file)))?;
-    // The parser's own message may quote the file.
-    let CredentialsFile { r#type } = serde_json::from_slice(&json)
-        .map_err(|_| err!(Io, "{} is not a file of Google's credentials", file.display()))?;
+    // Neither the path nor the parser's message is quoted. People put the key itself in the variable.
+    let name = "the file of GOOGLE_APPLICATION_CREDENTIALS, or of gcloud's login,";
+    let json = std::fs::read(&file).map_err(|cause| err!(Io, "{name} cannot be read: {cause}"))?;
+    let CredentialsFile { r#type } =
+        serde_json::from_slice(&json).map_err(|_| err!(Io, "{name} holds no credentials"))?;
     if matches!(&r#type[..], "service_account" | "authorized_user") {
         settings.set("google_application_credentials", file.to_string_lossy());
         return Ok(None);
