@@ -26,7 +26,7 @@ pub struct Convert {
     reading: Reading,
     /// Write this format, whatever the extension. With transformers, DST is a folder for from_pretrained; with trainer, one that the stock Trainer resumes from
     #[arg(long, value_name = "FORMAT", value_parser = parse_target)]
-    to: Option<Target>,
+    to: Option<OutputKind>,
     /// Take only this part, such as model
     #[arg(long, value_name = "NAME")]
     key: Option<String>,
@@ -47,17 +47,17 @@ pub struct Convert {
 }
 
 #[derive(Clone, Copy)]
-enum Target {
+enum OutputKind {
     File(Format),
     Transformers,
     Trainer,
 }
 
-fn parse_target(text: &str) -> Result<Target> {
+fn parse_target(text: &str) -> Result<OutputKind> {
     match text {
-        "transformers" => Ok(Target::Transformers),
-        "trainer" => Ok(Target::Trainer),
-        format => format.parse().map(Target::File),
+        "transformers" => Ok(OutputKind::Transformers),
+        "trainer" => Ok(OutputKind::Trainer),
+        format => format.parse().map(OutputKind::File),
     }
 }
 
@@ -80,9 +80,9 @@ pub fn named_format(path: &Path) -> Result<Format> {
 impl Convert {
     pub fn run(self) -> Result<Outcome> {
         match self.to {
-            Some(Target::Transformers) => self.write_folder(),
-            Some(Target::Trainer) => self.write_trainer_folder(),
-            Some(Target::File(format)) => self.write_file(Some(format)),
+            Some(OutputKind::Transformers) => self.write_folder(),
+            Some(OutputKind::Trainer) => self.write_trainer_folder(),
+            Some(OutputKind::File(format)) => self.write_file(Some(format)),
             None => self.write_file(None),
         }
     }

@@ -16,11 +16,11 @@ pub(crate) struct Spared {
     files: Vec<PathBuf>,
     /// What an output must hold if it is to replace these files. `None` if no output may replace
     /// them.
-    contents: Option<Contents>,
+    contents: Option<Required>,
 }
 
 #[derive(Clone, Debug)]
-struct Contents {
+struct Required {
     storages: Vec<[usize; 4]>,
     plain_values: usize,
 }
@@ -37,7 +37,7 @@ impl Spared {
         // may also hold code, classes or layers, which an output would lose.
         let is_read_whole = matches!(source.format(), Pblob | Safetensors | Npy | Npz | Mxnet)
             && source.warnings().is_empty();
-        let contents = is_read_whole.then(|| Contents {
+        let contents = is_read_whole.then(|| Required {
             storages: source.blobs().iter().map(|(_, blob)| blob.identity()).collect(),
             plain_values: source.plain_values().len(),
         });
@@ -45,7 +45,7 @@ impl Spared {
     }
 
     fn is_all_in(&self, output: &State) -> bool {
-        let Some(Contents { storages, plain_values }) = &self.contents else { return false };
+        let Some(Required { storages, plain_values }) = &self.contents else { return false };
         let written: HashSet<_> = output.blobs().iter().map(|(_, blob)| blob.identity()).collect();
         storages.iter().all(|storage| written.contains(storage))
             && output.plain_values().len() >= *plain_values

@@ -91,7 +91,7 @@ impl ExportReport {
 }
 
 impl SaveOptions {
-    /// The defaults: uncompressed, durable, on all cores.
+    /// The defaults: uncompressed, durable, on this process's share of the cores.
     pub fn new() -> Self {
         Self::default()
     }

@@ -12,10 +12,10 @@ use crate::types::shape::Form;
 /// Something that a load may fill. `&mut Blob<T>` converts into one, and so do `&mut [T]` and
 /// `&mut Vec<T>`, which take a blob of any shape that has their length.
 #[derive(Debug)]
-pub struct Target<'a>(Place<'a>);
+pub struct Target<'a>(Destination<'a>);
 
 #[derive(Debug)]
-enum Place<'a> {
+enum Destination<'a> {
     Blob(&'a mut RawBlob),
     Slice(Slice<'a>),
     Owned(AnyBlob),
@@ -53,36 +53,38 @@ impl<'a> Target<'a> {
     ) -> Result<Self> {
         let form = Form::new(dtype, shape)?;
         let footprint = Footprint::of_staged(identity, address);
-        Ok(Self(Place::Staged(Staged { form, footprint, staging: Box::new(staging) })))
+        Ok(Self(Destination::Staged(Staged { form, footprint, staging: Box::new(staging) })))
     }
 
     pub(super) fn sink(&mut self) -> Sink<'_, 'a> {
         match &mut self.0 {
-            Place::Blob(blob) => Sink::Blob(blob),
-            Place::Slice(Slice(blob, _)) | Place::Owned(blob) => Sink::Blob(&blob.raw),
-            Place::Staged(staged) => Sink::Staged(staged),
+            Destination::Blob(blob) => Sink::Blob(blob),
+            Destination::Slice(Slice(blob, _)) | Destination::Owned(blob) => Sink::Blob(&blob.raw),
+            Destination::Staged(staged) => Sink::Staged(staged),
         }
     }
 
     pub(super) fn footprint(&self) -> Footprint {
         match &self.0 {
-            Place::Blob(blob) => Footprint::of(blob),
-            Place::Slice(Slice(blob, _)) | Place::Owned(blob) => Footprint::of(&blob.raw),
-            Place::Staged(staged) => staged.footprint,
+            Destination::Blob(blob) => Footprint::of(blob),
+            Destination::Slice(Slice(blob, _)) | Destination::Owned(blob) => {
+                Footprint::of(&blob.raw)
+            }
+            Destination::Staged(staged) => staged.footprint,
         }
     }
 
     pub(super) fn form(&self) -> &Form {
         match &self.0 {
-            Place::Blob(blob) => &blob.form,
-            Place::Slice(Slice(blob, _)) | Place::Owned(blob) => &blob.raw.form,
-            Place::Staged(staged) => &staged.form,
+            Destination::Blob(blob) => &blob.form,
+            Destination::Slice(Slice(blob, _)) | Destination::Owned(blob) => &blob.raw.form,
+            Destination::Staged(staged) => &staged.form,
         }
     }
 
     pub(super) fn expect(&self, saved: &Form) -> Result<()> {
         let own = self.form();
-        if let Place::Slice(_) = self.0 {
+        if let Destination::Slice(_) = self.0 {
             return expect_dtype(own.dtype, saved.dtype).and(saved.expect_count(own.count()));
         }
         let is_shaped_alike = own.dims == saved.dims;
@@ -100,7 +102,7 @@ impl<'a> Target<'a> {
     }
 
     pub(super) fn set_version(&mut self, version: Option<i64>) {
-        if let Place::Blob(blob) = &mut self.0 {
+        if let Destination::Blob(blob) = &mut self.0 {
             blob.update(|blob| blob.version = version);
         }
     }
@@ -108,14 +110,14 @@ impl<'a> Target<'a> {
 
 impl<'a, T: Contents> From<&'a mut Blob<T>> for Target<'a> {
     fn from(blob: &'a mut Blob<T>) -> Self {
-        Self(Place::Blob(&mut blob.raw))
+        Self(Destination::Blob(&mut blob.raw))
     }
 }
 
 impl From<AnyBlob> for Target<'_> {
     /// The values are seen through the blob's aliases, or in the memory that it wraps.
     fn from(blob: AnyBlob) -> Self {
-        Self(Place::Owned(blob))
+        Self(Destination::Owned(blob))
     }
 }
 
@@ -125,7 +127,7 @@ impl<'a, T: Element> From<&'a mut [T]> for Target<'a> {
         // SAFETY: the slice is ours alone for `'a`, and the blob does not outlive this target.
         let blob =
             unsafe { AnyBlob::from_cpu_pointer(T::DTYPE, [count], values.as_mut_ptr().cast(), ()) };
-        Self(Place::Slice(Slice(blob.expect("a slice is aligned"), PhantomData)))
+        Self(Destination::Slice(Slice(blob.expect("a slice is aligned"), PhantomData)))
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) struct Norm {
 
 /// One step's weights, by their positions among the run's blobs, and its loss.
 #[derive(Clone, Default)]
-pub(super) struct Snapshot {
+pub(super) struct StepNorms {
     pub step: u64,
     pub norms: Vec<Option<Norm>>,
     pub loss: Option<f64>,
@@ -42,7 +42,7 @@ struct Growth {
 }
 
 impl Growth {
-    fn between(earlier: &Snapshot, later: &Snapshot) -> Self {
+    fn between(earlier: &StepNorms, later: &StepNorms) -> Self {
         let pairs = earlier.norms.iter().zip(&later.norms).enumerate();
         let changed = pairs.filter_map(|(position, (before, after))| {
             let (before, after) = before.zip(*after)?;
@@ -78,19 +78,19 @@ struct Suspect {
     step: u64,
     step_before: u64,
     /// The step that it was compared with.
-    calm: Snapshot,
+    calm: StepNorms,
     weight: (usize, f64, f64),
 }
 
 #[derive(Default)]
 pub(super) struct ExplosionWatch {
-    first: Option<Snapshot>,
-    last: Option<Snapshot>,
+    first: Option<StepNorms>,
+    last: Option<StepNorms>,
     suspect: Option<Suspect>,
 }
 
 impl ExplosionWatch {
-    pub fn note(&mut self, now: Snapshot) {
+    pub fn note(&mut self, now: StepNorms) {
         // If the run has come back down, the suspect step was only a spike.
         self.suspect.take_if(|suspect| !Growth::between(&suspect.calm, &now).is_explosion());
         if let (None, Some(first), Some(last)) = (&self.suspect, &self.first, &self.last) {

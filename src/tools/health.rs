@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::Series;
 use super::cast::is_count;
-use super::explosion::{ExplosionWatch, Norm, Snapshot, is_weight};
+use super::explosion::{ExplosionWatch, Norm, StepNorms, is_weight};
 use super::series::{Member, Opened};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::warning::Warning;
@@ -122,7 +122,7 @@ impl Visit<'_> {
     }
 
     /// `tracks` has a track for each of this step's blobs.
-    fn snapshot(&self, tracks: &Tracks) -> Snapshot {
+    fn norms(&self, tracks: &Tracks) -> StepNorms {
         let mut norms = vec![None; tracks.len()];
         let blobs = numbered(self.blobs).into_iter().zip(self.blobs).zip(self.measures);
         for ((key, (name, blob)), &Measure { squares, digest, .. }) in blobs {
@@ -131,7 +131,7 @@ impl Visit<'_> {
                 norms[position] = Some(Norm { squares, count: blob.count(), digest });
             }
         }
-        Snapshot { step: self.number, norms, loss: self.loss() }
+        StepNorms { step: self.number, norms, loss: self.loss() }
     }
 }
 
@@ -227,7 +227,7 @@ impl Series {
                     // Norms leave out the values that are not finite, so once a blob has gained
                     // some they no longer show an explosion.
                     if health.gains.is_empty() {
-                        watch.note(read.snapshot(&tracks));
+                        watch.note(read.norms(&tracks));
                     }
                     health.warnings.extend(warnings);
                     if with_moves {

@@ -39,11 +39,11 @@ struct Config {
 struct Payload {
     path_name: String,
     use_pickle: bool,
-    tensor_meta: Option<Layout>,
+    tensor_meta: Option<TensorForm>,
 }
 
 #[derive(Deserialize)]
-struct Layout {
+struct TensorForm {
     dtype: u32,
     sizes: Vec<Size>,
     strides: Vec<Size>,
@@ -110,7 +110,7 @@ fn models(
                     &path_name,
                     archive.entry(&format!("{folder}/{path_name}"))?,
                 ),
-                Some(Layout { dtype: number, sizes, strides, storage_offset }) => {
+                Some(TensorForm { dtype: number, sizes, strides, storage_offset }) => {
                     ensure!(
                         sizes.len() == strides.len(),
                         Damaged,

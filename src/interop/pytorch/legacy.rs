@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Contents;
+use super::Unpickled;
 use super::opcodes;
 use super::pickle::{self, Object, Pickle};
 use super::tensors::StorageId;
@@ -24,12 +24,12 @@ pub(super) fn is_legacy(head: &[u8]) -> bool {
             .any(|&at| head.get(at..).is_some_and(|rest| rest.starts_with(LEGACY_MAGIC)))
 }
 
-pub(super) fn read(importer: &mut Importer<'_>) -> Result<Contents> {
+pub(super) fn read(importer: &mut Importer<'_>) -> Result<Unpickled> {
     let (pickle, storages) = parts(importer.input, importer)?;
     // These files are little-endian, whatever machine wrote them.
     let mut views = Views::default();
     storages.into_iter().for_each(|(key, (_, data))| views.add_storage(&key, data));
-    Ok(Contents { pickle, views, has_checksums: false })
+    Ok(Unpickled { pickle, views, has_checksums: false })
 }
 
 /// The values of a file that holds one storage.

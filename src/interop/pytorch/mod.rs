@@ -51,7 +51,7 @@ fn is_own(probe: &Probe<'_>) -> Result<bool> {
             && !script::is_own(probe)?)
 }
 
-struct Contents {
+struct Unpickled {
     pickle: Pickle,
     views: Views,
     has_checksums: bool,
@@ -63,7 +63,7 @@ enum Modules {
     AsPickled,
 }
 
-impl Contents {
+impl Unpickled {
     fn of_torch_save(importer: &mut Importer<'_>, verify: bool) -> Result<Self> {
         match &importer.input.read_vec(0, importer.input.len().min(32))?[..] {
             head if is_legacy(head) => legacy::read(importer),
@@ -112,7 +112,7 @@ fn read_saved(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let verify = opening.settings.verify;
     if !opening.input.read_vec(0, opening.input.len().min(2))?.starts_with(b"PK") {
-        return Contents::of_torch_save(&mut importer, verify)?
+        return Unpickled::of_torch_save(&mut importer, verify)?
             .import(importer, Modules::AsStateDicts);
     }
     let archive = Archive::open(&mut importer, verify, "data.pkl")?;

@@ -1,7 +1,7 @@
 //! Pickles that `torch.save` did not write.
 
 use super::views::Views;
-use super::{Contents, Modules, is_legacy, opcodes, pickle};
+use super::{Modules, Unpickled, is_legacy, opcodes, pickle};
 use crate::backend::Input;
 use crate::base::error::{Result, err};
 use crate::interop::cursor::Cursor;
@@ -21,13 +21,13 @@ fn is_own(Probe { head, .. }: &Probe<'_>) -> Result<bool> {
         || OLD_STARTS.iter().any(|start| head.starts_with(start)))
 }
 
-fn unpickle(input: &Input, importer: &mut Importer<'_>) -> Result<Contents> {
+fn unpickle(input: &Input, importer: &mut Importer<'_>) -> Result<Unpickled> {
     let mut cursor = Cursor::new(input);
     let pickle = pickle::read(&mut cursor, &importer.limits)?;
     if let extra @ 1.. = cursor.left() {
         importer.warn(format!("{extra} bytes follow the pickle, and are not read"));
     }
-    Ok(Contents { pickle, views: Views::default(), has_checksums: false })
+    Ok(Unpickled { pickle, views: Views::default(), has_checksums: false })
 }
 
 /// A file of `torch.save` is read this way only on request. Its modules then stay as they were pickled.
@@ -35,7 +35,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let head = Probe::new(opening.input)?.head;
     if is_legacy(&head) || head.starts_with(b"PK") {
-        let contents = Contents::of_torch_save(&mut importer, opening.settings.verify)?;
+        let contents = Unpickled::of_torch_save(&mut importer, opening.settings.verify)?;
         return contents.import(importer, Modules::AsPickled);
     }
     unpickle(opening.input, &mut importer)?.import(importer, Modules::AsStateDicts)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::zipped::{Archive, top_folder};
-use super::{Contents, Modules};
+use super::{Modules, Unpickled};
 use crate::base::error::Result;
 use crate::base::limits::Limits;
 use crate::interop::detect::Probe;
@@ -94,7 +94,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut importer = Importer::new(opening);
     let limits = importer.limits;
     let archive = Archive::open(&mut importer, opening.settings.verify, "data.pkl")?;
-    let mut tree = |contents: Contents| {
+    let mut tree = |contents: Unpickled| {
         let root = contents.pickle.root;
         contents.state(root, &mut importer, Modules::AsPickled).map(Value::from)
     };

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::views::Views;
-use super::{Contents, pickle};
+use super::{Unpickled, pickle};
 use crate::backend::Input;
 use crate::base::error::{Result, err};
 use crate::base::limits::Limits;
@@ -74,11 +74,11 @@ impl Archive {
     }
 
     /// A pickle, with the storages in the folder of its name.
-    pub fn unpickle(&self, stem: &str, limits: &Limits) -> Result<Contents> {
+    pub fn unpickle(&self, stem: &str, limits: &Limits) -> Result<Unpickled> {
         let name = format!("{stem}.pkl");
         let pickled =
             Input::from_bytes(self.read(&name, limits)?.into(), self.entry(&name)?.input.path());
-        Ok(Contents {
+        Ok(Unpickled {
             pickle: pickle::read(&mut Cursor::new(&pickled), limits)?,
             views: self.storages(stem, limits)?,
             has_checksums: self.has_checksums,

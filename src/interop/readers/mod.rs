@@ -48,7 +48,7 @@ impl Data {
         Ok(if len == self.len {
             self.clone()
         } else {
-            Self::new(Part { whole: self.reader.clone(), offset, len }, len)
+            Self::new(Subrange { whole: self.reader.clone(), offset, len }, len)
         })
     }
 
@@ -123,13 +123,13 @@ impl Reader for Raw {
     }
 }
 
-struct Part {
+struct Subrange {
     whole: Arc<dyn Reader>,
     offset: usize,
     len: usize,
 }
 
-impl Reader for Part {
+impl Reader for Subrange {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         self.whole.check_whole()?;
         self.whole.read_at(self.offset + offset, to, scratch)

@@ -62,7 +62,7 @@ fn chunk_count(blob: &LazyBlob) -> usize {
 }
 
 /// The tensors of a file, and its header with room for the hashes.
-struct Layout<'a> {
+struct FilePlan<'a> {
     /// In the header's order, which is the tree's.
     tensors: Vec<Named<'a>>,
     /// For each tensor, the position of the first one with the same storage.
@@ -74,7 +74,7 @@ struct Layout<'a> {
     rest_of_header: String,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> FilePlan<'a> {
     fn new(
         mut tensors: Vec<Named<'a>>,
         originals: Vec<usize>,
@@ -238,7 +238,7 @@ fn write_within(
     // The caller may have copied the metadata of another sealed file.
     seal::remove_from(&mut metadata);
 
-    let mut write_if_it_fits = |mut layout: Layout<'_>, limit: usize| {
+    let mut write_if_it_fits = |mut layout: FilePlan<'_>, limit: usize| {
         layout.fit(limit).then(|| {
             settings.limits.check_index_bytes(layout.header_bytes())?;
             layout.write(out, settings)
@@ -248,7 +248,7 @@ fn write_within(
         if tree.as_ref().is_none_or(|tree| 2 * tree.len() < limit) {
             let mut metadata = metadata.clone();
             metadata.extend(tree.as_ref().map(|tree| (seal::TREE.into(), seal::to_hex(tree))));
-            let layout = Layout::new(blobs.clone(), originals.clone(), metadata)?;
+            let layout = FilePlan::new(blobs.clone(), originals.clone(), metadata)?;
             if let Some(written) = write_if_it_fits(layout, limit) {
                 return written;
             }
@@ -259,7 +259,8 @@ fn write_within(
             let mut metadata = metadata.clone();
             metadata.insert(seal::TREE.into(), seal::TREE_IN_TENSOR.into());
             let tensors = [&blobs[..], &[(TREE_TENSOR.into(), &tree)]].concat();
-            let layout = Layout::new(tensors, [&originals[..], &[blobs.len()]].concat(), metadata)?;
+            let layout =
+                FilePlan::new(tensors, [&originals[..], &[blobs.len()]].concat(), metadata)?;
             if let Some(written) = write_if_it_fits(layout, limit) {
                 return written;
             }

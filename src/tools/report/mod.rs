@@ -16,7 +16,7 @@ use crate::base::error::{IoContext, Result, err};
 use crate::interop::Format;
 use crate::locate::{Guard, Spared};
 use html::Text;
-use run::Run;
+use run::RunHistory;
 
 impl Series {
     /// Writes a page with the metrics, each layer's norm and rate of change, where the bytes went,
@@ -36,7 +36,7 @@ impl Series {
         }
         // A path that cannot be written should not cost a pass over the run.
         let mut upload = Guard::new(&[Spared::files(self.files())]).create(path, true)?;
-        let mut run = Run::default();
+        let mut run = RunHistory::default();
         let mut tree = None;
         let health = self.survey(true, |visit| {
             if self.members.len() == 1 {

@@ -17,18 +17,18 @@ use crate::tools::series::Member;
 const MOST_ROWS: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Run {
+pub(super) struct RunHistory {
     steps: Vec<u64>,
     metrics: BTreeMap<String, Vec<(u64, f64)>>,
     /// The size of the files that each step's save wrote, and that of its values.
     sizes: Vec<(u64, u64, u64)>,
-    tracks: IndexMap<String, Track>,
+    tracks: IndexMap<String, BlobHistory>,
     /// The last step's storages: name, type and size.
     parts: Vec<(String, &'static str, usize)>,
 }
 
 /// One float blob, at each step.
-struct Track {
+struct BlobHistory {
     at_first: NonFinite,
     samples: Vec<Option<Sample>>,
 }
@@ -71,7 +71,7 @@ fn quantile(mut values: Vec<f64>, share: f64) -> Option<f64> {
 
 type Layer = (String, Vec<Option<Sample>>);
 
-impl Run {
+impl RunHistory {
     pub fn add(&mut self, visit: &Visit<'_>) {
         let position = self.steps.len();
         self.steps.push(visit.number);
@@ -89,7 +89,7 @@ impl Run {
             .collect();
         for ((name, blob), measure) in blobs.zip(visit.measures) {
             if is_inexact(blob.dtype()) && !is_count(name, blob) {
-                let new = || Track { at_first: measure.non_finite, samples: Vec::new() };
+                let new = || BlobHistory { at_first: measure.non_finite, samples: Vec::new() };
                 let track = self.tracks.entry(name.clone()).or_insert_with(new);
                 let has_gained = measure.non_finite.exceeds(track.at_first);
                 // The sums leave out the values that are not finite. That is right for a mask, but
@@ -204,7 +204,7 @@ impl Run {
     }
 
     fn each_blob(&self) -> String {
-        let row = |(name, Track { samples, .. }): (&String, &Track)| {
+        let row = |(name, BlobHistory { samples, .. }): (&String, &BlobHistory)| {
             let mut norms = samples.iter().flatten().map(|sample| f64::from(sample.norm));
             let first = norms.next();
             let last = norms.next_back().or(first);

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::metadata::Place;
+use super::metadata::ChunkLocation;
 use crate::backend::Input;
 use crate::base::error::{Result, ensure, err};
 use crate::flow::{LazyBlob, ReadSettings, Reader, Scratch};
@@ -15,7 +15,7 @@ use crate::interop::{Imported, Opening, safetensors};
 use crate::state::{State, Value};
 use crate::types::shape::Form;
 
-pub(super) struct Part {
+pub(super) struct DataFile {
     pub input: Input,
     settings: ReadSettings,
     /// The tensors of the safetensors file that this file ends in, if torch wrote it in that form.
@@ -23,7 +23,7 @@ pub(super) struct Part {
     bare: OnceLock<Result<State>>,
 }
 
-impl Part {
+impl DataFile {
     pub fn new(input: Input, settings: &ReadSettings) -> Arc<Self> {
         Arc::new(Self { input, settings: settings.clone(), bare: OnceLock::new() })
     }
@@ -32,7 +32,7 @@ impl Part {
         Opening { input, settings: &self.settings, directory: None }
     }
 
-    pub fn read(&self, place: &Place) -> Result<Imported> {
+    pub fn read(&self, place: &ChunkLocation) -> Result<Imported> {
         let mut input = self.input.window(place.offset, place.length)?;
         if place.is_compressed {
             let most = self.settings.limits.expansion_bytes.saturating_add(place.length);
@@ -48,7 +48,7 @@ impl Part {
         read_other(&self.opening(&input), &input)
     }
 
-    pub fn chunk(self: Arc<Self>, name: &str, place: &Place, form: Form) -> Data {
+    pub fn chunk(self: Arc<Self>, name: &str, place: &ChunkLocation, form: Form) -> Data {
         let len = form.bytes;
         let chunk = Chunk { part: self, name: name.into(), place: place.clone(), form };
         match place.is_compressed {
@@ -59,9 +59,9 @@ impl Part {
 }
 
 struct Chunk {
-    part: Arc<Part>,
+    part: Arc<DataFile>,
     name: String,
-    place: Place,
+    place: ChunkLocation,
     form: Form,
 }
 

@@ -20,7 +20,7 @@ pub(super) struct Item {
 
 pub(super) enum Kind {
     Tensor(Tensor),
-    Object(Place),
+    Object(ChunkLocation),
 }
 
 pub(super) struct Tensor {
@@ -34,11 +34,11 @@ pub(super) struct Tensor {
 pub(super) struct Chunk {
     pub origin: Vec<usize>,
     pub dims: Vec<usize>,
-    pub place: Place,
+    pub place: ChunkLocation,
 }
 
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct ChunkLocation {
     pub file: String,
     pub offset: usize,
     pub length: usize,
@@ -75,10 +75,10 @@ impl Item {
 }
 
 /// By a value's name, and a chunk's origin.
-type Places<'p> = HashMap<(&'p str, Vec<usize>), Place>;
+type ChunkLocations<'p> = HashMap<(&'p str, Vec<usize>), ChunkLocation>;
 
-fn places<'p>(pickle: &'p Pickle, limits: &Limits) -> Result<Places<'p>> {
-    let mut places = Places::new();
+fn places<'p>(pickle: &'p Pickle, limits: &Limits) -> Result<ChunkLocations<'p>> {
+    let mut places = ChunkLocations::new();
     let mut text = 0;
     for &[index, info] in pickle.pairs(pickle.field(pickle.root, "storage_data")?) {
         let origin =
@@ -98,7 +98,7 @@ fn places<'p>(pickle: &'p Pickle, limits: &Limits) -> Result<Places<'p>> {
         let file = pickle.text(pickle.field(info, "relative_path")?)?;
         text += name.len() + file.len();
         limits.check_index_bytes(text)?;
-        let place = Place {
+        let place = ChunkLocation {
             file: file.into(),
             offset: pickle.size(pickle.field(info, "offset")?)?,
             length: pickle.size(pickle.field(info, "length")?)?,
@@ -112,7 +112,7 @@ fn places<'p>(pickle: &'p Pickle, limits: &Limits) -> Result<Places<'p>> {
 struct Table<'p> {
     pickle: &'p Pickle,
     limits: &'p Limits,
-    places: Places<'p>,
+    places: ChunkLocations<'p>,
     paths: HashMap<&'p str, Id>,
     /// The chunks and the text made so far, for the limits. A small pickle can refer to one object
     /// many times, so its own size bounds neither.
@@ -121,7 +121,7 @@ struct Table<'p> {
 }
 
 impl<'p> Table<'p> {
-    fn place(&mut self, name: &'p str, origin: Vec<usize>) -> Result<Place> {
+    fn place(&mut self, name: &'p str, origin: Vec<usize>) -> Result<ChunkLocation> {
         let place = self.places.get(&(name, origin)).cloned();
         let place = place.ok_or_else(|| err!(Damaged, "no file is named for a chunk of it"))?;
         self.text += name.len() + place.file.len();

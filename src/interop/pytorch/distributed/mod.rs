@@ -19,8 +19,8 @@ use crate::interop::readers::Data;
 use crate::interop::{Imported, Opening, safetensors};
 use crate::state::{Key, Map, Value};
 use crate::types::shape::{Form, Region};
-use chunk::Part;
-use metadata::{Item, Kind, Place};
+use chunk::DataFile;
+use metadata::{ChunkLocation, Item, Kind};
 pub(in crate::interop) use sharded::shard_number;
 
 pub(in crate::interop) const HANDLER: Handler =
@@ -74,16 +74,16 @@ fn tables(opening: &Opening<'_>, importer: &mut Importer<'_>) -> Result<Vec<Item
 }
 
 /// The files of a checkpoint, each opened once.
-struct Parts<'a> {
+struct DataFiles<'a> {
     opening: &'a Opening<'a>,
-    open: HashMap<String, Arc<Part>>,
+    open: HashMap<String, Arc<DataFile>>,
 }
 
-impl Parts<'_> {
-    fn holding(&mut self, place: &Place) -> Result<Arc<Part>> {
+impl DataFiles<'_> {
+    fn holding(&mut self, place: &ChunkLocation) -> Result<Arc<DataFile>> {
         if !self.open.contains_key(&place.file) {
             let input = self.opening.open_sibling(&place.file)?;
-            self.open.insert(place.file.clone(), Part::new(input, self.opening.settings));
+            self.open.insert(place.file.clone(), DataFile::new(input, self.opening.settings));
         }
         let part = &self.open[&place.file];
         part.input.check_range(place.offset, place.length).map(|()| part.clone())
@@ -101,7 +101,7 @@ fn region(form: &Form, origin: &[usize], dims: &[usize]) -> Result<Region> {
     Region::new(form, &ranges).map_err(|_| outside())
 }
 
-fn value(item: &Item, parts: &mut Parts<'_>, importer: &mut Importer<'_>) -> Result<Value> {
+fn value(item: &Item, parts: &mut DataFiles<'_>, importer: &mut Importer<'_>) -> Result<Value> {
     let tensor = match &item.kind {
         Kind::Tensor(tensor) => tensor,
         Kind::Object(place) => {
@@ -171,7 +171,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
     }
     ensure!(is_metadata(&probe)?, Foreign, "this is not the .metadata of a distributed checkpoint");
     let mut importer = Importer::new(opening);
-    let mut parts = Parts { opening, open: HashMap::new() };
+    let mut parts = DataFiles { opening, open: HashMap::new() };
     let mut root = Value::from(Map::new());
     let mut room = importer.limits.entries;
     let mut has_checksums = true;

@@ -29,7 +29,7 @@ impl Parameter {
     }
 }
 
-pub(super) struct Layout {
+pub(super) struct Partition {
     pub groups: Vec<Vec<Parameter>>,
     /// Stage 3 splits each parameter among the ranks. The others split each group.
     is_stage_3: bool,
@@ -49,7 +49,7 @@ pub(super) fn vectors<'a>(
     Ok((dtype, blobs.into_iter().map(Data::of).collect::<Result<_>>()?))
 }
 
-impl Layout {
+impl Partition {
     pub fn new(model: &Value, ranks: &[Value], is_stage_3: bool) -> Result<Self> {
         let shapes = model.field("param_shapes")?.list()?;
         let mut groups = shapes.iter().map(Parameter::all).collect::<Result<Vec<_>>>()?;

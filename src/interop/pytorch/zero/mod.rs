@@ -20,7 +20,7 @@ use crate::types::dtype::DType;
 use crate::types::numbers::widen;
 use crate::types::shape::Form;
 use fields::Fields;
-use layout::{Layout, Parameter};
+use layout::{Parameter, Partition};
 
 pub(in crate::interop) const HANDLER: Handler = Handler {
     in_folder: |names| {
@@ -222,7 +222,7 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
         "mp_rank_00_model_states.pt".into()
     })?;
     expect_only_data_parallel(&model)?;
-    let layout = Layout::new(&model, &ranks, is_stage_3)?;
+    let layout = Partition::new(&model, &ranks, is_stage_3)?;
 
     // In the order of zero_to_fp32.py.
     let mut weights = Map::new();

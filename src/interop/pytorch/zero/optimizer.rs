@@ -1,7 +1,7 @@
 //! The optimizer's state for each parameter, by name, as `get_optimizer_state_dict` lays it out.
 
 use super::fields::Fields;
-use super::layout::Layout;
+use super::layout::Partition;
 use crate::base::error::{Result, ensure, err};
 use crate::interop::import::Importer;
 use crate::interop::readers::Data;
@@ -20,7 +20,7 @@ fn of_group(rank: &Value, group: usize) -> Result<Option<&Value>> {
     }
 }
 
-fn param_groups(layout: &Layout, rank: &Value) -> Result<Value> {
+fn param_groups(layout: &Partition, rank: &Value) -> Result<Value> {
     let mut groups = Vec::new();
     let mut vectors = 0;
     for group in inner(rank)?.field("param_groups")?.list()? {
@@ -44,7 +44,7 @@ fn param_groups(layout: &Layout, rank: &Value) -> Result<Value> {
 
 pub(super) fn assemble(
     importer: &mut Importer<'_>,
-    layout: &Layout,
+    layout: &Partition,
     ranks: &[Value],
 ) -> Result<Map> {
     let groups =
