@@ -131,7 +131,11 @@ fn a_module_calls_no_method_that_a_later_one_adds() {
         for block in code.split("\nimpl ").skip(1) {
             let (kind, body) = block.split("\n}").next().unwrap().split_once('{').unwrap();
             if layers.get(kind.trim()).is_some_and(|layer| *layer < layers[module]) {
-                added.extend(functions(body).map(|method| (method, layers[module])));
+                // The compiler already keeps the other methods from the modules below.
+                let is_visible =
+                    |line: &&str| line.contains("pub fn") || line.contains("(crate) fn");
+                let methods = body.lines().filter(is_visible).flat_map(functions);
+                added.extend(methods.map(|method| (method, layers[module])));
             }
         }
     }
