@@ -11,6 +11,8 @@ typedef parablob_u64 u64;
 #ifndef KERNEL
 #define KERNEL(name) extern "C" __global__ void name(Arguments a)
 #define THREAD ((u64)blockIdx.x * blockDim.x + threadIdx.x)
+#define BYTES_AT(address) ((const unsigned char *)(address))
+#define COUNT_ONES(word) __popcll(word)
 #endif
 
 /* `Arguments` in src/device/kernel.rs. */
@@ -150,4 +152,114 @@ KERNEL(mask) {
         parablob_block random = parablob_philox(a.key, a.stream, a.block + block);
         EACH_WORD(word, block) store_bits(a, 4 * block + word, random.words[word] < a.threshold ? a.bits[0] : 0, 0);
     }
+}
+
+/* XXH3-128 of many chunks, and the count of their values that are not finite.
+ *
+ * Past 240 bytes the hash has eight accumulators, which take in 64 bytes (a stripe) at a time and
+ * mix only in pairs. So four threads share a chunk: each has one pair, and 16 bytes of every stripe.
+ * The host merges the accumulators. A shorter chunk is handed to the host as it is.
+ *
+ * The structs are those of src/device/hashing.rs, and `Marks` is that of src/types/non_finite.rs.
+ */
+typedef struct { u64 signs, non_finite_addend, nan_addend, inverted, either_sign; } Marks;
+typedef struct { u64 address, length; Marks marks; u64 unused; } Chunk;
+typedef struct { u64 secret[24], for_last_stripe[8], accumulators[8]; } Keys;
+typedef struct { u64 first, second, non_finite, nans; } Quarter;
+typedef struct __attribute__((aligned(16))) { u64 first, second; } Pair;
+
+enum { STRIPE = 64, STRIPES_IN_BLOCK = 16, BLOCK = 1024, LONGEST_SHORT = 240, REPORT_BYTES = 64 };
+
+/* The 16 bytes at any address. Those from `count` on are not read, and count as zero. */
+PARABLOB_INLINE Pair pair_of_bytes(const unsigned char *bytes, long long count) {
+    Pair pair = {0, 0};
+    for (int at = 0; at < 8; at++) {
+        if (at < count) pair.first |= (u64)bytes[at] << 8 * at;
+        if (at + 8 < count) pair.second |= (u64)bytes[at + 8] << 8 * at;
+    }
+    return pair;
+}
+
+PARABLOB_INLINE void accumulate(Quarter *sums, Pair words, u64 first_key, u64 second_key) {
+    u64 first = words.first ^ first_key, second = words.second ^ second_key;
+    sums->first += words.second + (u64)(u32)first * (u32)(first >> 32);
+    sums->second += words.first + (u64)(u32)second * (u32)(second >> 32);
+}
+
+PARABLOB_INLINE u64 scrambled(u64 accumulator, u64 key) {
+    return (accumulator ^ accumulator >> 47 ^ key) * 0x9E3779B1u;
+}
+
+PARABLOB_INLINE u64 marked(Marks marks, u64 word, u64 addend) {
+    word ^= marks.inverted;
+    return ((word & ~marks.signs) + addend) & marks.signs & (word | marks.either_sign);
+}
+
+PARABLOB_INLINE void count_non_finite(Quarter *sums, Marks marks, Pair words) {
+    u64 first = marked(marks, words.first, marks.non_finite_addend);
+    u64 second = marked(marks, words.second, marks.non_finite_addend);
+    if (first | second) {
+        sums->non_finite += COUNT_ONES(first) + COUNT_ONES(second);
+        sums->nans += COUNT_ONES(marked(marks, words.first, marks.nan_addend));
+        sums->nans += COUNT_ONES(marked(marks, words.second, marks.nan_addend));
+    }
+}
+
+/* `input` is the keys and then `count` chunks. Each thread has REPORT_BYTES of `out`. */
+KERNEL(hash_chunks) {
+    if (THREAD >= 4 * a.count) return;
+    const Keys *keys = (const Keys *)a.input;
+    const Chunk chunk = ((const Chunk *)(keys + 1))[THREAD / 4];
+    const u64 quarter = THREAD % 4;
+    const unsigned char *start = BYTES_AT(chunk.address);
+    unsigned char *report = (unsigned char *)a.out + REPORT_BYTES * THREAD;
+
+    if (chunk.length <= LONGEST_SHORT) {
+        for (u64 at = 0; at < REPORT_BYTES; at += 16) {
+            u64 offset = REPORT_BYTES * quarter + at;
+            *(Pair *)(report + at) = pair_of_bytes(start + offset, (long long)(chunk.length - offset));
+        }
+        return;
+    }
+
+    /* Stripe n of a block has the keys n and n + 1. The last two are for the scramble. */
+    u64 key[STRIPES_IN_BLOCK + 2];
+#pragma unroll
+    for (int at = 0; at < STRIPES_IN_BLOCK + 2; at++) key[at] = keys->secret[2 * quarter + at];
+    Quarter sums = {keys->accumulators[2 * quarter], keys->accumulators[2 * quarter + 1], 0, 0};
+    const unsigned char *own = start + 16 * quarter;
+
+    /* The last byte is always left for the last stripe. */
+    const u64 whole_blocks = (chunk.length - 1) / BLOCK;
+    for (u64 block = 0; block < whole_blocks; block++, own += BLOCK) {
+        /* All of a block's loads are started before any is needed, since each takes long. */
+        Pair words[STRIPES_IN_BLOCK];
+        if (chunk.address % 16 == 0) {
+#pragma unroll
+            for (int at = 0; at < STRIPES_IN_BLOCK; at++) words[at] = *(const Pair *)(own + STRIPE * at);
+        } else {
+#pragma unroll
+            for (int at = 0; at < STRIPES_IN_BLOCK; at++) words[at] = pair_of_bytes(own + STRIPE * at, 16);
+        }
+#pragma unroll
+        for (int at = 0; at < STRIPES_IN_BLOCK; at++) {
+            accumulate(&sums, words[at], key[at], key[at + 1]);
+            count_non_finite(&sums, chunk.marks, words[at]);
+        }
+        sums.first = scrambled(sums.first, key[STRIPES_IN_BLOCK]);
+        sums.second = scrambled(sums.second, key[STRIPES_IN_BLOCK + 1]);
+    }
+
+    const u64 whole_stripes = (chunk.length - 1) % BLOCK / STRIPE;
+    for (u64 at = 0; at < whole_stripes; at++, own += STRIPE) {
+        Pair words = pair_of_bytes(own, 16);
+        accumulate(&sums, words, keys->secret[2 * quarter + at], keys->secret[2 * quarter + at + 1]);
+        count_non_finite(&sums, chunk.marks, words);
+    }
+
+    /* The hash ends with the last 64 bytes, some of which it has seen. The count takes only the rest. */
+    Pair last = pair_of_bytes(start + chunk.length - STRIPE + 16 * quarter, 16);
+    accumulate(&sums, last, keys->for_last_stripe[2 * quarter], keys->for_last_stripe[2 * quarter + 1]);
+    count_non_finite(&sums, chunk.marks, pair_of_bytes(own, start + chunk.length - own));
+    *(Quarter *)report = sums;
 }

@@ -2,45 +2,30 @@
 # Builds a folder that runs every GPU test and benchmark on a machine with a driver and no Rust.
 #
 #     scripts/gpu-bundle.sh [FOLDER]     here; the default is target/gpu-bundle
-#     FOLDER/run.sh [MEBIBYTES]          there; it fails if it finds no GPU
+#     FOLDER/run.sh [MEBIBYTES]          there; see scripts/gpu-report.sh
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bundle=${1:-target/gpu-bundle}
-mkdir -p "$bundle"
+rm -rf "$bundle" && mkdir -p "$bundle"
 
-take() {
-    local name=$1
-    shift
-    cp "$(cargo "$@" --message-format json | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' | grep "${pattern:-.}" | tail -1)" "$bundle/$name"
-}
-take parablob build --release --bin parablob
-take example build --release --example gpu
-pattern=/deps/gpu- take benchmark build --release --bench gpu
-pattern=/deps/peers- take peers build --release --bench peers
-take tests test --release --lib --no-run
+# One build gives all the programs. They leave out the code for buckets, which is most of their size.
+features=(--release --no-default-features --features cli,cudarc,cudnn,serde)
+built() { cargo "$@" "${features[@]}" --message-format json | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'; }
+programs=$(built build --bin parablob --example gpu --bench gpu --bench peers)
+take() { install --strip "$(grep "$2" <<<"$programs" | tail -1)" "$bundle/$1"; }
+take parablob /release/parablob$
+take example /examples/gpu$
+take benchmark /deps/gpu-
+take peers /deps/peers-
+install --strip "$(built test --lib --no-run | tail -1)" "$bundle/tests"
+
 PYO3_BUILD_EXTENSION_MODULE=1 cargo build --release --manifest-path python/Cargo.toml
-rm -rf "$bundle/python"
-cp -r python/src "$bundle/python"
+mkdir "$bundle/python"
+git ls-files -z python/src | xargs -0 tar --create | tar --extract --strip-components 2 --directory "$bundle/python"
 install --strip target/release/lib_native.so "$bundle/python/parablob/_native.abi3.so"
-cp benches/python/accelerator.py "$bundle/python"
+cp benches/python/{accelerator,accelerator_cases}.py "$bundle/python"
+install scripts/gpu-report.sh "$bundle/run.sh"
 
-cat >"$bundle/run.sh" <<'END'
-#!/bin/sh
-set -eu
-cd "$(dirname "$0")"
-./parablob devices | tee /dev/stderr | grep -q '^gpu:0'
-PARABLOB_TEST_GPU=cuda ./tests ::gpu_ --include-ignored --skip stand_in
-./example
-./benchmark --require-gpu "$@"
-if python3 -c 'import numpy, torch' 2>/dev/null; then
-    python3 python/accelerator.py --device "${TORCH_DEVICE:-cuda}" "$@"
-else
-    echo "SKIPPED the Python cases: python3 lacks torch or NumPy"
-fi
-# Machines with cards have many cores. A small size asks for a quick run.
-[ "${1:-1024}" -lt 1024 ] || ./peers threads
-END
-chmod +x "$bundle/run.sh"
 size=$(du -sm "$bundle" | cut -f1)
 echo "$bundle: $size MiB"
 [ "$size" -lt 50 ]

@@ -13,7 +13,7 @@ import sysconfig
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
-SOURCES = [PROJECT / "kernels/kernels.cu", PROJECT / "examples/gpu/scale.cu"]
+SOURCES = [PROJECT / "kernels/kernels.cu", PROJECT / "examples/gpu/train.cu"]
 NVIDIA = Path(sysconfig.get_path("platlib")) / "nvidia"
 # Rust does not fuse a multiplication and an addition, so the kernels must not.
 OPTIONS = ["--gpu-architecture=compute_70", "--fmad=false", f"-I{PROJECT / 'kernels'}"]

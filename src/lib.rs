@@ -70,6 +70,8 @@ pub use base::error::{Error, ErrorKind, Result, escape};
 pub use base::limits::Limits;
 pub use base::progress::Progress;
 pub use base::warning::{Warning, WarningKind};
+#[cfg(feature = "cudarc")]
+pub use blob::cudarc::{CudaSliceMut, CudaSliceRef};
 pub use blob::{AnyBlob, Blob, BlobProto};
 pub use checkpoint::{Checkpoint, Verification};
 pub use device::{Context, GpuInfo, Stream, gpus};

@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from convert import convert
+from cores import cores, frozen
 from following import following, tools
 from gather import gather
 from history import history
@@ -29,6 +30,8 @@ SECTIONS = [
     "stock",
     "compressed",
     "background",
+    "cores",
+    "frozen",
     "ranks",
     "tiny",
     "scaling",
@@ -313,7 +316,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     sections = [
         each
-        for each in (files, stock, compressed, background, ranks.ranks)
+        for each in (files, stock, compressed, background, cores, frozen, ranks.ranks)
         if each.__name__ in arguments.only
     ]
     for model in arguments.models if sections else ():

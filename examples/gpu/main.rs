@@ -1,89 +1,100 @@
-//! Launching your own kernel on blobs, and wrapping memory that another library owns.
+//! A small trainer on a GPU, whose kernel is launched through cudarc.
+//!
+//!     cargo run --example gpu --features cudarc
+//!
+//! It trains twice: once straight through, and once with a stop and a resume in the middle. The two
+//! runs must end with the same bits.
 
-use std::ffi::c_void;
-use std::ptr::null_mut;
+use std::path::Path;
+use std::sync::Arc;
 
-use cudarc::driver::sys;
-use parablob::{AnyBlob, Blob, Context, DType, ResourceManager, Stream};
+use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::nvrtc::Ptx;
+use parablob::{Blob, Context, ResourceManager, State, Store, Stream};
 
-const PTX: &str = concat!(include_str!("scale.ptx"), "\0");
-const COUNT: usize = 1000;
+type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// Stands for a tensor of another library.
-struct TheirTensor(sys::CUdeviceptr);
+const GPU: Context = Context::Gpu(0);
+const WEIGHTS: usize = 300_000;
 
-impl Drop for TheirTensor {
-    fn drop(&mut self) {
-        // SAFETY: the blob drops its owner only after all its work on the memory has ended.
-        let _ = unsafe { sys::cuMemFree_v2(self.0) };
+struct Trainer {
+    /// One queue of work, as cudarc and as parablob know it.
+    cuda_stream: Arc<CudaStream>,
+    stream: Stream,
+    kernel: CudaFunction,
+    resources: ResourceManager,
+    weights: Blob<f32>,
+    gradient: Blob<f32>,
+}
+
+impl Trainer {
+    fn new() -> Outcome<Self> {
+        let context = CudaContext::new(0)?;
+        let cuda_stream = context.new_stream()?;
+        let module = context.load_module(Ptx::from_src(include_str!("train.ptx")))?;
+        // A blob can take over memory that cudarc has allocated.
+        let mut weights = Blob::try_from(cuda_stream.alloc_zeros::<f32>(WEIGHTS)?)?;
+        let resources = ResourceManager::new(1);
+        resources.random(GPU, "init")?.normal(&mut weights, 0.0, 1.0)?;
+        Ok(Self {
+            stream: Stream::try_from(&cuda_stream)?,
+            cuda_stream,
+            kernel: module.load_function("gradient")?,
+            resources,
+            weights,
+            gradient: Blob::zeros([WEIGHTS])?,
+        })
+    }
+
+    /// Nothing here waits for the GPU: dropping a view records that its kernel may still be running.
+    fn step(&mut self) -> Outcome<()> {
+        let key = self.resources.parallel_random(GPU, "inputs")?.next_streams().key();
+        let mut space = self.resources.temp_space(GPU)?.gpu_on::<f32>(&self.stream, [WEIGHTS])?;
+        {
+            let weights = self.weights.gpu_data_on(&self.stream)?;
+            let (weights, mut out) = (weights.as_cuda_slice()?, space.as_cuda_slice_mut()?);
+            let (mut out, count) = (out.as_view_mut(), WEIGHTS as u64);
+            let mut launch = self.cuda_stream.launch_builder(&self.kernel);
+            launch.arg(&mut out).arg(&*weights).arg(&count).arg(&key);
+            // SAFETY: the arguments are the kernel's, and it keeps within `count` elements.
+            unsafe { launch.launch(LaunchConfig::for_num_elems(WEIGHTS as u32)) }?;
+        }
+        let mut kept = self.gradient.write_only_gpu_data_on(&self.stream)?;
+        self.cuda_stream
+            .memcpy_dtod(&*space.as_cuda_slice()?, &mut kept.as_cuda_slice_mut()?.as_view_mut())?;
+        drop(kept);
+        Ok(self.weights.axpy(-0.8, &self.gradient)?)
     }
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// Goes on from the store's last step, if it has one, and gives the weights after the step `until`.
+fn train(folder: &Path, until: u64) -> Outcome<Vec<f32>> {
+    let (mut trainer, store) = (Trainer::new()?, Store::open(folder)?);
+    let resumed = store.resume_with(|step| {
+        step.load_into([("weights", &mut trainer.weights)])?;
+        trainer.resources.restore(step.value("random")?)
+    })?;
+    for step in resumed.map_or(1, |resumed| resumed.step + 1)..=until {
+        trainer.step()?;
+        let mut state = State::from_iter([("weights", &trainer.weights)]);
+        state.insert("random", trainer.resources.state())?;
+        store.save_async(step, &state)?;
+    }
+    store.wait()?;
+    println!("after step {until} the mean weight is {:.4}", trainer.weights.mean()?);
+    Ok(trainer.weights.to_vec()?)
+}
+
+fn main() -> Outcome<()> {
     // This comes first: it fails with a clear error if there is no driver, where cudarc would panic.
-    let stream = Stream::shared(0)?;
-    let mut device = 0;
-    let mut context = null_mut();
-    let mut module = null_mut();
-    let mut kernel = null_mut();
-    let mut address = 0;
-    // SAFETY: the driver is loaded, and each call writes only what it is given.
-    unsafe {
-        sys::cuDeviceGet(&mut device, 0).result()?;
-        sys::cuDevicePrimaryCtxRetain(&mut context, device).result()?;
-        sys::cuCtxSetCurrent(context).result()?;
-        sys::cuModuleLoadData(&mut module, PTX.as_ptr().cast()).result()?;
-        sys::cuModuleGetFunction(&mut kernel, module, c"scale".as_ptr()).result()?;
-        sys::cuMemAlloc_v2(&mut address, 4 * COUNT).result()?;
+    Stream::shared(0)?;
+    let folder = tempfile::tempdir()?;
+    let expected = train(&folder.path().join("whole"), 10)?;
+    train(&folder.path().join("stopped"), 4)?;
+    let resumed = train(&folder.path().join("stopped"), 10)?;
+    if resumed.iter().zip(&expected).any(|(one, other)| one.to_bits() != other.to_bits()) {
+        return Err("the resumed run ended with other weights".into());
     }
-
-    let x = Blob::from((0..COUNT).map(|at| at as f32).collect::<Vec<_>>());
-    // SAFETY: the memory is on GPU 0, has this size, and lives as long as its owner.
-    let y = unsafe {
-        AnyBlob::from_gpu_pointer(DType::F32, [COUNT], address as _, &stream, TheirTensor(address))
-    };
-    let mut y = y?.into_typed::<f32>()?;
-    let streams =
-        ResourceManager::global().parallel_random(Context::Gpu(0), "noise")?.next_streams();
-    {
-        let from = x.gpu_data_on(&stream)?;
-        let mut to = y.write_only_gpu_data_on(&stream)?;
-        let mut arguments = (to.as_mut_ptr(), from.as_ptr(), 2.0f32, COUNT as u64, streams.key());
-        let mut pointers: [*mut c_void; 5] = [
-            (&raw mut arguments.0).cast(),
-            (&raw mut arguments.1).cast(),
-            (&raw mut arguments.2).cast(),
-            (&raw mut arguments.3).cast(),
-            (&raw mut arguments.4).cast(),
-        ];
-        let blocks = COUNT.div_ceil(256) as u32;
-        let raw_stream = stream.as_raw().cast();
-        // SAFETY: the arguments are the kernel's, and it is launched on the views' stream.
-        unsafe {
-            sys::cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                256,
-                1,
-                1,
-                0,
-                raw_stream,
-                pointers.as_mut_ptr(),
-                null_mut(),
-            )
-        }
-        .result()?;
-        // No need to wait: dropping the views records that the kernel may still be running.
-    }
-
-    println!("the sum, computed on the GPU: {:.3}", y.sum()?);
-    let on_the_host: Vec<_> =
-        (0..COUNT).map(|at| 2.0 * at as f32 + streams.get(at as u64).uniform()).collect();
-    if y.to_vec()? != on_the_host {
-        return Err("the kernel and the host disagree".into());
-    }
-    println!("the kernel's random numbers are the host's, bit for bit");
+    println!("the resumed run ended with the same weights, bit for bit");
     Ok(())
 }

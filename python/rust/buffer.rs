@@ -60,11 +60,20 @@ pub struct Buffer {
     pub blob: LazyBlob,
     /// The type that DLPack is told.
     told: DType,
+    /// A tensor on an accelerator that holds the values already.
+    #[pyo3(get)]
+    tensor: Option<Py<PyAny>>,
+}
+
+impl Buffer {
+    pub fn placed(blob: LazyBlob, tensor: Py<PyAny>) -> Self {
+        Self { tensor: Some(tensor), ..blob.into() }
+    }
 }
 
 impl From<LazyBlob> for Buffer {
     fn from(blob: LazyBlob) -> Self {
-        Self { told: blob.dtype(), blob }
+        Self { told: blob.dtype(), blob, tensor: None }
     }
 }
 
@@ -101,6 +110,17 @@ impl Buffer {
         self.blob.dtype().name()
     }
 
+    #[getter]
+    fn shape(&self) -> &[usize] {
+        self.blob.shape()
+    }
+
+    /// The same for buffers that are tied.
+    #[getter]
+    fn storage_id(&self) -> u128 {
+        self.blob.storage_id()
+    }
+
     /// Those that the framework should give the values.
     #[getter]
     fn strides(&self) -> Option<&[usize]> {
@@ -109,7 +129,7 @@ impl Buffer {
 
     /// The same values, told to DLPack as a type that the framework can take.
     fn told_as(&self, dtype: &str) -> PyResult<Self> {
-        Ok(Self { blob: self.blob.clone(), told: dtype.parse().raise()? })
+        Ok(Self { told: dtype.parse().raise()?, ..self.blob.clone().into() })
     }
 
     fn __dlpack_device__(&self) -> (u32, u32) {

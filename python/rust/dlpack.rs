@@ -1,4 +1,4 @@
-//! Host tensors in and out through DLPack, without a copy.
+//! Tensors in and out through DLPack, without a copy. Those that come in may be on a CUDA GPU.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -9,7 +9,7 @@ use dlpark::ffi::{
 use dlpark::metadata::Dynamic;
 use dlpark::tensor::TensorRef;
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use parablob::{AnyBlob, DType, DType::*, Error, ErrorKind};
+use parablob::{AnyBlob, DType, DType::*, Error, ErrorKind, Stream};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -39,6 +39,8 @@ pub struct Borrowed {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub is_writable: bool,
+    /// The ordinal of the GPU, unless the values are in host memory.
+    gpu: Option<u32>,
 }
 
 impl Borrowed {
@@ -74,10 +76,13 @@ impl Borrowed {
                 (dim == 1 || stride == expected).then(|| expected * dim)
             })
             .is_some();
-        let is_on_host =
-            matches!(tensor.device().device_type, DLDeviceType::CPU | DLDeviceType::CUDAHOST);
-        if !is_on_host || !(is_dense || shape.contains(&0)) {
-            return Err(unsupported("the tensor is not contiguous in host memory"));
+        let gpu = match tensor.device().device_type {
+            DLDeviceType::CPU | DLDeviceType::CUDAHOST => None,
+            DLDeviceType::CUDA => Some(tensor.device().device_id as u32),
+            _ => return Err(unsupported("the tensor is neither in host memory nor on a CUDA GPU")),
+        };
+        if !(is_dense || shape.contains(&0)) {
+            return Err(unsupported("the tensor is not contiguous"));
         }
         if dtype == F4 {
             let pairs = shape.pop().unwrap_or(1);
@@ -88,6 +93,7 @@ impl Borrowed {
             dtype,
             shape,
             is_writable: !flags.contains(DlpackFlags::READ_ONLY),
+            gpu,
         })
     }
 
@@ -101,12 +107,32 @@ impl Borrowed {
 
     /// The capsule stays unconsumed, and so frees the tensor when the blob lets go of it.
     pub fn into_blob(self, capsule: &Bound<'_, PyCapsule>) -> parablob::Result<AnyBlob> {
+        let Self { dtype, shape, start, .. } = self;
+        let owner = capsule.clone().unbind();
         // SAFETY: the capsule keeps the memory alive, and only a writable tensor is loaded into.
-        // Python cannot keep other threads from the tensor; docs/python.md asks users to.
+        // Python cannot keep other threads from the tensor; docs/python.md asks users to. On a GPU,
+        // `_values/cards.py` puts the stream behind the framework's work before the blob is used.
         unsafe {
-            AnyBlob::from_cpu_pointer(self.dtype, &self.shape, self.start, capsule.clone().unbind())
+            match self.gpu {
+                None => AnyBlob::from_cpu_pointer(dtype, shape, start, owner),
+                Some(gpu) => AnyBlob::from_gpu_pointer(
+                    dtype,
+                    shape,
+                    start,
+                    &Stream::for_transfers(gpu)?,
+                    owner,
+                ),
+            }
         }
     }
+}
+
+/// Whether a blob can be laid over what a capsule describes.
+#[pyfunction]
+pub fn can_borrow(capsule: &Bound<'_, PyCapsule>) -> bool {
+    Borrowed::from_capsule(capsule).is_ok_and(|tensor| {
+        tensor.start.addr().is_multiple_of(tensor.dtype.bits().div_ceil(8).min(8))
+    })
 }
 
 fn described(dtype: DType) -> Option<DLDataType> {

@@ -13,9 +13,9 @@ use pyo3::types::PyDict;
 use crate::buffer::{Bounds, slice};
 use crate::errors::{Raise, WarningFields, fields_of, warn};
 use crate::from_python::to_state;
+use crate::placing;
 use crate::settings::{self, Arguments};
 use crate::stream::Place;
-use crate::to_python::to_object;
 use crate::waiting::{interruptible, progress};
 
 /// The tags that a part of a blob keeps, since they choose its framework.
@@ -199,7 +199,7 @@ impl File {
 
     /// After an interruption, this file can read nothing more.
     fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        to_object(interruptible(hook.py(), || self.checkpoint.load())?.root(), hook)
+        placing::load(&self.checkpoint, hook)
     }
 
     fn read<'py>(
@@ -208,7 +208,6 @@ impl File {
         name: &str,
         bounds: Option<Bounds>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let read = || State::from_root(self.sliced(name, bounds)?).load();
-        to_object(interruptible(hook.py(), read)?.root(), hook)
+        placing::load(&State::from_root(self.sliced(name, bounds).raise()?), hook)
     }
 }

@@ -34,25 +34,28 @@ impl Boxes {
     }
 }
 
-/// Row-major values in host memory. `strides` are those that their owner has for them, and
-/// `dtype` is their type where DLPack was told another of its width.
+/// Row-major values that a framework lends. `strides` are those that their owner has for them, and
+/// `dtype` is their type where DLPack was told another of its width. `is_steady` is the promise of a
+/// save with `overlap`.
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Memory {
     values: Py<PyCapsule>,
     strides: Option<Vec<usize>>,
     dtype: Option<DType>,
+    is_steady: bool,
 }
 
 #[pymethods]
 impl Memory {
     #[new]
-    #[pyo3(signature = (values, strides = None, dtype = None))]
+    #[pyo3(signature = (values, strides = None, dtype = None, *, is_steady = false))]
     fn new(
         values: Py<PyCapsule>,
         strides: Option<Vec<usize>>,
         dtype: Option<&str>,
+        is_steady: bool,
     ) -> PyResult<Self> {
-        Ok(Self { values, strides, dtype: dtype.map(str::parse).transpose().raise()? })
+        Ok(Self { values, strides, dtype: dtype.map(str::parse).transpose().raise()?, is_steady })
     }
 }
 
@@ -117,7 +120,7 @@ impl Storages {
         let (capsule, dtype) = match (object.cast_exact::<Memory>(), object.cast_exact()) {
             (Ok(memory), _) => (memory.get().values.bind(object.py()), memory.get().dtype),
             (_, Ok(capsule)) => (capsule, None),
-            _ => return Err(Error::new(ErrorKind::InvalidInput, "this is not host memory")),
+            _ => return Err(Error::new(ErrorKind::InvalidInput, "this is not lent memory")),
         };
         let tensor = Borrowed::from_capsule(capsule)?.retyped(dtype)?;
         if must_be_writable && !tensor.is_writable {
@@ -149,7 +152,10 @@ pub fn to_state(
     limits: Limits,
 ) -> PyResult<State> {
     let root = Encoder::new(hook, limits).value(object);
-    root.map(State::from_root).map_err(|failure| failure.into_exception(object.py()))
+    let root = root.map_err(|failure| failure.into_exception(object.py()))?;
+    // A `state_dict` may itself have queued work on a GPU, so this comes after all of them.
+    hook.call_method0("finish")?;
+    Ok(State::from_root(root))
 }
 
 impl<'a, 'py> Encoder<'a, 'py> {
@@ -220,8 +226,9 @@ impl<'a, 'py> Encoder<'a, 'py> {
                 (tag, value) => Value::tagged(tag, value),
             }
         } else if let Ok(memory) = object.cast_exact::<Memory>() {
-            with_strides(LazyBlob::from(&self.storages.blob(object, false)?), &memory.get().strides)
-                .into()
+            let blob = LazyBlob::from(&self.storages.blob(object, false)?);
+            let blob = if memory.get().is_steady { blob.steady() } else { blob };
+            with_strides(blob, &memory.get().strides).into()
         } else if let Ok(buffer) = object.cast_exact::<Buffer>() {
             buffer.get().blob.clone().into()
         } else if let Ok(boxes) = object.cast_exact::<Boxes>() {

@@ -1,6 +1,7 @@
 //! The native half of the Python package: it converts, and calls the library.
 
 mod buffer;
+mod cards;
 mod dlpack;
 mod errors;
 mod file;
@@ -8,6 +9,7 @@ mod folders;
 mod from_python;
 mod parts;
 mod pending;
+mod placing;
 mod plan;
 mod process;
 mod resuming;
@@ -24,6 +26,10 @@ mod waiting;
 mod _native {
     #[pymodule_export]
     use crate::buffer::{Buffer, boxes};
+    #[pymodule_export]
+    use crate::cards::{follow_stream, transfer_stream, wait_for_saves};
+    #[pymodule_export]
+    use crate::dlpack::can_borrow;
     #[pymodule_export]
     use crate::file::{File, diff, save};
     #[pymodule_export]

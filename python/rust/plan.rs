@@ -89,10 +89,11 @@ struct Inner {
     storages: Storages,
 }
 
-impl Inner {
-    fn target(&mut self, target: &Bound<'_, PyAny>, name: &str) -> PyResult<Target<'static>> {
+impl Storages {
+    /// The target that `_objects/targets.py` has described.
+    pub fn target(&mut self, target: &Bound<'_, PyAny>, name: &str) -> PyResult<Target<'static>> {
         if target.is_exact_instance_of::<PyCapsule>() || target.is_exact_instance_of::<Memory>() {
-            let blob = self.storages.blob(target, true).map_err(|error| error.in_blob(name));
+            let blob = self.blob(target, true).map_err(|error| error.in_blob(name));
             return blob.map(Target::from).raise();
         }
         let dtype = target.getattr("dtype")?.extract::<&str>()?.parse().raise()?;
@@ -211,7 +212,7 @@ impl Plan {
         part: Option<(Vec<usize>, Vec<usize>)>,
     ) -> PyResult<()> {
         let (name, inner) = (uncompiled(name), &mut *self.inner());
-        let filled = inner.target(target, &name)?;
+        let filled = inner.storages.target(target, &name)?;
         let plan = &mut inner.plan;
         // Tied targets may have their saved values compared, which can read through Python.
         let planned = target.py().detach(|| match part {
@@ -223,7 +224,7 @@ impl Plan {
 
     fn fits(&self, name: &str, target: &Bound<'_, PyAny>) -> PyResult<bool> {
         let (name, inner) = (uncompiled(name), &mut *self.inner());
-        let target = inner.target(target, &name)?;
+        let target = inner.storages.target(target, &name)?;
         Ok(inner.plan.fits(&name, &target))
     }
 

@@ -16,10 +16,33 @@ struct Decoder<'a, 'py> {
     hook: &'a Bound<'py, PyAny>,
     /// Tied blobs of one shape and type come back as one object.
     tensors: HashMap<u128, Vec<(&'a Value, Bound<'py, PyAny>)>>,
+    prepared: Prepared,
+}
+
+/// The buffers that stand for some blobs of one tree, by the blobs' addresses in it.
+#[derive(Default)]
+pub struct Prepared(HashMap<*const LazyBlob, Buffer>);
+
+impl Prepared {
+    pub fn insert(&mut self, blob: &LazyBlob, buffer: Buffer) {
+        self.0.insert(blob, buffer);
+    }
+
+    fn take(&mut self, blob: &LazyBlob) -> Buffer {
+        self.0.remove(&std::ptr::from_ref(blob)).unwrap_or_else(|| blob.clone().into())
+    }
 }
 
 pub fn to_object<'py>(value: &Value, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    Decoder { hook, tensors: HashMap::new() }.object(value)
+    to_object_with(value, hook, Prepared::default())
+}
+
+pub fn to_object_with<'py>(
+    value: &Value,
+    hook: &Bound<'py, PyAny>,
+    prepared: Prepared,
+) -> PyResult<Bound<'py, PyAny>> {
+    Decoder { hook, tensors: HashMap::new(), prepared }.object(value)
 }
 
 impl<'a, 'py> Decoder<'a, 'py> {
@@ -39,9 +62,8 @@ impl<'a, 'py> Decoder<'a, 'py> {
 
     fn convert(&mut self, value: &'a Value) -> PyResult<Bound<'py, PyAny>> {
         let py = self.hook.py();
-        let buffer = |blob: &LazyBlob| Buffer::from(blob.clone());
         match value {
-            Value::Blob(blob) => self.hook.call1((py.None(), buffer(blob))),
+            Value::Blob(blob) => self.hook.call1((py.None(), self.prepared.take(blob))),
             Value::List(items) => PyList::new(py, self.items(items)?)?.into_bound_py_any(py),
             Value::PerRank(items) => self.hook.call1((PER_RANK, self.items(items)?)),
             Value::Map(map) => {
@@ -62,7 +84,7 @@ impl<'a, 'py> Decoder<'a, 'py> {
                     PyTuple::new(py, self.items(items)?)?.into_bound_py_any(py)
                 }
                 // The tag may choose the framework.
-                Value::Blob(blob) => self.hook.call1((tag, buffer(blob))),
+                Value::Blob(blob) => self.hook.call1((tag, self.prepared.take(blob))),
                 inner => self.hook.call1((tag, self.convert(inner)?)),
             },
             scalar => key_object(py, &scalar.clone().try_into().raise()?),

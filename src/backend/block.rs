@@ -3,6 +3,7 @@
 use crate::base::cores;
 use crate::base::error::Result;
 use crate::base::sync::PerProcess;
+use crate::device::{Pinnable, Stream};
 use crate::memory::HostBuffer;
 
 /// What direct writes need of addresses, offsets and lengths.
@@ -10,6 +11,8 @@ pub(crate) const PAGE: usize = 4096;
 
 /// Full blocks that earlier saves have left. New ones can cost a third of a small model's save.
 static SPARE: PerProcess<Vec<HostBuffer>> = PerProcess::new();
+/// The same for pinned blocks. All are kept, since freeing one may wait for the whole GPU.
+static SPARE_PINNED: PerProcess<Vec<HostBuffer>> = PerProcess::new();
 
 /// As many as one save has in use: three for each two threads, and those that are being written.
 fn most_spare() -> usize {
@@ -36,6 +39,16 @@ impl Block {
             self.buffer = None;
             let spare = if capacity == Self::FULL { SPARE.lock().pop() } else { None };
             self.buffer = Some(spare.map_or_else(|| HostBuffer::zeroed(capacity), Ok)?);
+        }
+        Ok(())
+    }
+
+    /// Makes this a block that a GPU can download into as it lies. It may lose its contents.
+    pub fn pin(&mut self, stream: &Stream) -> Result<()> {
+        if self.buffer.as_ref().is_none_or(|buffer| buffer.pinnable().is_none()) {
+            let spare = SPARE_PINNED.lock().pop();
+            let buffer = spare.map_or_else(|| HostBuffer::pinned(Self::FULL, stream), Ok)?;
+            *self = Self { buffer: Some(buffer), len: 0 };
         }
         Ok(())
     }
@@ -70,10 +83,15 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take_if(|buffer| buffer.len() == Self::FULL) {
-            let mut spare = SPARE.lock();
-            if spare.len() < most_spare() {
-                spare.push(buffer);
+        let Some(buffer) = self.buffer.take_if(|buffer| buffer.len() == Self::FULL) else { return };
+        match buffer.pinnable().map(Pinnable::is_of_this_process) {
+            Some(true) => SPARE_PINNED.lock().push(buffer),
+            Some(false) => {}
+            None => {
+                let mut spare = SPARE.lock();
+                if spare.len() < most_spare() {
+                    spare.push(buffer);
+                }
             }
         }
     }

@@ -12,8 +12,10 @@ use std::time::{Duration, Instant};
 use super::block::PAGE;
 use super::{descriptors, family, system};
 use crate::base::copy::copy_past_cache;
+use crate::base::cores;
 use crate::base::hash::random_id;
 use crate::base::sync::PerProcess;
+use crate::device;
 use crate::flow::Scratch;
 use crate::memory::{HostBuffer, resize_buffer};
 
@@ -29,7 +31,6 @@ const TRIALS: usize = 16;
 const A_WAIT: Duration = Duration::from_millis(1);
 
 static IDLE_BUFFERS: PerProcess<Vec<HostBuffer>> = PerProcess::new();
-const MOST_IDLE: usize = 16;
 
 /// Sees the bytes of a read in order, each part while it is in the processor's cache.
 pub(crate) type Inspect<'a> = &'a mut dyn FnMut(&[u8]);
@@ -54,19 +55,12 @@ impl BulkReads {
     ) -> io::Result<()> {
         const STEP: usize = DIRECT_BYTES - 2 * PAGE;
         for (offset, to) in (offset..).step_by(STEP).zip(to.chunks_mut(STEP)) {
-            let inspect = inspect.as_mut().map(|inspect| &mut **inspect as Inspect<'_>);
-            let fetched = if scratch.reads_once && self.should_bypass(file, offset, to.len()) {
-                self.read_directly(file, offset, to.len())
-            } else {
-                None
-            };
-            if let Some(fetched) = fetched {
+            let mut inspect = inspect.as_mut().map(|inspect| &mut **inspect as Inspect<'_>);
+            if scratch.reads_once
+                && self.should_bypass(file, offset, to.len())
+                && self.read_past_the_cache(file, offset, to, scratch, &mut inspect).is_some()
+            {
                 scratch.has_waited = true;
-                deliver(&fetched.bytes()[offset % PAGE..][..to.len()], to, scratch, inspect);
-                let mut idle = IDLE_BUFFERS.lock();
-                if idle.len() < MOST_IDLE.max(crate::base::cores::threads_for(0, usize::MAX)) {
-                    idle.push(fetched);
-                }
             } else {
                 let began = Instant::now();
                 read_through_the_cache(file, offset, to, scratch, inspect)?;
@@ -74,6 +68,39 @@ impl BulkReads {
             }
         }
         Ok(())
+    }
+
+    /// After `None` nothing has been inspected. The caller then reads through the cache, which gives
+    /// the error if there is one.
+    fn read_past_the_cache(
+        &self,
+        file: &File,
+        offset: usize,
+        to: &mut [u8],
+        scratch: &Scratch,
+        inspect: &mut Option<Inspect<'_>>,
+    ) -> Option<()> {
+        let len = to.len();
+        let is_aligned = [offset, len, to.as_ptr().addr()].iter().all(|it| it.is_multiple_of(PAGE));
+        // A direct read into any other memory could be lost if the process forked meanwhile.
+        if is_aligned && device::is_pinned(to.as_ptr(), len) {
+            self.read_directly(file, offset, to, len)?;
+            if let Some(inspect) = inspect {
+                inspect(to);
+            }
+            return Some(());
+        }
+        let idle = IDLE_BUFFERS.lock().pop();
+        let mut buffer = idle.or_else(|| HostBuffer::for_a_device(DIRECT_BYTES).ok())?;
+        let (skipped, needed) = (offset % PAGE, offset % PAGE + len);
+        let pages = &mut buffer.bytes_mut()[..needed.next_multiple_of(PAGE)];
+        self.read_directly(file, offset - skipped, pages, needed)?;
+        deliver(&pages[skipped..needed], to, scratch, inspect.take());
+        let mut idle = IDLE_BUFFERS.lock();
+        if idle.len() < cores::threads_for_waiting(0, usize::MAX) {
+            idle.push(buffer);
+        }
+        Some(())
     }
 
     fn should_bypass(&self, file: &File, offset: usize, len: usize) -> bool {
@@ -98,22 +125,23 @@ impl BulkReads {
         system::is_cached(file, offset + PAST_THE_READ_AHEAD).unwrap_or(false)
     }
 
-    /// A buffer that starts with the pages under a range. After any failure the caller reads through
-    /// the cache, which gives the error if there is one.
-    fn read_directly(&self, file: &File, offset: usize, len: usize) -> Option<HostBuffer> {
-        let idle = IDLE_BUFFERS.lock().pop();
-        let mut buffer = idle.or_else(|| HostBuffer::for_a_device(DIRECT_BYTES).ok())?;
-        let needed = offset % PAGE + len;
-        let pages = &mut buffer.bytes_mut()[..needed.next_multiple_of(PAGE)];
+    /// Reads whole pages, of which the file must have the first `len` bytes.
+    fn read_directly(
+        &self,
+        file: &File,
+        offset: usize,
+        pages: &mut [u8],
+        len: usize,
+    ) -> Option<()> {
         let began = Instant::now();
         // The flag belongs to the descriptor, and a checkpoint may have too many files to keep two each.
         let read = system::reopen_direct(file).and_then(|direct| {
             descriptors::keep_from_children(&direct, true);
-            let read = system::read_some(&direct, offset - offset % PAGE, pages);
+            let read = system::read_some(&direct, offset, pages);
             descriptors::keep_from_children(&direct, false);
             read
         });
-        if !read.is_ok_and(|count| count >= needed) {
+        if !read.is_ok_and(|count| count >= len) {
             self.is_refused.store(true, Relaxed);
             return None;
         }
@@ -123,7 +151,7 @@ impl BulkReads {
             // A small read's time is its latency, which says nothing of the disk's speed.
             self.slow_reads.fetch_add(1, Relaxed);
         }
-        Some(buffer)
+        Some(())
     }
 }
 
@@ -168,4 +196,67 @@ fn read_through_the_cache(
     });
     scratch.give_back(buffer);
     outcome
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::io::Write;
+
+    use rand::prelude::*;
+
+    use super::*;
+
+    fn cold_file(bytes: &[u8]) -> File {
+        let mut file =
+            tempfile::tempfile_in(concat!(env!("CARGO_MANIFEST_DIR"), "/target")).unwrap();
+        file.write_all(bytes).and_then(|()| file.sync_all()).unwrap();
+        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        file
+    }
+
+    #[test]
+    fn every_road_gives_and_shows_the_files_bytes() {
+        let mut random = StdRng::seed_from_u64(0);
+        let mut bytes = vec![0; (5 << 20) + 77];
+        random.fill_bytes(&mut bytes);
+        for case in 0..16 {
+            let file = cold_file(&bytes);
+            let start = if case % 4 == 0 { PAGE } else { random.random_range(0..1 << 20) };
+            let end =
+                if case % 3 == 0 { bytes.len() } else { start + random.random_range(1..3 << 20) };
+            let (mut to, mut shown) = (vec![0; end - start], Vec::new());
+            let mut scratch = Scratch::default();
+            scratch.reads_once = case % 2 == 0;
+            let mut read = |to: &mut [u8], scratch: &mut Scratch| {
+                let inspect: Inspect<'_> = &mut |slice| shown.extend_from_slice(slice);
+                BulkReads::default().read(&file, start, to, scratch, Some(inspect)).unwrap();
+            };
+            if case < 8 {
+                scratch.filling_cold(&mut to, read)
+            } else {
+                read(&mut to, &mut scratch)
+            }
+            assert!(to == bytes[start..end] && shown == to, "case {case}");
+        }
+    }
+
+    #[test]
+    fn a_cold_read_leaves_the_cache_alone_and_a_cut_file_is_an_error() {
+        let file = cold_file(&vec![7; 4 << 20]);
+        if system::is_cached(&file, 3 << 20).unwrap_or(true)
+            || system::reopen_direct(&file).is_err()
+        {
+            return eprintln!("SKIPPED: this file system has no direct reads");
+        }
+        let (reads, mut scratch) = (BulkReads::default(), Scratch::default());
+        scratch.reads_once = true;
+        let mut to = vec![0; 1 << 20];
+        reads.read(&file, 1 << 20, &mut to, &mut scratch, None).unwrap();
+        let cached = |at: &usize| system::is_cached(&file, (1 << 20) + (at << 17) + PAGE).unwrap();
+        assert!(scratch.has_waited && (0..8).rev().filter(cached).count() < 4);
+
+        file.set_len(5 << 19).unwrap();
+        let error = reads.read(&file, 2 << 20, &mut to, &mut scratch, None).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
+    }
 }

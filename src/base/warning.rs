@@ -35,6 +35,8 @@ pub enum WarningKind {
     NotRestored,
     /// A save that could have been in the background has to be waited for.
     Wait,
+    /// A faster way could not be taken. The result is the same.
+    Slow,
 }
 
 /// Something that you should know, and that did not stop the work.

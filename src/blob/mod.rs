@@ -2,6 +2,8 @@
 
 mod arithmetic;
 mod convert;
+#[cfg(feature = "cudarc")]
+pub(crate) mod cudarc;
 mod foreign;
 #[cfg(test)]
 mod gpu_tests;

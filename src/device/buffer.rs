@@ -12,6 +12,9 @@ pub(crate) struct DeviceBuffer {
     address: u64,
     bytes: usize,
     last_write: Option<Event>,
+    /// Whether work that `stream` had when the memory was wrapped may be writing it. An event for
+    /// that is recorded only if another stream needs one, since a model has thousands of tensors.
+    follows_its_stream: bool,
     /// The latest read on each stream since then.
     reads: Vec<Event>,
     /// The copies of a prefetch, whose success is not yet known.
@@ -32,6 +35,7 @@ impl DeviceBuffer {
             address,
             bytes,
             last_write: None,
+            follows_its_stream: owner.is_some(),
             reads: Vec::new(),
             prefetching: Vec::new(),
             owner,
@@ -47,9 +51,7 @@ impl DeviceBuffer {
         bytes: usize,
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
-        let mut buffer = Self::new(stream, address, bytes, Some(owner));
-        buffer.end_use(stream, true);
-        buffer
+        Self::new(stream, address, bytes, Some(owner))
     }
 
     pub fn is_foreign(&self) -> bool {
@@ -81,6 +83,9 @@ impl DeviceBuffer {
 
     /// Puts `stream` behind all the work that a read, or a write, would conflict with.
     pub fn begin_use(&self, stream: &Stream, writes: bool) -> Result<()> {
+        if self.follows_its_stream {
+            stream.wait_for(&self.stream)?;
+        }
         let reads = if writes { &self.reads[..] } else { &[] };
         self.last_write.iter().chain(reads).try_for_each(|event| stream.wait(event))
     }
@@ -91,6 +96,7 @@ impl DeviceBuffer {
             Ok(event) if wrote => {
                 // The write was put behind the reads, so waiting for it covers them.
                 self.reads.clear();
+                self.follows_its_stream = false;
                 self.last_write = Some(event);
             }
             Ok(event) => {
@@ -134,6 +140,10 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
+        if self.follows_its_stream && self.reads.is_empty() {
+            // The owner may be freed only after the work that was to fill it.
+            drop(self.stream.synchronize());
+        }
         for event in self.last_write.iter().chain(&self.reads) {
             // An error means that the work has ended too.
             drop(event.synchronize());

@@ -14,8 +14,8 @@ use crate::base::sync::lock;
 
 const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
 /// In the order of `Kernel`.
-const KERNELS: [&CStr; 6] = [c"fill", c"combine", c"sum", c"uniform", c"normal", c"mask"];
-const THREADS_IN_BLOCK: u32 = 256;
+const KERNELS: [&CStr; 7] =
+    [c"fill", c"combine", c"sum", c"uniform", c"normal", c"mask", c"hash_chunks"];
 const OLDEST_DRIVER: i32 = 12_000;
 
 impl Driver {
@@ -120,6 +120,9 @@ pub(super) struct Cuda {
 }
 
 /// Makes one driver call in the device's context, and then restores the thread's own.
+///
+/// The call is made in the relaxed capture mode. In the usual one, a wait or an allocation on any
+/// thread would spoil a graph that the trainer is capturing on a stream of its own.
 macro_rules! call {
     ($cuda:expr, $action:expr, $function:ident($($argument:expr),*)) => {{
         let driver = $cuda.driver;
@@ -128,7 +131,10 @@ macro_rules! call {
         #[allow(unused_unsafe)]
         let outcome = unsafe {
             driver.check((driver.cuCtxPushCurrent_v2)($cuda.context), "enter the context").and_then(|()| {
+                let mut mode = driver::CAPTURE_MODE_RELAXED;
+                (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
                 let result = (driver.$function)($($argument),*);
+                (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
                 (driver.cuCtxPopCurrent_v2)(&mut 0);
                 driver.check(result, $action)
             })
@@ -176,6 +182,11 @@ impl Device for Cuda {
         self.ordinal
     }
 
+    #[cfg(feature = "cudarc")]
+    fn is_cuda(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
         call!(self, &format!("allocate {bytes} bytes"), cuMemAlloc_v2(&mut address, bytes))
@@ -188,14 +199,19 @@ impl Device for Cuda {
 
     fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>> {
         let mut start = null_mut();
-        // No flags: write-combined memory would be many times slower for the host to read.
-        call!(self, "allocate pinned host memory", cuMemHostAlloc(&mut start, bytes, 0))?;
+        let flags = driver::HOST_ALLOC_DEVICE_MAP;
+        call!(self, "allocate pinned host memory", cuMemHostAlloc(&mut start, bytes, flags))?;
         NonNull::new(start.cast())
             .ok_or_else(|| err!(OutOfMemory, "cannot allocate pinned host memory"))
     }
 
-    unsafe fn free_pinned(&self, start: NonNull<u8>) {
-        drop(call!(self, "free pinned memory", cuMemFreeHost(start.as_ptr().cast())));
+    unsafe fn register(&self, start: NonNull<u8>, bytes: usize) -> Result<()> {
+        let flags = driver::REGISTER_PORTABLE;
+        call!(self, "pin host memory", cuMemHostRegister_v2(start.as_ptr().cast(), bytes, flags))
+    }
+
+    unsafe fn unregister(&self, start: NonNull<u8>) {
+        drop(call!(self, "unpin host memory", cuMemHostUnregister(start.as_ptr().cast())));
     }
 
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()> {
@@ -221,7 +237,9 @@ impl Device for Cuda {
         stream: Handle,
     ) -> Result<()> {
         let function = self.function(kernel)?;
-        let blocks = (arguments.threads as u32).div_ceil(THREADS_IN_BLOCK);
+        // Small blocks spread the few, long threads of the hash over all the multiprocessors.
+        let threads_in_block = if matches!(kernel, Kernel::HashChunks) { 32 } else { 256 };
+        let blocks = (arguments.threads as u32).div_ceil(threads_in_block);
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
         call!(
             self,
@@ -231,7 +249,7 @@ impl Device for Cuda {
                 blocks,
                 1,
                 1,
-                THREADS_IN_BLOCK,
+                threads_in_block,
                 1,
                 1,
                 0,

@@ -10,6 +10,9 @@ pub(super) const STUB_LIBRARY: u32 = 34;
 pub(super) const NO_DEVICE: u32 = 100;
 pub(super) const STREAM_NON_BLOCKING: u32 = 1;
 pub(super) const EVENT_DISABLE_TIMING: u32 = 2;
+pub(super) const REGISTER_PORTABLE: u32 = 1;
+pub(super) const HOST_ALLOC_DEVICE_MAP: u32 = 2;
+pub(super) const CAPTURE_MODE_RELAXED: u32 = 2;
 
 functions! {
     pub(super) struct Driver {
@@ -23,12 +26,14 @@ functions! {
         cuDevicePrimaryCtxRetain(*mut Handle, i32);
         cuCtxPushCurrent_v2(Handle);
         cuCtxPopCurrent_v2(*mut Handle);
+        cuThreadExchangeStreamCaptureMode(*mut u32);
         cuModuleLoadData(*mut Handle, *const c_void);
         cuModuleGetFunction(*mut Handle, Handle, *const c_char);
         cuMemAlloc_v2(*mut u64, usize);
         cuMemFree_v2(u64);
         cuMemHostAlloc(*mut *mut c_void, usize, u32);
-        cuMemFreeHost(*mut c_void);
+        cuMemHostRegister_v2(*mut c_void, usize, u32);
+        cuMemHostUnregister(*mut c_void);
         cuMemsetD8Async(u64, u8, usize, Handle);
         cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
         cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle);

@@ -16,6 +16,7 @@ pub(crate) enum Kernel {
     Uniform,
     Normal,
     Mask,
+    HashChunks,
 }
 
 /// What every kernel is given. Each reads the fields that it needs.
@@ -34,7 +35,7 @@ pub(crate) struct Arguments {
     pub dtype: u32,
     pub width: u32,
     pub absolute: u32,
-    unused: u32,
+    pub unused: u32,
     pub scale: f32,
     pub shift: f32,
     pub low: f32,
@@ -69,7 +70,7 @@ impl Elements {
 /// For each of these, the elements must be valid, with no conflicting work that the stream is
 /// not behind, until the stream has run the kernel.
 impl Stream {
-    unsafe fn launch(&self, kernel: Kernel, arguments: Arguments) -> Result<()> {
+    pub(super) unsafe fn launch(&self, kernel: Kernel, arguments: Arguments) -> Result<()> {
         if arguments.count == 0 {
             return Ok(());
         }

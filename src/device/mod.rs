@@ -5,9 +5,13 @@ mod buffer;
 mod cuda;
 #[cfg(feature = "cuda")]
 mod driver;
+mod first_use;
+mod hashing;
 mod kernel;
 #[cfg(feature = "cuda")]
 mod library;
+mod overlap;
+mod pinned;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) mod simulated;
 mod stream;
@@ -19,18 +23,21 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 pub(crate) use buffer::DeviceBuffer;
+pub(crate) use hashing::{Chunk, ChunkSum};
 pub(crate) use kernel::Elements;
 use kernel::{Arguments, Kernel};
 #[cfg(feature = "cudnn")]
 pub(crate) use library::functions;
 #[cfg(any(feature = "cudnn", all(test, feature = "cuda", target_os = "linux")))]
 pub(crate) use library::load_library;
+pub(crate) use overlap::Overlap;
+pub(crate) use pinned::Pinnable;
 pub(crate) use stream::Event;
 pub use stream::Stream;
-pub(crate) use transfer::STAGING_BYTES;
+pub(crate) use transfer::{Arriving, STAGING_BYTES, UploadBatch, Uploads, is_pinned};
 
 use crate::base::error::{Result, err};
 use crate::base::sync::lock;
@@ -76,10 +83,17 @@ pub(crate) type Handle = usize;
 /// The `unsafe` methods need each range to be valid, and free of conflicting use, until then.
 pub(crate) trait Device: Send + Sync {
     fn ordinal(&self) -> u32;
+    #[cfg(feature = "cudarc")]
+    fn is_cuda(&self) -> bool {
+        false
+    }
     fn allocate(&self, bytes: usize) -> Result<u64>;
     unsafe fn free(&self, address: u64);
+    /// Host memory that a kernel can use by the same address. It is never freed.
     fn allocate_pinned(&self, bytes: usize) -> Result<NonNull<u8>>;
-    unsafe fn free_pinned(&self, start: NonNull<u8>);
+    /// Pins host memory for the copies of every GPU.
+    unsafe fn register(&self, start: NonNull<u8>, bytes: usize) -> Result<()>;
+    unsafe fn unregister(&self, start: NonNull<u8>);
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Handle) -> Result<()>;
     unsafe fn upload(&self, to: u64, from: *const u8, bytes: usize, stream: Handle) -> Result<()>;
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: Handle) -> Result<()>;
@@ -99,13 +113,22 @@ pub(crate) trait Device: Send + Sync {
 pub(crate) struct Gpu {
     device: &'static dyn Device,
     shared_stream: Handle,
-    /// For snapshots, whose copies should not queue behind work that they do not depend on.
+    /// For saves, whose copies should not queue behind work that they do not depend on.
     side_stream: Handle,
-    idle_staging: Mutex<Vec<transfer::Pinned>>,
+    idle_staging: Mutex<Vec<Pinnable>>,
     staging_on_loan: AtomicUsize,
+    hashing_table: Mutex<Option<hashing::Table>>,
+    /// The outcome of the first-use check, once it has run.
+    verdict: Mutex<Option<Result<()>>>,
 }
 
 static GPUS: Mutex<BTreeMap<u32, &'static Gpu>> = Mutex::new(BTreeMap::new());
+static IS_ANY_IN_USE: AtomicBool = AtomicBool::new(false);
+
+/// While this is false no blob can be on a GPU, and none need be asked.
+pub(crate) fn is_any_in_use() -> bool {
+    IS_ANY_IN_USE.load(Relaxed)
+}
 
 impl Gpu {
     fn get(ordinal: u32) -> Result<&'static Self> {
@@ -120,6 +143,7 @@ impl Gpu {
     }
 
     fn start(device: &'static dyn Device) -> Result<&'static Self> {
+        IS_ANY_IN_USE.store(true, Relaxed);
         let shared_stream = device.create_stream()?;
         let side_stream = device.create_stream()?;
         Ok(Box::leak(Box::new(Self {
@@ -128,6 +152,8 @@ impl Gpu {
             side_stream,
             idle_staging: Mutex::default(),
             staging_on_loan: AtomicUsize::new(0),
+            hashing_table: Mutex::default(),
+            verdict: Mutex::default(),
         })))
     }
 }

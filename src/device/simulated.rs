@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
+use super::hashing::{Chunk, Keys, LONGEST_SHORT, Report};
 use super::{Arguments, Device, Handle, Kernel};
 use crate::base::error::Result;
 use crate::base::sync::lock;
@@ -20,6 +21,52 @@ impl Memory {
         let (start, block) =
             self.0.range_mut(..=address).next_back().expect("an allocated address");
         &mut block[(address - start) as usize..][..bytes]
+    }
+}
+
+/// The report that the hashing kernel's four threads give for a chunk.
+fn hashing_report(keys: &Keys, chunk: &Chunk, values: &[u8]) -> Report {
+    let mut report = Report::default();
+    if chunk.length <= LONGEST_SHORT {
+        bytemuck::bytes_of_mut(&mut report)[..values.len()].copy_from_slice(values);
+        return report;
+    }
+    let mut sums = keys.accumulators;
+    let accumulate = |sums: &mut [u64; 8], stripe: &[u8], keys: &[u64]| {
+        let words: [u64; 8] = bytemuck::pod_read_unaligned(stripe);
+        for lane in 0..8 {
+            let keyed = words[lane] ^ keys[lane];
+            let product = (keyed & 0xffff_ffff) * (keyed >> 32);
+            sums[lane] = sums[lane].wrapping_add(product).wrapping_add(words[lane ^ 1]);
+        }
+    };
+    for (number, stripe) in values[..values.len() - 1].chunks_exact(64).enumerate() {
+        accumulate(&mut sums, stripe, &keys.secret[number % 16..]);
+        if number % 16 == 15 {
+            for (sum, key) in sums.iter_mut().zip(&keys.secret[16..]) {
+                *sum = (*sum ^ *sum >> 47 ^ key).wrapping_mul(0x9E37_79B1);
+            }
+        }
+    }
+    accumulate(&mut sums, &values[values.len() - 64..], &keys.for_last_stripe);
+    for (quarter, pair) in report.iter_mut().zip(sums.chunks(2)) {
+        quarter[..2].copy_from_slice(pair);
+    }
+    let counts = chunk.marks.count(values);
+    report[0][2..4].copy_from_slice(&[counts.nans + counts.infinities, counts.nans]);
+    report
+}
+
+fn hash_chunks(memory: &mut Memory, arguments: Arguments) {
+    let keys = arguments.input as *const Keys;
+    for at in 0..arguments.count as usize {
+        // SAFETY: the launch's caller keeps a table with these keys, chunks and reports.
+        unsafe {
+            let chunk = keys.add(1).cast::<Chunk>().add(at).read_unaligned();
+            let values = memory.at(chunk.address, chunk.length as usize);
+            let report = hashing_report(&keys.read_unaligned(), &chunk, values);
+            (arguments.out as *mut Report).add(at).write_unaligned(report);
+        }
     }
 }
 
@@ -57,6 +104,7 @@ fn run(memory: &mut Memory, kernel: Kernel, arguments: Arguments) {
             memory.at(out, 8 * arguments.threads as usize).fill(0);
             return memory.at(out, 8).copy_from_slice(&sum.to_le_bytes());
         }
+        Kernel::HashChunks => return hash_chunks(memory, arguments),
         Kernel::Uniform => Distribution::Uniform { scale, shift, low, high },
         Kernel::Normal => Distribution::Normal { scale, shift },
         Kernel::Mask => Distribution::Mask { threshold, bits: bits[0] },
@@ -141,7 +189,11 @@ impl Device for Simulated {
         Ok(NonNull::from(vec![0u8; bytes].leak()).cast())
     }
 
-    unsafe fn free_pinned(&self, _: NonNull<u8>) {}
+    unsafe fn register(&self, _: NonNull<u8>, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn unregister(&self, _: NonNull<u8>) {}
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Handle) -> Result<()> {
         self.enqueue(stream, move |memory| {

@@ -64,6 +64,10 @@ impl TestGpu {
         let inner = device(ordinal);
         let gpu = Box::leak(Box::new(Self { ordinal, inner, tally: Mutex::default() }));
         gpus.insert(ordinal, Gpu::start(gpu).unwrap());
+        drop(gpus);
+        // The check's own copies must neither be counted nor meet a fault that a test has armed.
+        Stream::for_transfers(ordinal).unwrap();
+        *lock(&gpu.tally) = Tally::default();
         gpu
     }
 
@@ -199,9 +203,14 @@ impl Device for TestGpu {
         self.inner.allocate_pinned(bytes)
     }
 
-    unsafe fn free_pinned(&self, start: NonNull<u8>) {
+    unsafe fn register(&self, start: NonNull<u8>, bytes: usize) -> Result<()> {
         // SAFETY: as above.
-        unsafe { self.inner.free_pinned(start) }
+        unsafe { self.inner.register(start, bytes) }
+    }
+
+    unsafe fn unregister(&self, start: NonNull<u8>) {
+        // SAFETY: as above.
+        unsafe { self.inner.unregister(start) }
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Handle) -> Result<()> {

@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::card::Sums;
 use super::lazy::Backing;
 use super::{LazyBlob, Reader, Scratch, Wanted, chunk_bytes};
 use crate::base::error::{Error, Result};
 use crate::base::progress;
+use crate::device::{Arriving, ChunkSum, Stream};
 use crate::memory::{CpuView, GpuView, Head, HostBuffer};
 
 /// A blob that is open for reading, wherever it is. Errors come with its file and its name.
@@ -23,8 +25,13 @@ enum Access {
     /// Copied span by span, so that what is hashed is what is written, whatever its owner does.
     Foreign(CpuView<'static, u8>),
     /// Read span by span, so that saving from a GPU needs no copy of it all on the host.
-    Device(GpuView<'static, u8>),
+    Device(GpuView<'static, u8>, Option<Sums>),
     Stored(Arc<dyn Reader>),
+}
+
+pub(super) enum Reading<'t> {
+    NotBegun(&'t mut [u8]),
+    Arriving(Arriving<'t>),
 }
 
 impl Access {
@@ -34,7 +41,10 @@ impl Access {
                 let memory = blob.memory()?;
                 match memory.head() {
                     Head::Uninitialized => memory.expect_current().map(|()| Self::Zeros),
-                    Head::AtGpu => memory.read_device(blob.size(), None).map(Self::Device),
+                    Head::AtGpu => {
+                        let view = memory.read_device(blob.size(), Some(&memory.stream()?.side()));
+                        view.map(|view| Self::Device(view, None))
+                    }
                     _ if memory.host_is_foreign() => {
                         memory.read_host(blob.size()).map(Self::Foreign)
                     }
@@ -56,7 +66,10 @@ impl Reader for Access {
             Self::Host(view) | Self::Foreign(view) => {
                 to.copy_from_slice(&view[offset..offset + to.len()])
             }
-            Self::Device(view) => view.download(offset, to)?,
+            Self::Device(view, sums) => {
+                view.download(offset, to)?;
+                sums.iter().try_for_each(|sums| sums.check(offset, to))?;
+            }
             Self::Stored(reader) => reader.read_at(offset, to, scratch)?,
         }
         Ok(())
@@ -85,6 +98,56 @@ impl<'a> BlobReader<'a> {
             blob,
             access: Access::open(blob).map_err(|error| locate(name, blob, error))?,
         })
+    }
+
+    /// Has what is read from a GPU checked against what the card found.
+    pub(super) fn checked_by(mut self, found: Option<Sums>) -> Self {
+        if let Access::Device(_, sums) = &mut self.access {
+            *sums = found;
+        }
+        self
+    }
+
+    /// See [`Reader::known_sum`].
+    pub fn known_sum(&self, range: &Range<usize>) -> Option<ChunkSum> {
+        match &self.access {
+            Access::Device(_, sums) => sums.as_ref()?.of(range),
+            Access::Stored(reader) => reader.known_sum(range),
+            _ => None,
+        }
+    }
+
+    /// The stream that the values come on, if they are on a GPU.
+    pub fn stream(&self) -> Option<&Stream> {
+        let Access::Device(view, _) = &self.access else { return None };
+        Some(view.stream())
+    }
+
+    /// Starts to fill `to`, if that can go on by itself.
+    pub(super) fn start_reading<'t>(
+        &'t self,
+        offset: usize,
+        to: &'t mut [u8],
+    ) -> Result<Reading<'t>> {
+        let Access::Device(view, _) = &self.access else { return Ok(Reading::NotBegun(to)) };
+        view.start_download(offset, to).map(Reading::Arriving).map_err(|error| self.locate(error))
+    }
+
+    /// As [`read_at`](Self::read_at), for a read that has been started at this offset.
+    pub(super) fn finish_reading<'t>(
+        &self,
+        offset: usize,
+        reading: Reading<'t>,
+        scratch: &mut Scratch,
+    ) -> Result<&'t [u8]> {
+        let values = match reading {
+            Reading::NotBegun(to) => return self.read_at(offset, to, scratch).map(|()| &*to),
+            Reading::Arriving(arriving) => arriving.wait().map_err(|error| self.locate(error))?,
+        };
+        if let Access::Device(_, Some(sums)) = &self.access {
+            sums.check(offset, values).map_err(|error| self.locate(error))?;
+        }
+        self.accept(values).map(|()| &*values)
     }
 
     pub fn locate(&self, error: Error) -> Error {

@@ -8,7 +8,7 @@ use super::{BlobReader, Footprint, LazyBlob, Named, Scratch, Staged, batches, to
 use crate::base::error::{Result, err};
 use crate::base::{cores, parallel};
 use crate::blob::{Blob, RawBlob, expect_dtype};
-use crate::device::STAGING_BYTES;
+use crate::device::{STAGING_BYTES, UploadBatch, Uploads};
 use crate::memory::{Arena, CpuViewMut, GpuViewMut, Intent, NewPages, SyncedMemory};
 use crate::types::element::Element;
 
@@ -52,14 +52,18 @@ fn fill<'d>(
     let is_large = bytes > LARGER_THAN_THE_CACHES;
     let has_neighbours = is_large && cores::ranks_on_this_machine() > 1;
     let batches = batches(spans, |(_, range, _)| range.len());
+    let uploads = Uploads::default();
     parallel::for_each_read(requested, bytes, batches, |batch, scratch: &mut Scratch| {
         scratch.expect(batch.iter().map(|(reader, range, _)| (*reader, range.clone())));
-        batch.into_iter().try_for_each(|(reader, range, part)| {
+        let mut own_uploads = uploads.batch();
+        for (reader, range, part) in batch {
             // Other ranks of this machine load the same whole blobs, and each its own boxes.
             scratch.reads_once = is_large && (!has_neighbours || reader.blob.is_box());
-            fill_span(reader, range, part, is_large, scratch)
-        })
-    })
+            fill_span(reader, range, part, is_large, &mut own_uploads, scratch)?;
+        }
+        own_uploads.hand_over()
+    })?;
+    uploads.finish()
 }
 
 fn fill_span(
@@ -67,6 +71,7 @@ fn fill_span(
     range: Range<usize>,
     destination: Destination<'_>,
     is_large_load: bool,
+    uploads: &mut UploadBatch<'_>,
     scratch: &mut Scratch,
 ) -> Result<()> {
     let read = |to: &mut [u8], scratch: &mut Scratch| reader.read_at(range.start, to, scratch);
@@ -84,7 +89,7 @@ fn fill_span(
         Destination::Host(bytes) | Destination::New(bytes, _) => read(bytes, scratch),
         Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
         Destination::Device(view) if range.len() <= STAGING_BYTES && !reader.refreshes() => view
-            .upload_with(range.start, range.len(), |pinned| read(pinned, scratch))
+            .upload_with(uploads, range.start, range.len(), |pinned| read(pinned, scratch))
             .map_err(|error| reader.locate(error)),
         Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
             if reader.refreshes() {

@@ -9,40 +9,8 @@ use crate::base::hash::hash;
 use crate::base::progress;
 use crate::blob::Accumulator;
 use crate::types::dtype::DType;
+use crate::types::non_finite::NonFinite;
 use crate::types::numbers::{BLOCK_BYTES, widen};
-
-/// How many values are not finite. A complex element counts as its two parts.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct NonFinite {
-    pub nans: u64,
-    pub infinities: u64,
-}
-
-impl NonFinite {
-    pub fn exceeds(self, earlier: Self) -> bool {
-        self.nans > earlier.nans || self.infinities > earlier.infinities
-    }
-
-    /// As `exceeds`, but a blob that was resized, as masks are, gains only a kind that it lacked.
-    pub fn is_gain_over(self, earlier: Self, is_resized: bool) -> bool {
-        let is_more = |now: u64, was: u64| now > was && (!is_resized || was == 0);
-        is_more(self.nans, earlier.nans) || is_more(self.infinities, earlier.infinities)
-    }
-
-    pub fn any(self) -> bool {
-        self.exceeds(Self::default())
-    }
-}
-
-impl std::iter::Sum for NonFinite {
-    /// Saturates, since the counts may come from a file.
-    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
-        counts.fold(Self::default(), |total, next| Self {
-            nans: total.nans.saturating_add(next.nans),
-            infinities: total.infinities.saturating_add(next.infinities),
-        })
-    }
-}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Measure {

@@ -19,6 +19,8 @@ pub struct LazyBlob {
     pub(crate) form: Form,
     pub(crate) version: Option<i64>,
     pub(crate) strides: Option<Arc<Dims>>,
+    /// See [`steady`](Self::steady).
+    pub(super) is_steady: bool,
     pub(super) backing: Backing,
 }
 
@@ -59,11 +61,11 @@ impl LazyBlob {
         source: Arc<dyn Source>,
         slot: usize,
     ) -> Self {
-        Self { form, version, strides: None, backing: Backing::Stored(source, slot) }
+        Self { version, ..Self::new(form, Backing::Stored(source, slot)) }
     }
 
     pub(super) fn new(form: Form, backing: Backing) -> Self {
-        Self { form, version: None, strides: None, backing }
+        Self { form, version: None, strides: None, is_steady: false, backing }
     }
 
     /// A blob of a foreign file.
@@ -130,12 +132,7 @@ impl LazyBlob {
         wrap: impl Fn(Arc<dyn Reader>) -> Arc<dyn Reader> + Send + Sync + 'static,
     ) -> Self {
         let derived = Derived { input: self.clone(), wrap: Arc::new(wrap) };
-        Self {
-            form,
-            version: self.version,
-            strides: None,
-            backing: Backing::Derived(Arc::new(derived)),
-        }
+        Self { version: self.version, ..Self::new(form, Backing::Derived(Arc::new(derived))) }
     }
 
     /// What `derived` makes of its own input, made of this blob. The two stay tied for as long as
@@ -187,6 +184,7 @@ impl LazyBlob {
             form: self.form.clone(),
             version: self.version(),
             strides: self.strides.clone(),
+            is_steady: self.is_steady,
             backing,
         }
     }
@@ -230,12 +228,8 @@ impl LazyBlob {
 
     /// The blob's memory as it is now, whatever becomes of the blob.
     pub(crate) fn pinned<T: Contents>(blob: &Blob<T>) -> Self {
-        Self {
-            form: blob.raw.form.clone(),
-            version: blob.version(),
-            strides: None,
-            backing: Backing::Memory(blob.raw.memory.alias()),
-        }
+        let backing = Backing::Memory(blob.raw.memory.alias());
+        Self { version: blob.version(), ..Self::new(blob.raw.form.clone(), backing) }
     }
 
     /// The file that the values come from in the end, and their position there.

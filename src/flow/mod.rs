@@ -3,6 +3,7 @@
 //! Nothing here knows the tree of a state: it works on lists of named blobs.
 
 mod access;
+mod card;
 mod cast;
 mod chunk_cache;
 mod computed;
@@ -22,7 +23,10 @@ mod strides;
 
 use std::collections::HashMap;
 
+pub(crate) use crate::types::non_finite::NonFinite;
+
 pub(crate) use access::BlobReader;
+pub(crate) use card::{CardSnapshot, NoRoom};
 pub use cast::Overflows;
 pub(crate) use cast::{Rounding, Scales, split_name};
 pub(crate) use chunk_cache::{ChunkCache, ChunkKey, Wait};
@@ -30,15 +34,17 @@ pub use computed::{Lender, lend};
 pub(crate) use fill::{Sink, fill_targets, read_all};
 pub(crate) use findings::Findings;
 pub(crate) use gather::Wanted;
-pub(crate) use gauge::{Gauge, Measure, NonFinite, is_inexact};
+pub(crate) use gauge::{Gauge, Measure, is_inexact};
 pub use lazy::LazyBlob;
 pub(crate) use overlap::{Footprint, expect_same_values};
 pub(crate) use scratch::Scratch;
-pub(crate) use snapshot::{memory_sizes, snapshot_all};
+pub(crate) use snapshot::{memory_sizes, snapshot_all, snapshot_for_a_save};
 pub(crate) use source::{MayMap, Origin, ReadSettings, Reader, Source, chunk_bytes};
 pub(crate) use staged::Staged;
 pub use staged::Staging;
-pub(crate) use stream::{Span, batches, stream, stream_batches, visit_unordered};
+pub(crate) use stream::{
+    Span, batches, read_spans, stream, stream_batches, stream_hashes, visit_unordered,
+};
 
 /// A blob and its flat name.
 pub(crate) type Named<'a> = (String, &'a LazyBlob);

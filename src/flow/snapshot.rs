@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use super::card::{CardSnapshot, Copies, NoRoom};
 use super::fill::read_into;
 use super::lazy::{Backing, Derived};
 use super::{LazyBlob, Named};
@@ -23,12 +24,31 @@ pub(crate) fn memory_sizes(blobs: &[Named<'_>]) -> Vec<usize> {
 }
 
 /// A snapshot of each blob. Ties stay, and memory that several blobs lead to is taken once.
-/// With a pool, the memory is that of an earlier snapshot where there is one.
-pub(crate) fn snapshot_all(
+pub(crate) fn snapshot_all(blobs: &[Named<'_>]) -> Result<Vec<LazyBlob>> {
+    snapshot_the_rest(blobs, None, Copies::new())
+}
+
+/// As [`snapshot_all`], for a background save, which must [finish](CardSnapshot::finish) the part
+/// that is on GPUs before it reads the blobs. With a pool, the memory is that of an earlier snapshot
+/// where there is one. `room` tells how much more memory the host can give.
+pub(crate) fn snapshot_for_a_save(
     blobs: &[Named<'_>],
     pool: Option<&Arc<BufferPool>>,
+    room: impl FnOnce() -> Option<usize>,
+) -> Result<Result<(Vec<LazyBlob>, Option<CardSnapshot>), NoRoom>> {
+    match CardSnapshot::take(blobs, pool, room)? {
+        Ok((card, copies)) => Ok(Ok((snapshot_the_rest(blobs, pool, copies)?, card))),
+        Err(no_room) => Ok(Err(no_room)),
+    }
+}
+
+fn snapshot_the_rest(
+    blobs: &[Named<'_>],
+    pool: Option<&Arc<BufferPool>>,
+    from_cards: Copies,
 ) -> Result<Vec<LazyBlob>> {
-    let mut snapshots = Snapshots { pool, by_owner: copy_what_cannot_wait(blobs, pool)? };
+    let by_owner = copy_what_cannot_wait(blobs, pool)?;
+    let mut snapshots = Snapshots { pool, by_owner, from_cards };
     blobs
         .iter()
         .map(|(name, blob)| snapshots.of(blob).map_err(|error| error.in_blob(name)))
@@ -78,10 +98,16 @@ fn copy_what_cannot_wait(
 struct Snapshots<'a> {
     pool: Option<&'a Arc<BufferPool>>,
     by_owner: HashMap<usize, SyncedMemory>,
+    from_cards: Copies,
 }
 
 impl Snapshots<'_> {
     fn of(&mut self, blob: &LazyBlob) -> Result<LazyBlob> {
+        if !self.from_cards.is_empty()
+            && let Some(copy) = self.from_cards.get(&blob.identity())
+        {
+            return Ok(blob.with_backing(copy.clone()));
+        }
         // No wildcard: a new kind of backing must say here how it holds still.
         let memory = match &blob.backing {
             Backing::Stored(..) => return Ok(blob.clone()),

@@ -9,6 +9,7 @@ use super::{Findings, Scratch, Wanted};
 use crate::base::error::{Error, Result};
 use crate::base::limits::Limits;
 use crate::base::progress::Progress;
+use crate::device::ChunkSum;
 use crate::memory::HostBuffer;
 use crate::types::dtype::DType;
 
@@ -103,6 +104,12 @@ pub(crate) trait Reader: Send + Sync {
 
     /// A number that only ranges with the same bytes have, if one is known without reading them.
     fn fingerprint(&self, _range: Range<usize>) -> Option<u128> {
+        None
+    }
+
+    /// The hash and the counts of a range that is one chunk, if a GPU has found them. A read of
+    /// the range then gives values with that hash, or fails.
+    fn known_sum(&self, _range: &Range<usize>) -> Option<ChunkSum> {
         None
     }
 

@@ -1,12 +1,16 @@
 //! Passing over the values of many blobs, in parallel and in bounded memory.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use super::card::{self, Sums};
 use super::{BlobReader, Named, Scratch, chunk_bytes, total_bytes};
 use crate::base::error::Result;
+use crate::base::hash::hash;
 use crate::base::{cores, parallel};
+use crate::device::ChunkSum;
 use crate::memory::resize_buffer;
 
 /// Groups items into jobs of about a chunk, so that tiny blobs do not pay for a job each.
@@ -52,6 +56,11 @@ impl Span<'_> {
         self.range.end == self.reader.blob.size()
     }
 
+    /// What a GPU has found in the span. A read of it gives values with that hash, or fails.
+    pub fn known_sum(&self) -> Option<ChunkSum> {
+        self.reader.known_sum(&self.range)
+    }
+
     /// The span's values: where they lie, or else read into `buffer`.
     fn values<'b>(&'b self, buffer: &'b mut [u8], scratch: &mut Scratch) -> Result<&'b [u8]> {
         let Some(resident) = self.reader.resident() else {
@@ -65,6 +74,48 @@ impl Span<'_> {
     fn buffer_needed(&self) -> usize {
         if self.reader.resident().is_some() { 0 } else { self.range.len() }
     }
+}
+
+/// Reads each span to its offset in `block`, and then shows `visit` its values. The offsets ascend.
+/// All the downloads from a GPU are started first, so that the bus works while the host checks.
+pub(crate) fn read_spans<'s, 'a: 's>(
+    spans: impl Iterator<Item = (&'s Span<'a>, usize)>,
+    mut block: &mut [u8],
+    scratch: &mut Scratch,
+    mut visit: impl FnMut(&[u8]),
+) -> Result<()> {
+    let mut readings = Vec::new();
+    let mut passed = 0;
+    for (span, offset) in spans {
+        let taken = block.split_off_mut(..offset - passed + span.range.len());
+        let to = &mut taken.expect("the block has room for its spans")[offset - passed..];
+        passed = offset + span.range.len();
+        readings.push((span, span.reader.start_reading(span.range.start, to)?));
+    }
+    readings.into_iter().try_for_each(|(span, reading)| {
+        span.reader.finish_reading(span.range.start, reading, scratch).map(&mut visit)
+    })
+}
+
+/// Calls `consume` in order with the hash of each span. Those that a GPU has hashed are not read.
+pub(crate) fn stream_hashes<'a>(
+    blobs: &'a [Named<'a>],
+    threads: usize,
+    mut consume: impl FnMut(&Span<'a>, u128) -> Result<()>,
+) -> Result<()> {
+    let hash_of = |span: &Span<'a>, scratch: &mut Scratch| match span.known_sum() {
+        Some(sum) => Ok(sum.hash),
+        None => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
+            span.values(buffer, scratch).map(hash)
+        }),
+    };
+    let prepare = |spans: Vec<Span<'a>>, (): &mut (), scratch: &mut Scratch| {
+        let hashed = spans.into_iter().map(|span| hash_of(&span, scratch).map(|hash| (span, hash)));
+        hashed.collect::<Result<Vec<_>>>()
+    };
+    stream_batches(blobs, threads, false, USUAL_BATCH, prepare, |hashed, ()| {
+        hashed.iter().try_for_each(|(span, hash)| consume(span, *hash))
+    })
 }
 
 /// A span whose blob may not be open yet. Opening can read a file, so it is left to the first thread
@@ -95,10 +146,16 @@ fn spans<'a>(
 }
 
 /// Opens the blobs of a batch, and announces its reads. Each span comes with its blob's position.
-fn open<'a>(batch: Vec<Unopened<'a>>, scratch: &mut Scratch) -> Vec<(usize, Result<Span<'a>>)> {
+fn open<'a>(
+    batch: Vec<Unopened<'a>>,
+    sums: &BTreeMap<usize, Sums>,
+    scratch: &mut Scratch,
+) -> Vec<(usize, Result<Span<'a>>)> {
     let open = |Unopened { position, blob: (name, blob), range, reader }: Unopened<'a>| {
-        let reader = reader.get_or_init(|| BlobReader::open(name, blob).map(Arc::new)).clone();
-        (position, reader.map(|reader| Span { blob: position, range, reader }))
+        let reader = reader.get_or_init(|| {
+            Ok(Arc::new(BlobReader::open(name, blob)?.checked_by(sums.get(&position).cloned())))
+        });
+        (position, reader.clone().map(|reader| Span { blob: position, range, reader }))
     };
     let batch: Vec<_> = batch.into_iter().map(open).collect();
     let spans = batch.iter().flat_map(|(_, span)| span);
@@ -117,8 +174,9 @@ pub(crate) fn stream_batches<'a, B: Default + Send, R: Send>(
     prepare: impl Fn(Vec<Span<'a>>, &mut B, &mut Scratch) -> Result<R> + Sync,
     consume: impl FnMut(R, &mut B) -> Result<()>,
 ) -> Result<()> {
+    let sums = card::sum_all(blobs)?;
     let prepare = |batch: Vec<_>, buffer: &mut B, scratch: &mut Scratch| {
-        let spans = open(batch, scratch).into_iter().map(|(_, span)| span);
+        let spans = open(batch, &sums, scratch).into_iter().map(|(_, span)| span);
         prepare(spans.collect::<Result<_>>()?, buffer, scratch)
     };
     let requested = requested_threads(blobs, threads);
@@ -168,11 +226,13 @@ pub(crate) fn visit_unordered(
 ) -> Result<()> {
     let (threads, batches) = (requested_threads(blobs, threads), spans(blobs, USUAL_BATCH));
     parallel::for_each_read(threads, total_bytes(blobs), batches, |batch, scratch: &mut Scratch| {
-        open(batch, scratch).into_iter().try_for_each(|(position, span)| match span {
-            Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
-                visit(position, span.values(buffer, scratch))
-            }),
-            Err(error) => visit(position, Err(error)),
+        open(batch, &BTreeMap::new(), scratch).into_iter().try_for_each(|(position, span)| {
+            match span {
+                Ok(span) => scratch.with_buffer(span.buffer_needed(), |buffer, scratch| {
+                    visit(position, span.values(buffer, scratch))
+                }),
+                Err(error) => visit(position, Err(error)),
+            }
         })
     })
 }

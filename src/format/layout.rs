@@ -145,3 +145,24 @@ impl Layout {
         self.block.bytes_mut()[start..][..GROUP_HEADER].copy_from_slice(&header);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, LazyBlob, State};
+
+    #[test]
+    fn no_padding_comes_between_the_chunks_of_a_six_bit_blob() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a.pblob");
+        let ones = |_, bytes: &mut [u8]| {
+            bytes.fill(1);
+            Ok(())
+        };
+        // Each has one chunk and a part of another, so some block ends inside one.
+        let blob =
+            |at: usize| LazyBlob::from_bytes_fn(DType::F6E2M3, [1_100_000 + 4004 * at], ones);
+        let state = State::from_root(Vec::from_iter((0..9).map(|at| blob(at).unwrap())));
+        crate::save(&state, &path).unwrap();
+        crate::open(&path).unwrap().check().unwrap();
+    }
+}

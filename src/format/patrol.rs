@@ -75,3 +75,70 @@ impl Patrol {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Seek, SeekFrom, Write};
+
+    use rand::prelude::*;
+
+    use crate::{Blob, Retention, State, Store, StoreOptions};
+
+    /// Four stretches of frozen values.
+    fn frozen() -> State {
+        let mut values = vec![0u8; 7 << 20];
+        StdRng::seed_from_u64(0).fill_bytes(&mut values);
+        State::from_iter([("base", &Blob::from(values))])
+    }
+
+    /// Spoils two chunks of the file that holds the values of the odd steps, in different stretches.
+    fn spoil(store: &std::path::Path, keeps_its_time: bool) {
+        let mut files =
+            Vec::from_iter(store.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        files.retain(|path| path.metadata().unwrap().len() > 1 << 20);
+        let mut file =
+            std::fs::File::options().write(true).open(files.iter().min().unwrap()).unwrap();
+        let time = file.metadata().unwrap().modified().unwrap();
+        for offset in [9 << 19, 13 << 19] {
+            file.seek(SeekFrom::Start(offset)).and_then(|_| file.write_all(b"rot")).unwrap();
+        }
+        let later = time + std::time::Duration::from_secs(9);
+        file.set_modified(if keeps_its_time { time } else { later }).unwrap();
+    }
+
+    /// Saves some steps, spoils a file, and gives whether each of the next eight steps is good.
+    fn good_after_damage(options: StoreOptions, keeps_its_time: bool) -> Vec<bool> {
+        let (folder, state) = (tempfile::tempdir().unwrap(), frozen());
+        let store: Store = options.open(folder.path()).unwrap();
+        let save = |step| {
+            store.save(step, &state).unwrap();
+            // A handle that finds damage tells every other in the process, so this reads a copy.
+            let copy = tempfile::tempdir().unwrap();
+            for entry in folder.path().read_dir().unwrap().flatten() {
+                std::fs::hard_link(entry.path(), copy.path().join(entry.file_name())).unwrap();
+            }
+            Store::open(copy.path()).unwrap().open_step(step).unwrap().check().is_ok()
+        };
+        assert!((1..=4).all(save));
+        spoil(folder.path(), keeps_its_time);
+        (5..=12).map(save).collect()
+    }
+
+    #[test]
+    fn silent_damage_is_met_within_a_round_and_never_takes_two_steps_in_a_row() {
+        let good = good_after_damage(StoreOptions::new(), true);
+        // The third stretch has its turn at the third save that leans on the file.
+        assert_eq!(good, [false, true, false, true, true, true, true, true]);
+    }
+
+    #[test]
+    fn all_is_read_back_after_a_write_on_request_and_with_no_neighbour() {
+        let keep_one = StoreOptions::new().retention(Retention::new().last(1));
+        let on_request = StoreOptions::new().verify_reused(true);
+        for (options, keeps_its_time) in
+            [(StoreOptions::new(), false), (on_request, true), (keep_one, true)]
+        {
+            assert_eq!(good_after_damage(options, keeps_its_time), [true; 8]);
+        }
+    }
+}

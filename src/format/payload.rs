@@ -78,7 +78,7 @@ impl<W: Write> Payload<W> {
         let mut plans = Vec::new();
         let mut message = Vec::new();
         let mut waiting = Vec::new();
-        let codes = settings.compress || history.is_some_and(History::makes_deltas);
+        let codes = planner.codes(history);
         // Small raw blocks are still in the processor's caches when the system copies them.
         let batch_bytes = if codes { CODED_BATCH_BYTES } else { Block::WORTH_A_WRITE };
         flow::stream_batches(

@@ -81,20 +81,25 @@ impl Output<'_> {
             let start = value_offsets[first.blob] + first.range.start - header_of(first).len();
             let framed_bytes =
                 |span: &Span<'_>| header_of(span).len() + span.range.len() + trailer_bytes_of(span);
+            if let Some(stream) = spans.iter().find_map(|span| span.reader.stream()) {
+                block.pin(stream)?;
+            }
             block.reset(start % PAGE + spans.iter().map(framed_bytes).sum::<usize>())?;
             block.grow(start % PAGE);
-            let mut filled = Vec::with_capacity(spans.len());
-            for span in spans {
-                let header = header_of(&span);
+            let mut offsets = Vec::with_capacity(spans.len());
+            let mut trailers = Vec::with_capacity(spans.len());
+            for span in &spans {
+                let header = header_of(span);
                 block.grow(header.len()).copy_from_slice(header);
-                let values = block.grow(span.range.len());
-                span.reader.read_at(span.range.start, values, scratch)?;
-                let digest = digest(values);
-                let trailer = block.len()..block.len() + trailer_bytes_of(&span);
-                block.grow(trailer.len());
-                filled.push((span, digest, trailer));
+                offsets.push(block.len());
+                block.grow(span.range.len());
+                trailers.push(block.len()..block.len() + trailer_bytes_of(span));
+                block.grow(trailer_bytes_of(span));
             }
-            Ok(filled)
+            let mut digests = Vec::with_capacity(spans.len());
+            let sum = |values: &[u8]| digests.push(digest(values));
+            flow::read_spans(spans.iter().zip(offsets), block.bytes_mut(), scratch, sum)?;
+            Ok(Vec::from_iter(spans.into_iter().zip(digests).zip(trailers)))
         };
 
         let (pages, rest) = head.split_at(head.len() / PAGE * PAGE);
@@ -108,7 +113,7 @@ impl Output<'_> {
             fill,
             |filled, block| {
                 let mut value_bytes = 0;
-                for (span, digest, trailer) in filled {
+                for ((span, digest), trailer) in filled {
                     note(&span, digest, &mut block.bytes_mut()[trailer]);
                     value_bytes += span.range.len();
                 }

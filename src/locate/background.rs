@@ -3,12 +3,14 @@
 use std::fmt;
 use std::path::Path;
 use std::pin::Pin;
+use std::sync::Once;
 use std::task::{Context, Poll, ready};
 
 use super::SaveOptions;
 use crate::backend;
 use crate::base::cores;
 use crate::base::error::{IoContext, Result, print_unheard};
+use crate::base::warning::print_warnings;
 use crate::format::check_limits;
 use crate::interop::Format;
 use crate::saving::{DEFAULT_BUDGET, Lane, QueuedSave};
@@ -66,8 +68,12 @@ impl SaveOptions {
         let lane = Lane::Path(path.clone());
         let save = move |snapshot: &State| options.save(snapshot, path);
         let snapshot = || lane.snapshot(state, DEFAULT_BUDGET, None);
-        let save = cores::within(self.settings.threads, snapshot)?.save(save, |saved| saved)?;
-        Ok(PendingFile { save, is_heard: false })
+        let snapshot = cores::within(self.settings.threads, snapshot)?;
+        if let Some(warning) = snapshot.warning() {
+            static TOLD: Once = Once::new();
+            TOLD.call_once(|| print_warnings([warning]));
+        }
+        Ok(PendingFile { save: snapshot.save(save, |saved| saved)?, is_heard: false })
     }
 }
 

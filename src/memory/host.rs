@@ -11,6 +11,7 @@ use super::BufferPool;
 use super::arena::resident_share;
 use crate::base::error::{Error, Result, err};
 use crate::base::sync::lock;
+use crate::device::{Pinnable, Stream};
 use crate::types::element::Element;
 
 pub(super) const ALIGNMENT: usize = 64;
@@ -92,6 +93,18 @@ impl HostBuffer {
             pages.advise(memmap2::Advice::DontFork).map_err(|_| out_of_memory(len))?;
         }
         Ok(buffer.split_off(len, len))
+    }
+
+    /// New memory that GPUs copy to and from as it lies. A forked child must not use it.
+    pub fn pinned(len: usize, stream: &Stream) -> Result<Self> {
+        let memory = Pinnable::new(len)?;
+        memory.pin(len, stream);
+        Ok(Self::new(memory.start().as_ptr(), len, Origin::Owned, Arc::new(memory)))
+    }
+
+    /// The memory under a buffer that [`pinned`](Self::pinned) made.
+    pub fn pinnable(&self) -> Option<&Pinnable> {
+        self.owner.downcast_ref()
     }
 
     /// Memory that the allocator has at hand, with any contents, if most of its pages are in place.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use super::host::{ALIGNMENT, Slab};
-use super::{Arena, HostBuffer};
+use super::{Arena, HostBuffer, Landing};
 use crate::base::error::Result;
 use crate::base::parallel;
 use crate::base::sync::lock;
@@ -19,6 +19,7 @@ struct Idle {
     capacity: usize,
     /// Each holds the copies of one snapshot. Some may be in use.
     slabs: Vec<Slab>,
+    landings: Vec<Landing>,
 }
 
 impl BufferPool {
@@ -59,6 +60,17 @@ impl BufferPool {
         let lent = slab.lend().expect("nothing else refers to new memory");
         lock(&self.0).slabs.push(slab);
         Ok(lent)
+    }
+
+    /// The landing that was used last among those that suit. Those that do not suit are freed.
+    pub fn take_landing(&self, needed: usize) -> Option<Landing> {
+        let mut idle = lock(&self.0);
+        idle.landings.retain(|landing| landing.suits(needed));
+        idle.landings.pop()
+    }
+
+    pub fn put_landing(&self, landing: Landing) {
+        lock(&self.0).landings.push(landing);
     }
 
     pub(super) fn put(&self, buffer: HostBuffer) {

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use super::Intent;
 use super::synced::{Claim, Side};
 use crate::base::error::{Result, ensure};
-use crate::device::Stream;
+use crate::device::{Arriving, Stream, UploadBatch};
 use crate::types::element::Element;
 
 /// A blob's values on the host, as a slice. Nothing can write them while this lives.
@@ -151,6 +151,16 @@ impl<T> GpuView<'_, T> {
         // SAFETY: the range is inside the view, whose stream is behind the last write.
         unsafe { self.stream().download(to, self.address + offset as u64) }
     }
+
+    pub(crate) fn start_download<'a>(
+        &'a self,
+        offset: usize,
+        to: &'a mut [u8],
+    ) -> Result<Arriving<'a>> {
+        assert!(offset + to.len() <= self.bytes);
+        // SAFETY: as for `download`; the result borrows the view until the copy has ended.
+        unsafe { self.stream().start_download(to, self.address + offset as u64) }
+    }
 }
 
 impl<T> GpuViewMut<'_, T> {
@@ -159,17 +169,19 @@ impl<T> GpuViewMut<'_, T> {
         self.0.address as *mut T
     }
 
-    /// As [`GpuViewMut::upload`], with `fill` writing straight into pinned memory.
+    /// Starts an upload of the bytes that `fill` writes straight into pinned memory.
     /// `len` is at most `STAGING_BYTES`.
     pub(crate) fn upload_with(
         &self,
+        batch: &mut UploadBatch<'_>,
         offset: usize,
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<()> {
         assert!(offset + len <= self.0.bytes);
-        // SAFETY: the range is inside the view, whose stream is behind all other use.
-        unsafe { self.stream().send(self.0.address + offset as u64, len, fill) }?.wait()
+        // SAFETY: the range is inside the view, whose stream is behind all other use. Dropping
+        // the view records an event, which keeps the memory until the copy has ended.
+        unsafe { batch.send(self.stream(), self.0.address + offset as u64, len, fill) }
     }
 
     /// Threads may upload at once, to ranges that do not overlap.

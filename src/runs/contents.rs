@@ -15,11 +15,11 @@ use crate::base::error::{Error, ErrorKind, Result, ensure, err};
 use crate::base::sync::lock;
 use crate::base::warning::Warning;
 use crate::flow::{self, NonFinite, is_inexact};
-use crate::format::count_non_finite;
 use crate::interop::Format;
 use crate::locate::{Run, SaveOptions, TRAINER_STATE, open, step_number};
 use crate::state::State;
 use crate::store::Counts;
+use crate::types::non_finite::Marks;
 
 /// The stock Trainer's mark on a folder that it is writing after a notice of preemption.
 const INCOMPLETE: &str = "checkpoint-is-incomplete.txt";
@@ -99,7 +99,7 @@ fn tally(file: &str, state: &State, into: &mut Tally) -> Result<()> {
     let into = Mutex::new(into);
     flow::visit_unordered(&blobs, 0, |position, values| {
         let (name, blob) = &blobs[position];
-        let found = count_non_finite(blob.dtype(), values?);
+        let found = Marks::of(blob.dtype()).count(values?);
         if found.any() {
             let mut into = lock(&into);
             let sums = into.entry(format!("{file}/{name}")).or_insert((0, 0, blob.count()));

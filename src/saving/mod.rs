@@ -19,8 +19,9 @@ use futures_channel::oneshot;
 use crate::base::cores::Allowance;
 use crate::base::error::{IoContext, Result, err};
 use crate::base::sync::{PerProcess, lock, wait_while};
-use crate::flow;
-use crate::memory::BufferPool;
+use crate::base::warning::{Warning, WarningKind};
+use crate::flow::{self, CardSnapshot, NoRoom};
+use crate::memory::{BufferPool, host_room};
 use crate::state::State;
 #[cfg(unix)]
 pub(crate) use sigterm::InFlight;
@@ -120,12 +121,28 @@ impl Drop for Admission {
 /// A snapshot that has its place in the queue.
 pub(crate) struct Snapshot {
     state: State,
+    /// What is left to do for the blobs that are on GPUs.
+    card: Option<CardSnapshot>,
+    /// Why the state is the caller's own and no copy. The caller then waits for the save.
+    no_room: Option<NoRoom>,
     lane: Lane,
     admission: Admission,
     in_flight: InFlight,
 }
 
 impl Snapshot {
+    /// Why this save will not be in the background, if it will not.
+    pub fn warning(&self) -> Option<Warning> {
+        let NoRoom { needed, room } = self.no_room.as_ref()?;
+        let text = format!(
+            "a background save needs {} MiB of host memory for what is on the GPU, and this \
+             process's share of what is free is {} MiB; it is written before the call returns",
+            needed.div_ceil(1 << 20),
+            room >> 20
+        );
+        Some(Warning::new(WarningKind::Wait, text))
+    }
+
     /// Gives the state to `save` on another thread, when its turn comes. `note` sees the result, and
     /// may change it, before anyone who waits for this save goes on.
     pub fn save<T: Send + 'static>(
@@ -133,12 +150,16 @@ impl Snapshot {
         save: impl FnOnce(&State) -> Result<T> + Send + 'static,
         note: impl FnOnce(Result<T>) -> Result<T> + Send + 'static,
     ) -> Result<QueuedSave<T>> {
-        let Self { state, lane, admission, in_flight } = self;
+        let Self { state, card, no_room, lane, admission, in_flight } = self;
         let turn = admission.take_turn();
         let (sender, result) = oneshot::channel();
         let queued = QueuedSave { queue: admission.queue.clone(), id: admission.id, result };
         let allowance = Allowance::current().beside_a_trainer();
         let run = move || {
+            // The trainer's next step waits for these downloads, so they do not wait for their turn.
+            if let Some(card) = card {
+                drop(catch_unwind(AssertUnwindSafe(|| allowance.during(|| card.finish()))));
+            }
             lane.wait_for_turn(&admission.queue, turn);
             OWN_LANE.set(Some(lane));
             // The closure owns the snapshot, so its memory is free before the job leaves the queue
@@ -157,6 +178,9 @@ impl Snapshot {
         };
         let thread = std::thread::Builder::new().name("parablob-save".into());
         thread.spawn(run).cannot("start a thread")?;
+        if no_room.is_some() {
+            queued.wait_until_finished();
+        }
         Ok(queued)
     }
 }
@@ -207,8 +231,11 @@ impl Lane {
         if let Some(pool) = pool {
             pool.plan_for(sizes.into_iter());
         }
-        let state = state.with_blobs(flow::snapshot_all(&blobs, pool)?);
-        Ok(Snapshot { state, lane: self, admission, in_flight })
+        let (state, card, no_room) = match flow::snapshot_for_a_save(&blobs, pool, host_room)? {
+            Ok((copies, card)) => (state.with_blobs(copies), card, None),
+            Err(no_room) => (state.clone(), None, Some(no_room)),
+        };
+        Ok(Snapshot { state, card, no_room, lane: self, admission, in_flight })
     }
 
     /// Waits for the saves that have been started in this lane. If the caller is itself one of

@@ -73,7 +73,7 @@ impl State {
     /// Host memory is copied only when it is next written. Values that are on a GPU, computed, or in
     /// another library's memory are copied now. It fails as [a view](crate::ErrorKind#views) does.
     pub fn snapshot(&self) -> Result<State> {
-        Ok(self.with_blobs(flow::snapshot_all(&self.blobs(), None)?))
+        Ok(self.with_blobs(flow::snapshot_all(&self.blobs())?))
     }
 
     /// The position at each level of the value with this flat name.

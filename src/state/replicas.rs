@@ -125,8 +125,7 @@ impl Part {
         let named =
             Vec::from_iter(shared.iter().map(|(replica, blob)| (replica.name.clone(), blob)));
         let mut digests = vec![0; shared.len()];
-        let hash_chunk = |_: &_, values: &[u8], _: &mut _| Ok(hash(values));
-        flow::stream(&named, 0, hash_chunk, |span, _, chunk| {
+        flow::stream_hashes(&named, 0, |span, chunk| {
             digests[span.blob] = hash(bytemuck::bytes_of(&[digests[span.blob], chunk]));
             Ok(())
         })?;

@@ -8,6 +8,7 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
@@ -26,6 +27,7 @@ use crate::state::State;
 pub(crate) struct Background {
     ledger: Mutex<Ledger>,
     pool: Arc<BufferPool>,
+    has_told_of_no_room: AtomicBool,
 }
 
 type Listener = Arc<dyn Fn(Warning) + Send + Sync>;
@@ -82,7 +84,13 @@ impl Background {
     }
 
     pub fn snapshot_within(&self, budget: usize, state: &State) -> Result<Snapshot> {
-        self.lane().snapshot(state, budget, Some(&self.pool))
+        let snapshot = self.lane().snapshot(state, budget, Some(&self.pool))?;
+        if let Some(warning) = snapshot.warning()
+            && !self.has_told_of_no_room.swap(true, Relaxed)
+        {
+            self.warn(vec![warning]);
+        }
+        Ok(snapshot)
     }
 
     pub fn listen(&self, listener: impl Fn(Warning) + Send + Sync + 'static) {

@@ -2,5 +2,6 @@
 
 pub(crate) mod dtype;
 pub(crate) mod element;
+pub(crate) mod non_finite;
 pub(crate) mod numbers;
 pub(crate) mod shape;

@@ -70,6 +70,22 @@ class Decoder:
 
         return tensor_maker(self._device)
 
+    def placer(self) -> Any:
+        """What makes the tensors on their accelerator before they are read, if they go to one."""
+        if self._device is None or not self._uses_torch:
+            return None
+        from ._objects import placing
+
+        return placing.Placer(self._device) if placing.is_accelerator(self._device) else None
+
+    def reads_one_at_a_time(self) -> bool:
+        """JAX's arrays cannot be filled, so each is read on the host, moved, and let go of."""
+        if self._framework != "jax":
+            return False
+        import jax
+
+        return bool(jax.default_backend() != "cpu")
+
     def _of_jax(self, tag: str, value: Any) -> Any:
         import jax
 

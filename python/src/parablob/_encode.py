@@ -6,7 +6,7 @@ from typing import Any
 
 from ._native import Tagged
 from ._types import ENCODERS, Classes, Encoders, PerRank, full_name
-from ._values import arrays, classes, standard
+from ._values import arrays, cards, classes, standard
 from ._values.windows import Views
 
 
@@ -23,12 +23,12 @@ def is_stateful(obj: Any) -> bool:
 class Encoder:
     """One save's hook. One rank's part of a step may hold shards, and values of its own."""
 
-    def __init__(self, *, is_part: bool = False) -> None:
+    def __init__(self, *, is_part: bool = False, steady: frozenset[int] = frozenset()) -> None:
         self._is_part = is_part
         self._encoders: Encoders = standard.ENCODERS | ENCODERS
         if is_part:
             self._encoders[PerRank] = lambda marked: Tagged("parablob.own", marked.value)
-        self._views = Views()
+        self._views = Views(cards.Loans(steady))
         self._classes = Classes()
 
     def __call__(self, obj: Any) -> Any:
@@ -42,6 +42,10 @@ class Encoder:
             encode = self._encoders[type(obj)] = self._choose(obj)
         return encode(obj)
 
+    def finish(self) -> None:
+        """The native code calls this after the last object, and before it reads any."""
+        self._views.loans.order()
+
     def _choose(self, obj: Any) -> Callable[[Any], Any]:
         cls = type(obj)
         if encode := arrays.encoder(cls, self._views):
@@ -51,6 +55,8 @@ class Encoder:
 
             if encode := torch_types.encoder(cls, self._views):
                 return encode
+        if cards.is_other_array(obj):
+            return lambda array: arrays.of_another_library(array, self._views)
         if is_stateful(obj):
             return lambda each: each.state_dict()
         if "jax" in sys.modules:

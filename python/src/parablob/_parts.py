@@ -12,6 +12,7 @@ from typing import Any
 from . import _native, _pending
 from ._encode import Encoder
 from ._errors import Error, InvalidError, MissingError
+from ._overlap import steady_addresses
 from ._pending import PendingSave
 from ._ranks import Disconnected, Ranks, distributed, outcome_of, results_of
 from ._store import Store
@@ -70,10 +71,15 @@ def _save(store: _native.Store, prepared: Any, ranks: Ranks) -> None:
         _attempt(store, prepared, ranks)
 
 
-def _prepare(store: Store, state: Any, label: Callable[[], Label]) -> Any:
+def _prepare(store: Store, state: Any, label: Callable[[], Label], overlap: bool = False) -> Any:
     """A rank that cannot prepare its part still takes part in the save, so that it fails on all.
     If it stayed away, its next save would be paired with the others' present one."""
-    return outcome_of(lambda: (store._store.part(state, Encoder(is_part=True)), label()))
+
+    def prepare() -> tuple[_native.Part, Label]:
+        steady = steady_addresses(state) if overlap else frozenset()
+        return store._store.part(state, Encoder(is_part=True, steady=steady)), label()
+
+    return outcome_of(prepare)
 
 
 def save(store: Store, state: Any, label: Callable[[], Label], group: Any) -> None:
@@ -88,9 +94,15 @@ def save(store: Store, state: Any, label: Callable[[], Label], group: Any) -> No
 
 
 def save_async(
-    store: Store, state: Any, step: int, label: Callable[[], Label], group: Any
+    store: Store,
+    state: Any,
+    step: int,
+    label: Callable[[], Label],
+    group: Any,
+    *,
+    overlap: bool = False,
 ) -> PendingSave:
-    native, prepared = store._store, _prepare(store, state, label)
+    native, prepared = store._store, _prepare(store, state, label, overlap)
     has_failed = isinstance(prepared, Exception)
     if has_failed and not distributed():
         raise prepared

@@ -13,6 +13,7 @@ from ._errors import InvalidError, warn
 from ._files import Difference, diff
 from ._native import label
 from ._objects.restore import Rename, Restore
+from ._overlap import steady_addresses
 from ._pending import PendingSave
 from ._reports import CopyReport, RepairReport, Resumed, Step, Verification
 from ._series import Health, health
@@ -111,10 +112,17 @@ class Store:
         metadata: Mapping[str, Any] | None = None,
         replace: bool = False,
         pin: bool = False,
+        overlap: bool = False,
     ) -> PendingSave:
-        """Copies the values into buffers that are reused, and saves them on another thread."""
+        """Copies the values into buffers that are reused, and saves them on another thread.
+
+        `overlap` promises that only an optimizer's next step will change its parameters and state.
+        Their download from a GPU then runs beside the forward and backward passes, and that step
+        waits for it on the GPU. If the promise is broken, the save fails.
+        """
+        encoder = Encoder(steady=steady_addresses(obj)) if overlap else Encoder()
         named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
-        return _pending.start(self._store, lambda: self._store.save_async(obj, Encoder(), named))
+        return _pending.start(self._store, lambda: self._store.save_async(obj, encoder, named))
 
     def wait(self) -> None:
         """Waits for all the background saves, and raises the failures that nobody has asked for."""

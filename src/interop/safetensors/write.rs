@@ -196,8 +196,7 @@ impl<'a> FilePlan<'a> {
         }
 
         let mut promised = vec![Vec::new(); blobs.len()];
-        let hash_of = |_: &Span<'_>, values: &[u8], _: &mut _| Ok(hash(values));
-        flow::stream(&blobs, settings.threads, hash_of, |span, _, hash| {
+        flow::stream_hashes(&blobs, settings.threads, |span, hash| {
             note(&mut promised, span, hash);
             // This pass writes nothing, so it reports no bytes. The call only checks whether the
             // save has been cancelled.

@@ -17,7 +17,7 @@ from .._decode import Decoder
 from .._encode import Encoder, is_a
 from .._native import Tagged
 from .._types import ENCODERS
-from .._values import classes
+from .._values import cards, classes
 
 SCALARS = (type(None), bool, int, float, str, bytes)
 COLLECTIONS = (MutableMapping, MutableSequence, MutableSet)
@@ -43,7 +43,7 @@ class Parts:
 
 
 def is_tensor(obj: Any) -> bool:
-    return isinstance(obj, np.ndarray) or is_a(obj, "torch", "Tensor")
+    return isinstance(obj, np.ndarray) or is_a(obj, "torch", "Tensor") or cards.is_other_array(obj)
 
 
 def is_generator(obj: Any) -> bool:

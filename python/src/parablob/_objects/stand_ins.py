@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .._values.cards import is_other_array
 from .kinds import is_tensor
 
 
@@ -39,6 +40,11 @@ class StandIns:
     def __init__(self) -> None:
         self._pairs: dict[int, list[Any]] = {}
         """By its id: the object's own tensor, and what the object is given for it."""
+
+    @staticmethod
+    def can_stand_in_for(tensor: Any) -> bool:
+        """A parameter is filled in place, and so is an array such as CuPy's."""
+        return not (getattr(tensor, "requires_grad", False) or is_other_array(tensor))
 
     def given_for(self, tensor: Any) -> Any:
         if id(tensor) not in self._pairs:

@@ -1,18 +1,21 @@
 """Arrays and tensors as the targets of a plan.
 
-Plain host memory is lent to the library. Any other target is staged: the library reads a window of
-its values into host memory, and the target's own framework copies them from there.
+Memory that lies in order, on the host or on a CUDA GPU, is lent to the library. Any other target is
+staged: the library reads a window of its values into host memory, and the target's own framework
+copies them from there.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .. import _overlap
 from .._errors import InvalidError, UnsupportedError
 from .._native import Plan
-from .._values import arrays, windows
+from .._values import arrays, cards, windows
 
 _MOST_IN_FLIGHT = 2 * windows.WINDOW_BYTES
 
@@ -21,6 +24,8 @@ def is_dense(tensor: Any) -> bool:
     """Whether a blob can fill it."""
     if isinstance(tensor, np.ndarray):
         return type(tensor) in (np.ndarray, np.memmap) and arrays.ours(tensor.dtype) is not None
+    if cards.is_other_array(tensor):
+        return True
     import torch
 
     from .._values.tensors import ours
@@ -59,6 +64,14 @@ class _StagedArray:
         self._window = None
 
 
+class _StagedCupyArray(_StagedArray):
+    def _copy(self, to: Any, values: Any) -> None:
+        with self._values.device:
+            to[...] = (
+                values.get() if isinstance(to, np.ndarray) else sys.modules["cupy"].asarray(values)
+            )
+
+
 class _StagedTensor(_StagedArray):
     """An accelerator takes one pinned window while the next is read."""
 
@@ -93,24 +106,24 @@ class _StagedTensor(_StagedArray):
                 self.in_flight.popleft()[0].synchronize()
 
 
-class Targets:
-    """One plan's targets. A tensor on the meta device gets memory on `device`, or the CPU."""
+class Describer:
+    """Describes the targets of one load to the library, and orders that load among their work."""
 
-    def __init__(self, plan: Plan, device: Any) -> None:
-        self._plan, self._device = plan, device
+    def __init__(self) -> None:
+        self._loans = cards.Loans()
         self._numbers: dict[object, int] = {}
         """A number for each view of memory, and for each device."""
 
-        self._for_meta: dict[int, Any] = {}
         self._after_run: list[Callable[[], object]] = []
         self._in_flight: deque[tuple[Any, int]] = deque()
-        self.has_written = False
 
     def _number(self, key: object) -> int:
         return self._numbers.setdefault(key, len(self._numbers) + 1)
 
     def of(self, name: str, tensor: Any) -> object:
         """For a dense array or tensor."""
+        if cards.is_other_array(tensor):
+            return self._of_another_library(name, tensor)
         is_array = isinstance(tensor, np.ndarray)
         strides = tensor.strides if is_array else tensor.stride()
         axes = zip(strides, tensor.shape, strict=True)
@@ -127,15 +140,21 @@ class Targets:
             staged.address = (0, tensor.ctypes.data)
         return staged
 
+    def _of_another_library(self, name: str, array: Any) -> object:
+        if capsule := self._loans.capsule(array):
+            return capsule
+        if not cards.is_of_cupy(array):
+            raise UnsupportedError(f"{name!r} cannot be lent as it lies; load a contiguous array")
+        view = self._number((array.data.ptr, array.shape, array.strides, array.dtype))
+        return _StagedCupyArray(array, arrays.ours(array.dtype), list(array.shape), view)
+
     def _of_tensor(self, name: str, tensor: Any) -> object:
         import torch
 
         from .._values import tensors
 
-        if tensor.is_meta:
-            tensor = self._memory_for(name, tensor)
         tensors.expect_memory(tensor)
-        if tensors.is_plain(tensor):
+        if tensors.can_lend(tensor, self._loans):
             if not tensor.is_inference():
                 self._after_run.append(lambda: torch.autograd.graph.increment_version(tensor))
             return tensors.capsule(tensor)
@@ -143,11 +162,36 @@ class Targets:
         view = self._number(tensors.view_key(tensor))
         staged = _StagedTensor(tensor, tensors.ours(tensor.dtype), tensors.blob_shape(tensor), view)
         staged.in_flight = self._in_flight
-        is_ordered = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-        if is_ordered and tensors.has_address(tensor):
+        if tensors.lies_in_order(tensor) and tensors.has_address(tensor):
             device = 0 if tensor.is_cpu else self._number(tensor.device)
             staged.address = (device, tensor.data_ptr())
         return staged
+
+    def before_filling(self) -> None:
+        # A save with `overlap` may not have read the targets yet.
+        _overlap.wait_for_downloads()
+        self._loans.order()
+
+    def after_filling(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft()[0].synchronize()
+        while self._after_run:
+            self._after_run.pop()()
+
+
+class Targets(Describer):
+    """One plan's targets. A tensor on the meta device gets memory on `device`, or the CPU."""
+
+    def __init__(self, plan: Plan, device: Any) -> None:
+        super().__init__()
+        self._plan, self._device = plan, device
+        self._for_meta: dict[int, Any] = {}
+        self.has_written = False
+
+    def _of_tensor(self, name: str, tensor: Any) -> object:
+        return super()._of_tensor(
+            name, self._memory_for(name, tensor) if tensor.is_meta else tensor
+        )
 
     def _memory_for(self, name: str, meta: Any) -> Any:
         """The tensor stays the same object, and gets this memory once that is filled."""
@@ -171,9 +215,7 @@ class Targets:
 
     def run(self) -> None:
         """Fills the targets that have been planned so far."""
+        self.before_filling()
         self.has_written = True
         self._plan.run()
-        while self._in_flight:
-            self._in_flight.popleft()[0].synchronize()
-        while self._after_run:
-            self._after_run.pop()()
+        self.after_filling()

@@ -246,7 +246,7 @@ class Walker:
         self.has_paired |= plan.kind(name) is not None
         if self.survey.is_sharded(tensor) and (self._ranks or type(tensor).__name__ != "Tensor"):
             self._shards(tensor, name)
-        elif Mode.FRESH in mode and not getattr(tensor, "requires_grad", False):
+        elif Mode.FRESH in mode and self._stand_ins.can_stand_in_for(tensor):
             if not is_dense(tensor):
                 return self._value(None, name, mode)
             stand_ins = self._stand_ins

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.lib import format as npy
 from .._errors import UnsupportedError
 from .._native import Buffer, Memory, Tagged
 from .._types import Decoders
+from . import cards
 from .dtypes import BEYOND_NUMPY, OURS, PLAIN
 from .windows import Array, Views, capsule, from_view
 
@@ -43,6 +45,22 @@ def blob(array: Array, views: Views) -> object:
     read = from_view(array.view(f"u{size}") if name in BEYOND_NUMPY else array)
     key = (array.ctypes.data, array.shape, array.strides, array.dtype)
     return views.once(key, array, lambda: Buffer.computed(name, array.shape, strides, read))
+
+
+def of_another_library(array: Any, views: Views) -> object:
+    """For an array on a GPU that is neither torch's nor JAX's."""
+    if capsule := views.loans.capsule(array):
+        return capsule
+    name = ours(array.dtype) if cards.is_of_cupy(array) else None
+    if name is None:
+        raise TypeError(
+            "the array cannot be lent as it lies; save a contiguous copy, or a host one"
+        )
+    # The library's threads have streams of their own, which do not wait for this one.
+    with array.device:
+        sys.modules["cupy"].cuda.get_current_stream().synchronize()
+    read = views.afar.reader(array, array.itemsize, lambda box: box.get())
+    return views.once(id(array), array, lambda: Buffer.computed(name, array.shape, None, read))
 
 
 def _description(dtype: np.dtype[Any]) -> Any:

@@ -28,6 +28,9 @@ def _array(array: Any, views: Views) -> Tagged:
         return Tagged("parablob.jax.weak", arrays.blob(np.asarray(array), views))
     if [device.platform for device in array.devices()] == ["cpu"]:
         return Tagged("parablob.jax.array", arrays.blob(np.asarray(array), views))
+    whole = array.addressable_data(0) if array.is_fully_replicated else array
+    if capsule := views.loans.capsule(whole):
+        return Tagged("parablob.jax.array", capsule)
     # JAX keeps the host copy of an array that is fetched whole, so it is given a copy to fetch.
     read = views.afar.reader(array, array.itemsize, lambda box: np.asarray(box.copy()))
     values = views.once(id(array), array, lambda: Buffer.computed(name, array.shape, None, read))

@@ -9,6 +9,7 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 from .._errors import UnsupportedError
 from .._native import Buffer, Memory
 from . import windows
+from .cards import Loans
 from .dtypes import OURS, PACKED, THEIRS
 from .windows import Array, Read, Views
 
@@ -37,13 +38,19 @@ def blob_shape(tensor: torch.Tensor) -> list[int]:
     return [*outer, 2 * pairs]
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's bytes are its values, in order, on the host, and aligned.
+def lies_in_order(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's bytes are its values, in row-major order."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
-    A file that is mapped, as `from_pretrained` maps one, may have its tensors at any offset.
-    """
-    is_ordered = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return tensor.is_cpu and is_ordered and tensor.data_ptr() % tensor.itemsize == 0
+
+def can_lend(tensor: torch.Tensor, loans: Loans) -> bool:
+    """Whether the library can use the tensor's own memory. If so, `loans` has noted it."""
+    if tensor.is_cpu:
+        loans.note_host_tensor(tensor)
+    if not (lies_in_order(tensor) and (loans.takes(tensor) or tensor.is_cpu)):
+        return False
+    # A file that is mapped, as `from_pretrained` maps one, may have its tensors at any offset.
+    return tensor.data_ptr() % tensor.itemsize == 0
 
 
 def expect_memory(tensor: torch.Tensor) -> None:
@@ -54,10 +61,15 @@ def expect_memory(tensor: torch.Tensor) -> None:
         raise UnsupportedError("the tensor's storage has been freed")
 
 
-def _memory(tensor: torch.Tensor, strides: tuple[int, ...] | None = None) -> object:
+def _memory(
+    tensor: torch.Tensor, strides: tuple[int, ...] | None = None, *, is_steady: bool = False
+) -> object:
     if tensor.dtype in _FLOAT8:
-        return Memory(to_dlpack(tensor.view(torch.uint8)), strides, ours(tensor.dtype))
-    return Memory(to_dlpack(tensor), strides) if strides else to_dlpack(tensor)
+        as_bytes = to_dlpack(tensor.view(torch.uint8))
+        return Memory(as_bytes, strides, ours(tensor.dtype), is_steady=is_steady)
+    if strides or is_steady:
+        return Memory(to_dlpack(tensor), strides, is_steady=is_steady)
+    return to_dlpack(tensor)
 
 
 def capsule(tensor: torch.Tensor) -> object:
@@ -72,7 +84,7 @@ def _adopted(buffer: Buffer) -> torch.Tensor:
     return from_dlpack(buffer.told_as("u8").__dlpack__()).view(getattr(torch, name))
 
 
-class _Itself:
+class _SameObject:
     """A key that equals only another of the same object, which it keeps alive."""
 
     def __init__(self, obj: object) -> None:
@@ -82,7 +94,7 @@ class _Itself:
         return id(self._obj)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other._obj is self._obj
+        return isinstance(other, _SameObject) and other._obj is self._obj
 
 
 def has_address(tensor: torch.Tensor) -> bool:
@@ -93,7 +105,7 @@ def has_address(tensor: torch.Tensor) -> bool:
 def view_key(tensor: torch.Tensor) -> object:
     """The same for tensors that are the same view of the same memory."""
     if not has_address(tensor):
-        return _Itself(tensor)
+        return _SameObject(tensor)
     place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
     return place, tensor.is_conj(), tensor.is_neg()
 
@@ -149,15 +161,23 @@ def blob(tensor: torch.Tensor, views: Views) -> object:
         raise TypeError("a ZeroTensor has no memory; clone it")
     expect_memory(tensor)
     detached = tensor.detach() if tensor.requires_grad else tensor
-    if not is_plain(tensor):
+    if not can_lend(tensor, views.loans):
         return views.once(view_key(tensor), tensor, lambda: _computed(detached, views))
-    # An axis of length 1 has any stride, so a channels-last tensor with one may be contiguous.
-    return _memory(detached, tensor.stride() if 1 in tensor.shape else None)
+    # A channels-last tensor is also contiguous if it has one channel or one pixel. Its strides are
+    # saved, so that it comes back as channels-last.
+    strides = tensor.stride() if 1 in tensor.shape else None
+    steady = views.loans.steady
+    return _memory(detached, strides, is_steady=bool(steady) and tensor.data_ptr() in steady)
 
 
-def _moves_values(row_major: torch.Tensor, strides: Sequence[int]) -> bool:
-    axes = zip(row_major.shape, row_major.stride(), strides, strict=True)
-    return any(length > 1 and usual != stride for length, usual, stride in axes)
+def moves_values(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether these strides put the values in another order than the row-major one."""
+    usual = 1
+    for length, stride in reversed(list(zip(shape, strides, strict=True))):
+        if length > 1 and stride != usual:
+            return True
+        usual *= max(length, 1)
+    return False
 
 
 def tensor_maker(device: Any) -> Callable[[Buffer], torch.Tensor]:
@@ -173,9 +193,11 @@ def tensor_maker(device: Any) -> Callable[[Buffer], torch.Tensor]:
         return copies[key][1]
 
     def make(buffer: Buffer) -> torch.Tensor:
+        if buffer.tensor is not None:
+            return buffer.tensor
         host = _adopted(buffer)
         strides = buffer.strides
-        if strides and _moves_values(host, strides):
+        if strides and moves_values(host.shape, strides):
             form = (host.shape, tuple(strides))
             return once(host, form, lambda: host.new_empty_strided(*form).copy_(host)).detach()
         tensor = host if stays else once(host, host.numel(), lambda: host).view(host.shape)

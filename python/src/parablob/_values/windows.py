@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._native import boxes
+from .cards import Loans
 
 Array = np.ndarray[Any, Any]
 Read = Callable[[int, int], object]
@@ -83,7 +84,8 @@ class Afar:
 class Views:
     """One save's computed blobs, so that the same view of the same memory is saved once."""
 
-    def __init__(self) -> None:
+    def __init__(self, loans: Loans) -> None:
+        self.loans = loans
         self.afar = Afar()
         self._made: dict[object, tuple[Any, Any]] = {}
 

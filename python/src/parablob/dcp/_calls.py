@@ -65,6 +65,7 @@ def async_save(
     replace: bool = False,
     pin: bool = False,
     process_group: Any = None,
+    overlap: bool = False,
 ) -> PendingSave:
     """Takes a snapshot, and saves it as `Store.save_async` does, under the same rules.
 
@@ -74,7 +75,12 @@ def async_save(
     """
     named = functools.partial(label, step, metrics=metrics, replace=replace, pin=pin)
     return _parts.save_async(
-        _store_at(path), state_dict, whole_number(step, "a step"), named, process_group
+        _store_at(path),
+        state_dict,
+        whole_number(step, "a step"),
+        named,
+        process_group,
+        overlap=overlap,
     )
 
 
