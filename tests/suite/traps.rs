@@ -95,7 +95,8 @@ fn a_chain_of_causes_has_the_error_of_the_system_once() {
 #[test]
 fn we_change_no_other_crate_for_the_program_that_uses_us() {
     for (features, unwanted) in [
-        ("--all-features", ["preserve_order", "arbitrary_precision", "cudarc"]),
+        ("--all-features", ["preserve_order", "arbitrary_precision", "cuda-1"]),
+        ("--features=cuda", ["cudarc", "ndarray", "matrixmultiply"]),
         ("--no-default-features", ["tokio", "clap", "libloading"]),
     ] {
         let mut tree = std::process::Command::new(env!("CARGO"));
