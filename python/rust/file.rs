@@ -15,7 +15,7 @@ use crate::errors::{Raise, WarningFields, fields_of, warn};
 use crate::from_python::to_state;
 use crate::placing;
 use crate::settings::{self, Arguments};
-use crate::stream::Place;
+use crate::stream::PathOrFile;
 use crate::waiting::{interruptible, progress};
 
 /// The tags that a part of a blob keeps, since they choose its framework.
@@ -30,7 +30,7 @@ pub fn save(
     named: Option<Bound<'_, PyDict>>,
 ) -> PyResult<()> {
     let named = named.unwrap_or_else(|| PyDict::new(object.py()));
-    let (named, place) = (Arguments(&named), Place::new(place, "write")?);
+    let (named, place) = (Arguments(&named), PathOrFile::new(place, "write")?);
     let format = named.any("format")?.extract::<Option<String>>()?;
     let format = format.as_deref().map(str::parse::<Format>).transpose().raise()?;
     let mut state = to_state(object, hook, named.limits()?)?;
@@ -42,12 +42,14 @@ pub fn save(
         .threads(named.threads()?)
         .progress(&progress());
     let warnings = interruptible(object.py(), || match (place, format) {
-        (Place::Path(path), None) => options.save_with_warnings(&state, path),
-        (Place::Path(path), Some(format)) => Ok(options.export(&state, path, format)?.warnings),
-        (Place::Stream(file, _), Some(format)) => {
+        (PathOrFile::Path(path), None) => options.save_with_warnings(&state, path),
+        (PathOrFile::Path(path), Some(format)) => {
+            Ok(options.export(&state, path, format)?.warnings)
+        }
+        (PathOrFile::File(file, _), Some(format)) => {
             Ok(options.export_to(&state, file, format)?.warnings)
         }
-        (Place::Stream(file, name), None) => options.save_to(&state, file, &name),
+        (PathOrFile::File(file, name), None) => options.save_to(&state, file, &name),
     })?;
     warn(object.py(), &warnings)
 }
@@ -108,7 +110,7 @@ impl File {
         limits: Option<Bound<'_, PyAny>>,
         threads: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let (py, place) = (place.py(), Place::new(place, "read")?);
+        let (py, place) = (place.py(), PathOrFile::new(place, "read")?);
         let mut options = OpenOptions::new().verify(verify).progress(&progress());
         if let Some(limits) = limits {
             options = options.limits(settings::limits(&limits)?);
@@ -119,17 +121,17 @@ impl File {
         if let Some(format) = format {
             options = options.format(format.parse().raise()?);
         }
-        let needs_a_copy = matches!(&place, Place::Stream(file, _) if !file.seeks_quickly(py)?);
+        let needs_a_copy = matches!(&place, PathOrFile::File(file, _) if !file.seeks_quickly(py)?);
         let checkpoint = interruptible(py, || match place {
             // SAFETY: `load` passes on to its caller the rule that a mapped file must not change.
-            Place::Path(path) if mmap => unsafe { options.open_mapped(path) },
-            Place::Path(path) => options.open(path),
-            Place::Stream(file, name) if needs_a_copy => {
+            PathOrFile::Path(path) if mmap => unsafe { options.open_mapped(path) },
+            PathOrFile::Path(path) => options.open(path),
+            PathOrFile::File(file, name) if needs_a_copy => {
                 let failed = |cause| Error::new(ErrorKind::Io, format!("cannot copy it: {cause}"));
                 let copy = file.spooled().map_err(|cause| failed(cause).in_file(&name))?;
                 options.open_reader(copy, name)
             }
-            Place::Stream(file, name) => options.open_reader(file, name),
+            PathOrFile::File(file, name) => options.open_reader(file, name),
         })?;
         Ok(Self { checkpoint })
     }

@@ -6,7 +6,7 @@ use parablob::{Error, ErrorKind, PendingSave, Saved};
 use pyo3::prelude::*;
 
 use crate::errors::{Raise, warn};
-use crate::process::OfProcess;
+use crate::process::NotInherited;
 use crate::store::{StepFields, Store};
 
 pub enum Save {
@@ -19,14 +19,14 @@ type Outcome = parablob::Result<Option<Saved>>;
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Pending {
     /// The save until it is asked for its outcome, and then that.
-    stage: RwLock<(OfProcess<Save>, Option<Outcome>)>,
+    stage: RwLock<(NotInherited<Save>, Option<Outcome>)>,
     /// A store that is dropped takes the failures of its saves for unheard.
     _store: Py<Store>,
 }
 
 impl Pending {
     pub fn new(save: Save, store: &Bound<'_, Store>) -> Self {
-        Self { stage: RwLock::new((OfProcess::new(save), None)), _store: store.clone().unbind() }
+        Self { stage: RwLock::new((NotInherited::new(save), None)), _store: store.clone().unbind() }
     }
 }
 

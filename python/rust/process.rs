@@ -7,12 +7,12 @@ use pyo3::prelude::*;
 
 /// A forked child has none of its parent's threads, so it must neither wait for them nor take
 /// their locks: it lets go of what it inherited without dropping it.
-pub struct OfProcess<T> {
+pub struct NotInherited<T> {
     process: u32,
     value: Option<T>,
 }
 
-impl<T> OfProcess<T> {
+impl<T> NotInherited<T> {
     pub fn new(value: T) -> Self {
         Self { process: std::process::id(), value: Some(value) }
     }
@@ -29,7 +29,7 @@ impl<T> OfProcess<T> {
     }
 }
 
-impl<T> Drop for OfProcess<T> {
+impl<T> Drop for NotInherited<T> {
     fn drop(&mut self) {
         self.get();
     }

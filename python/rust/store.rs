@@ -19,7 +19,7 @@ use crate::file::File;
 use crate::from_python::to_state;
 use crate::parts::Part;
 use crate::pending::{Pending, Save};
-use crate::process::{OfProcess, lose_a_save};
+use crate::process::{NotInherited, lose_a_save};
 use crate::resuming::{Attempts, Follower, ResumedFields};
 use crate::settings::{self, Arguments, Label, goal, invalid, whole_number};
 use crate::stream::path_of;
@@ -102,7 +102,8 @@ pub struct Store {
     location: std::ffi::OsString,
     options: StoreOptions,
     limits: Limits,
-    handle: Mutex<OfProcess<Handle>>,
+    threads: usize,
+    handle: Mutex<NotInherited<Handle>>,
 }
 
 impl Store {
@@ -183,8 +184,8 @@ impl Store {
         let is_local = !parablob::is_address(&path) && !path.as_os_str().is_empty();
         let location = if is_local { std::path::absolute(path)? } else { path };
         let store = interruptible(py, || options.open(&location))?;
-        let handle = Mutex::new(OfProcess::new(Handle::new(store)));
-        Ok(Self { location: location.into(), options, limits, handle })
+        let handle = Mutex::new(NotInherited::new(Handle::new(store)));
+        Ok(Self { location: location.into(), options, limits, threads: named.threads()?, handle })
     }
 
     fn save(
@@ -250,7 +251,7 @@ impl Store {
         ranks: usize,
     ) -> PyResult<(Vec<u8>, Vec<u8>)> {
         self.with(py, |store| {
-            let (state, hashes) = part.get()?.trim(&share)?;
+            let (state, hashes) = part.get()?.threads(self.threads).trim(&share)?;
             let step = NewStep::from(label).progress(&progress());
             Ok((store.save_part(step, rank, ranks, &state)?, hashes))
         })

@@ -19,13 +19,13 @@ pub fn path_of(object: &Bound<'_, PyAny>) -> Option<PathBuf> {
     os.call_method1("fsdecode", (object,)).and_then(|text| text.extract()).ok()
 }
 
-pub enum Place {
+pub enum PathOrFile {
     Path(PathBuf),
     /// A file object, and a name for it.
-    Stream(Stream, PathBuf),
+    File(FileObject, PathBuf),
 }
 
-impl Place {
+impl PathOrFile {
     /// `method` is `read` or `write`.
     pub fn new(object: &Bound<'_, PyAny>, method: &str) -> PyResult<Self> {
         if let Some(path) = path_of(object) {
@@ -40,13 +40,13 @@ impl Place {
         }
         let name = object.getattr("name").and_then(|name| name.extract::<String>());
         let name = name.unwrap_or_else(|_| "(a file object)".into());
-        Ok(Self::Stream(Stream(object.clone().unbind()), name.into()))
+        Ok(Self::File(FileObject(object.clone().unbind()), name.into()))
     }
 }
 
-pub struct Stream(pub Py<PyAny>);
+pub struct FileObject(pub Py<PyAny>);
 
-impl Stream {
+impl FileObject {
     /// Whether it can be read in any order. A compressed one starts again at each step back.
     pub fn seeks_quickly(&self, py: Python<'_>) -> PyResult<bool> {
         const COMPRESSED: [&str; 5] = ["gzip", "bz2", "lzma", "zipfile", "compression"];
@@ -70,7 +70,7 @@ impl Stream {
     }
 }
 
-impl Read for Stream {
+impl Read for FileObject {
     fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
         let wanted = to.len().min(PIECE);
         let bytes: PyBackedBytes =
@@ -79,7 +79,7 @@ impl Read for Stream {
     }
 }
 
-impl Seek for Stream {
+impl Seek for FileObject {
     fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
         let place = match position {
             SeekFrom::Start(offset) => (i128::from(offset), 0),
@@ -90,7 +90,7 @@ impl Seek for Stream {
     }
 }
 
-impl Write for Stream {
+impl Write for FileObject {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE)];
         self.call(|file| {

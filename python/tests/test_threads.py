@@ -78,3 +78,17 @@ def test_the_command_writes_the_same_bytes_on_any_number(tmp_path, state):
 def test_a_bad_number_is_refused(tmp_path):
     with pytest.raises(parablob.InvalidError, match="threads"):
         parablob.save({}, tmp_path / "a.pblob", threads=-1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is glibc's environment that moves")
+def test_a_background_save_survives_a_growing_environment(tmp_path):
+    script = """
+import os, sys, numpy, parablob
+save = parablob.Store(sys.argv[1]).save_async(1, numpy.arange(8 << 20))
+for number in range(200_000):
+    if save.done():
+        break
+    os.putenv(f"A_NEW_VARIABLE_{number}", "")
+save.result()
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

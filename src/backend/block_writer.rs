@@ -60,8 +60,8 @@ pub(super) struct BlockWriter {
     road: Road,
     /// Whether the descriptor has been told to write directly.
     is_direct: bool,
-    lanes: Vec<Lane>,
-    /// The lane of each write in flight, the oldest first.
+    threads: Vec<WritingThread>,
+    /// The position in `threads` of each write in flight, the oldest first.
     in_flight: VecDeque<usize>,
     sent: usize,
     trial: Trial,
@@ -89,13 +89,13 @@ struct Done {
 }
 
 /// A thread that writes one block at a time, and gives it back.
-struct Lane {
+struct WritingThread {
     requests: Sender<Request>,
     written: Receiver<io::Result<Done>>,
     thread: JoinHandle<()>,
 }
 
-impl Lane {
+impl WritingThread {
     fn start(file: Arc<dyn DiskFile>) -> io::Result<Self> {
         let (requests, to_write) = mpsc::channel::<Request>();
         let (done, written) = mpsc::channel();
@@ -145,7 +145,7 @@ impl BlockWriter {
             last: Block::default(),
             road: if durable { Road::Direct } else { Road::CachedOnTrial },
             is_direct: false,
-            lanes: Vec::new(),
+            threads: Vec::new(),
             in_flight: VecDeque::new(),
             sent: 0,
             trial: Trial::default(),
@@ -154,9 +154,9 @@ impl BlockWriter {
 
     /// Waits for the oldest write in flight, and gives its block.
     fn finish_oldest(&mut self) -> io::Result<Option<Block>> {
-        let Some(lane) = self.in_flight.pop_front() else { return Ok(None) };
+        let Some(writer) = self.in_flight.pop_front() else { return Ok(None) };
         let Done { mut block, began, ended } =
-            self.lanes[lane].written.recv().map_err(io::Error::other)??;
+            self.threads[writer].written.recv().map_err(io::Error::other)??;
         let Trial { bytes, busy, last_end } = &mut self.trial;
         *bytes += block.len();
         *busy += ended.saturating_duration_since(last_end.map_or(began, |last| last.max(began)));
@@ -188,7 +188,7 @@ impl BlockWriter {
         }
         let offset = self.extent.grow(self.last.len());
         self.set_direct(self.road.is_direct())?;
-        let (lanes, most_in_flight) = match self.is_direct {
+        let (threads, most_in_flight) = match self.is_direct {
             true => (direct_in_flight(), direct_in_flight()),
             false => (1, CACHED_IN_FLIGHT),
         };
@@ -196,15 +196,15 @@ impl BlockWriter {
         while self.in_flight.len() >= most_in_flight {
             spare = self.finish_oldest()?;
         }
-        let lane = (self.sent % lanes).min(self.lanes.len());
-        if lane == self.lanes.len() {
-            self.lanes.push(Lane::start(self.extent.file.clone())?);
+        let writer = (self.sent % threads).min(self.threads.len());
+        if writer == self.threads.len() {
+            self.threads.push(WritingThread::start(self.extent.file.clone())?);
         }
         let block = std::mem::replace(&mut self.last, spare.unwrap_or_default());
         let request = Request { offset, block, is_direct: self.is_direct };
         let died = |_| io::Error::other("a writing thread died");
-        self.lanes[lane].requests.send(request).map_err(died)?;
-        self.in_flight.push_back(lane);
+        self.threads[writer].requests.send(request).map_err(died)?;
+        self.in_flight.push_back(writer);
         self.sent += 1;
         Ok(())
     }
@@ -259,7 +259,7 @@ impl Write for BlockWriter {
 
 impl Drop for BlockWriter {
     fn drop(&mut self) {
-        self.lanes.drain(..).for_each(Lane::stop);
+        self.threads.drain(..).for_each(WritingThread::stop);
     }
 }
 

@@ -40,9 +40,9 @@ impl ReadFile for bytes::Bytes {
 }
 
 /// A user's stream, and where in it the file starts.
-struct Stream<R>(Mutex<R>, u64);
+struct UserReader<R>(Mutex<R>, u64);
 
-impl<R: Read + Seek + Send> ReadFile for Stream<R> {
+impl<R: Read + Seek + Send> ReadFile for UserReader<R> {
     fn read_at(&self, offset: usize, to: &mut [u8]) -> io::Result<()> {
         let mut reader = lock(&self.0);
         reader.seek(SeekFrom::Start(self.1 + offset as u64))?;
@@ -103,7 +103,7 @@ impl Input {
         let ends: io::Result<_> = ends();
         let (start, end) = ends.cannot("seek").map_err(|error| error.in_file(&path))?;
         let len = end.saturating_sub(start) as usize;
-        Ok(Self::new(Box::new(Stream(Mutex::new(reader), start)), len, path))
+        Ok(Self::new(Box::new(UserReader(Mutex::new(reader), start)), len, path))
     }
 
     /// A file that lies inside this one. Errors have this one's name.

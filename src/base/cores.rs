@@ -47,6 +47,8 @@ thread_local! {
 
 impl Allowance {
     pub fn current() -> Self {
+        // The caller is about to start a thread, which must not be the one to read the environment.
+        ranks_on_this_machine();
         ALLOWANCE.get()
     }
 
@@ -74,9 +76,12 @@ pub(crate) fn within<T>(threads: usize, work: impl FnOnce() -> T) -> T {
 
 /// The ranks of a distributed run on this machine, this process included.
 pub(crate) fn ranks_on_this_machine() -> usize {
-    // Lightning sets its variable after the process has started, so this is not cached.
-    let mut values = RANK_COUNTS.iter().filter_map(|name| std::env::var(name).ok());
-    values.find_map(|value| rank_count(&value)).unwrap_or(1)
+    // Reading the environment while another thread adds to it can crash, and Python takes no lock.
+    static RANKS: OnceLock<usize> = OnceLock::new();
+    *RANKS.get_or_init(|| {
+        let mut values = RANK_COUNTS.iter().filter_map(|name| std::env::var(name).ok());
+        values.find_map(|value| rank_count(&value)).unwrap_or(1)
+    })
 }
 
 /// Slurm writes a list such as `8(x3),4`, whose first number is the largest.

@@ -227,7 +227,7 @@ impl LazyBlob {
     }
 
     /// The blob's memory as it is now, whatever becomes of the blob.
-    pub(crate) fn pinned<T: Contents>(blob: &Blob<T>) -> Self {
+    pub(crate) fn detached<T: Contents>(blob: &Blob<T>) -> Self {
         let backing = Backing::Memory(blob.raw.memory.alias());
         Self { version: blob.version(), ..Self::new(blob.raw.form.clone(), backing) }
     }

@@ -62,7 +62,7 @@ pub(crate) struct History {
     by_name: HashMap<String, usize>,
     by_hash: HashMap<(u128, DType), Address>,
     /// Files, by position, that are gone or that should be let go.
-    shunned: HashSet<usize>,
+    unusable_files: HashSet<usize>,
     recent: Arc<Recent>,
 }
 
@@ -137,7 +137,7 @@ impl History {
             // Without deltas, `paying_files` judges by what the new file uses.
             Ok(sharing.deltas == 0 || used >= length / 2 || is_live(name))
         };
-        let shunned = used
+        let unusable_files = used
             .into_iter()
             .filter(|(position, places)| {
                 !is_worth_keeping(*position, places.values().sum()).unwrap_or(false)
@@ -145,7 +145,7 @@ impl History {
             .map(|(position, _)| position)
             .collect();
         recent.begin_save();
-        Self { file, sharing, blobs, by_name, by_hash, shunned, recent }
+        Self { file, sharing, blobs, by_name, by_hash, unusable_files, recent }
     }
 
     /// The name of a file that a chain from here refers to.
@@ -169,20 +169,26 @@ impl History {
         Some(LeantOn { name, len: input.len(), modified: input.modified() })
     }
 
-    /// For each of these files, the offsets at which its chunks are to be read back in this save.
-    pub(super) fn due_for_reading(&self, files: &HashSet<usize>) -> HashMap<usize, Range<usize>> {
-        let due = |position: usize| match (&self.sharing.read_back, self.leant_on(position)) {
-            (ReadBack::Nothing, _) => 0..0,
-            (ReadBack::InTurns(patrol), Some(file)) => patrol.due(&file),
-            _ => 0..usize::MAX,
-        };
-        files.iter().map(|&position| (position, due(position))).collect()
+    /// The files at these positions as they are now, before any is read back.
+    pub(super) fn leant_on_files(&self, positions: &HashSet<usize>) -> HashMap<usize, LeantOn<'_>> {
+        positions
+            .iter()
+            .filter_map(|&position| Some((position, self.leant_on(position)?)))
+            .collect()
     }
 
-    pub(super) fn note_reading(&self, files: &HashSet<usize>, were_intact: bool) {
+    /// The offsets at which a file's chunks are to be read back in this save.
+    pub(super) fn due_for_reading(&self, file: Option<&LeantOn<'_>>) -> Range<usize> {
+        match (&self.sharing.read_back, file) {
+            (ReadBack::Nothing, _) => 0..0,
+            (ReadBack::InTurns(patrol), Some(file)) => patrol.due(file),
+            _ => 0..usize::MAX,
+        }
+    }
+
+    pub(super) fn note_reading(&self, files: &[LeantOn<'_>], were_intact: bool) {
         if let ReadBack::InTurns(patrol) = &self.sharing.read_back {
-            let files = files.iter().filter_map(|&position| self.leant_on(position));
-            patrol.note(&files.collect::<Vec<_>>(), were_intact);
+            patrol.note(files, were_intact);
         }
     }
 
@@ -307,7 +313,7 @@ impl History {
         let piece = &self.blobs[blob].pieces[piece];
         let chain = piece.table(&self.file).ok()?.chain(chunk);
         let usable = piece.cuts.length_of(chunk) == length
-            && chain.iter().all(|place| !self.shunned.contains(&place.file));
+            && chain.iter().all(|place| !self.unusable_files.contains(&place.file));
         usable.then_some(chain)
     }
 

@@ -132,9 +132,11 @@ mod tests {
     }
 
     #[test]
-    fn all_is_read_back_after_a_write_on_request_and_with_no_neighbour() {
+    fn all_is_read_back_after_a_write_on_request_with_no_neighbour_and_for_a_kept_step() {
         let keep_one = StoreOptions::new().retention(Retention::new().last(1));
         let on_request = StoreOptions::new().verify_reused(true);
+        let every = StoreOptions::new().retention(Retention::new().every(1));
+        assert_eq!(good_after_damage(every, true), [true; 8]);
         for (options, keeps_its_time) in
             [(StoreOptions::new(), false), (on_request, true), (keep_one, true)]
         {

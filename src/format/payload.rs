@@ -1,6 +1,6 @@
 //! Writing blobs' values in order, and the `BlobProto` that says where each lies.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -62,7 +62,7 @@ impl<W: Write> Payload<W> {
         })
     }
 
-    /// Other threads fill blocks. This one gives each its place, and touches no raw chunk.
+    /// Other threads fill blocks. This one gives each its place, and hashes all but its raw chunks.
     pub fn write<'a>(
         &mut self,
         storages: &'a [Named<'a>],
@@ -130,7 +130,9 @@ impl<W: Write> Payload<W> {
         let proposals = waiting.iter().flat_map(|blob| &blob.plans).filter(|it| it.is_proposal());
         let paying = history.paying_files(proposals.flat_map(|plan| &plan.inherited));
         let pays = |plan: &Plan| plan.inherited.iter().all(|place| paying.contains(&place.file));
-        let due = history.due_for_reading(&paying);
+        let files = history.leant_on_files(&paying);
+        let due_in = |&file: &usize| (file, history.due_for_reading(files.get(&file)));
+        let due: HashMap<_, _> = paying.iter().map(due_in).collect();
         let is_due = |plan: &Plan| {
             plan.inherited.iter().any(|place| due[&place.file].contains(&place.offset))
         };
@@ -141,7 +143,7 @@ impl<W: Write> Payload<W> {
             // Damage seldom keeps to one stretch, so the rest is read back too.
             self.rewrite(storages, waiting, planner, &|plan| !is_in_doubt(plan), &pays)?;
         }
-        history.note_reading(&paying, were_intact);
+        history.note_reading(&Vec::from_iter(files.into_values()), were_intact);
         Ok(())
     }
 

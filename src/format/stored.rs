@@ -32,7 +32,7 @@ pub(crate) struct StoredBlob {
 }
 
 /// A stretch that is contiguous both in the blob and in one piece. All three are in bytes.
-struct Run {
+struct Stretch {
     piece: usize,
     offset: usize,
     length: usize,
@@ -67,9 +67,9 @@ impl StoredBlob {
         Ok(Self { file, slot, form, pieces, last_piece: AtomicUsize::new(0) })
     }
 
-    fn run_at(&self, offset: usize) -> Result<Run> {
+    fn run_at(&self, offset: usize) -> Result<Stretch> {
         if self.pieces.len() == 1 {
-            return Ok(Run { piece: 0, offset, length: self.form.bytes - offset });
+            return Ok(Stretch { piece: 0, offset, length: self.form.bytes - offset });
         }
         let Form { dtype, dims, .. } = &self.form;
         let start = self.last_piece.load(Relaxed);
@@ -82,7 +82,7 @@ impl StoredBlob {
             .ok_or_else(|| err!(Damaged, "no piece holds byte {offset}"))?;
         self.last_piece.store(piece, Relaxed);
         let run = self.pieces[piece].region.run_length(dims);
-        Ok(Run {
+        Ok(Stretch {
             piece,
             offset: dtype.bytes_for(inner)?,
             length: dtype.bytes_for(run - inner % run)?,

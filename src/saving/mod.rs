@@ -125,6 +125,7 @@ pub(crate) struct Snapshot {
     card: Option<CardSnapshot>,
     /// Why the state is the caller's own and no copy. The caller then waits for the save.
     no_room: Option<NoRoom>,
+    allowance: Allowance,
     lane: Lane,
     admission: Admission,
     in_flight: InFlight,
@@ -150,11 +151,10 @@ impl Snapshot {
         save: impl FnOnce(&State) -> Result<T> + Send + 'static,
         note: impl FnOnce(Result<T>) -> Result<T> + Send + 'static,
     ) -> Result<QueuedSave<T>> {
-        let Self { state, card, no_room, lane, admission, in_flight } = self;
+        let Self { state, card, no_room, allowance, lane, admission, in_flight } = self;
         let turn = admission.take_turn();
         let (sender, result) = oneshot::channel();
         let queued = QueuedSave { queue: admission.queue.clone(), id: admission.id, result };
-        let allowance = Allowance::current().beside_a_trainer();
         let run = move || {
             // The trainer's next step waits for these downloads, so they do not wait for their turn.
             if let Some(card) = card {
@@ -235,7 +235,8 @@ impl Lane {
             Ok((copies, card)) => (state.with_blobs(copies), card, None),
             Err(no_room) => (state.clone(), None, Some(no_room)),
         };
-        Ok(Snapshot { state, card, no_room, lane: self, admission, in_flight })
+        let allowance = Allowance::current().beside_a_trainer();
+        Ok(Snapshot { state, card, no_room, allowance, lane: self, admission, in_flight })
     }
 
     /// Waits for the saves that have been started in this lane. If the caller is itself one of

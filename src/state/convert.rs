@@ -58,7 +58,7 @@ impl<T: Contents> From<&Blob<T>> for Value {
 
 impl<T: Contents> From<Blob<T>> for Value {
     fn from(blob: Blob<T>) -> Self {
-        Self::Blob(LazyBlob::pinned(&blob))
+        Self::Blob(LazyBlob::detached(&blob))
     }
 }
 

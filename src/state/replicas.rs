@@ -25,7 +25,10 @@ const SMALL_BYTES: usize = 64 << 10;
 ///    [`Store::save_part`](crate::Store::save_part), and sends its hashes with its receipt.
 /// 3. The writer that commits first calls [`compare`](Self::compare).
 #[derive(Clone, Debug)]
-pub struct Part(State);
+pub struct Part {
+    state: State,
+    threads: usize,
+}
 
 /// A large blob, or a large box of one. It is the same for each writer that has it.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -58,11 +61,18 @@ fn decode<T: DeserializeOwned>(message: &[u8]) -> Result<T> {
 
 impl From<State> for Part {
     fn from(state: State) -> Self {
-        Self(state)
+        Self { state, threads: 0 }
     }
 }
 
 impl Part {
+    /// The most threads that [`trim`](Self::trim) hashes on. The default, 0, is this process's share
+    /// of the cores.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
     /// Lists this writer's large blobs and boxes. Nothing is read.
     pub fn offer(&self) -> Result<Vec<u8>> {
         let mut found = Vec::new();
@@ -125,7 +135,7 @@ impl Part {
         let named =
             Vec::from_iter(shared.iter().map(|(replica, blob)| (replica.name.clone(), blob)));
         let mut digests = vec![0; shared.len()];
-        flow::stream_hashes(&named, 0, |span, chunk| {
+        flow::stream_hashes(&named, self.threads, |span, chunk| {
             digests[span.blob] = hash(bytemuck::bytes_of(&[digests[span.blob], chunk]));
             Ok(())
         })?;
@@ -156,7 +166,7 @@ impl Part {
         &self,
         mut is_left: impl FnMut(Replica, &LazyBlob) -> Result<bool>,
     ) -> Result<State> {
-        let mut state = self.0.clone();
+        let mut state = self.state.clone();
         let mut seen = HashMap::<String, usize>::new();
         rewrite(state.root_mut(), "", &mut |name, boxes| {
             let nth = *seen.entry(name.to_owned()).and_modify(|nth| *nth += 1).or_default();

@@ -10,6 +10,7 @@ use super::log::{Published, View};
 use super::root::Root;
 use super::{Retention, names};
 use crate::base::error::{Error, Result};
+use crate::base::parallel;
 use crate::base::sync::lock;
 use crate::base::warning::{Warning, warning};
 
@@ -163,7 +164,11 @@ impl<'a> RootChange<'a> {
         for number in self.deletable_roots().filter(|number| newest - number >= ROOTS_KEPT) {
             directory.remove(&names::root(number))?;
         }
-        self.files_to_delete().try_for_each(|name| directory.remove(name))
+        // Each deletion waits for a disk or a server, and a step of many ranks has many files.
+        let names = Vec::from_iter(self.files_to_delete());
+        let threads =
+            parallel::threads_for_waiting(self.engine.options.writing.threads, names.len() << 19);
+        parallel::for_each(threads, names.into_iter(), |name, (): &mut ()| directory.remove(name))
     }
 
     /// Deletes the temporary files of dead writers. No root has to condemn these, since a writer

@@ -9,7 +9,7 @@ use super::root::Root;
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::base::warning::{Warning, warning};
-use crate::flow::{Gauge, NonFinite, distinct, is_inexact};
+use crate::flow::{NonFinite, StepMeasurer, distinct, is_inexact};
 
 /// How many steps are kept for this reason. Blobs may go bad at different steps, and a harmless
 /// infinity in one blob must not cost the step from before another blob diverged.
@@ -22,7 +22,7 @@ pub(crate) type Counts = BTreeMap<String, (NonFinite, usize)>;
 #[derive(Default)]
 pub(super) struct CountsCache {
     /// Counts the values of steps from releases that did not count them as they saved.
-    gauge: Gauge,
+    measurer: StepMeasurer,
     by_file: HashMap<String, Arc<Counts>>,
 }
 
@@ -65,7 +65,7 @@ impl Engine {
     /// A step's counts, or `None` if the step is damaged.
     fn counts(&self, counts_cache: &mut CountsCache, entry: &Entry) -> Result<Option<Arc<Counts>>> {
         if !counts_cache.by_file.contains_key(&entry.file) {
-            match self.read_counts(&mut counts_cache.gauge, entry) {
+            match self.read_counts(&mut counts_cache.measurer, entry) {
                 Err(error) if error.is_loss() => self.note_damage(entry, true),
                 counts => {
                     counts_cache.by_file.insert(entry.file.clone(), Arc::new(counts?));
@@ -76,7 +76,7 @@ impl Engine {
     }
 
     /// The counts are in the step's index. Only if that has none are the values read.
-    fn read_counts(&self, gauge: &mut Gauge, entry: &Entry) -> Result<Counts> {
+    fn read_counts(&self, measurer: &mut StepMeasurer, entry: &Entry) -> Result<Counts> {
         let (file, state) = self.log.open_file(&entry.file)?;
         let mut blobs = distinct(state.blobs()).0;
         blobs.retain(|(_, blob)| is_inexact(blob.dtype()));
@@ -84,7 +84,7 @@ impl Engine {
             let slots = blobs.iter().map(|(_, blob)| blob.slot().expect("it comes from an index"));
             slots.map(|slot| file.non_finite(slot)).collect::<Result<_>>()?
         } else {
-            gauge.measure(&blobs, |_| None)?.iter().map(|measure| measure.non_finite).collect()
+            measurer.measure(&blobs, |_| None)?.iter().map(|measure| measure.non_finite).collect()
         };
         let named = blobs.into_iter().zip(counts);
         Ok(named.map(|((name, blob), counts)| (name, (counts, blob.count()))).collect())

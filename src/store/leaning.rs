@@ -74,6 +74,8 @@ impl Engine {
         }
         let avoided = self.files_to_avoid(view, step);
         let base = self.base(view, &avoided)?;
+        let rules = self.rules_for(step);
+        let entry = step.entry(String::new(), Vec::new(), view.next_number());
         let read_back = match options.verify_reused {
             _ if self.must_read_back(view, base, step.step) => ReadBack::All,
             Some(true) => ReadBack::All,
@@ -81,13 +83,17 @@ impl Engine {
             None if !self.log.directory.is_local() => ReadBack::Nothing,
             // With no neighbour in other files, a fault that is met late could take the whole run.
             None if avoided.is_empty() => ReadBack::All,
+            // Such a step outlives its neighbours, and nothing later would heal it.
+            None if entry.info.pinned || rules.singles_out(&entry, &view.root.steps) => {
+                ReadBack::All
+            }
             None => ReadBack::InTurns(self.patrol.clone()),
         };
         let sharing = Sharing {
             reuse: options.reuse,
             read_back,
             deltas: if options.delta { options.max_deltas } else { 0 },
-            kept_steps: self.rules_for(step).most_kept(),
+            kept_steps: rules.most_kept(),
         };
         let (file, state) = self.log.open_file(&file_of(base)).ok()?;
         let listed: HashSet<_> =

@@ -154,6 +154,21 @@ impl Retention {
         })
     }
 
+    /// Whether a rule picks this new step out from among its neighbours, and so may keep it for long.
+    pub(super) fn singles_out(&self, new: &Entry, steps: &[Entry]) -> bool {
+        self.rules.iter().any(|rule| match *rule {
+            Rule::Last(_) | Rule::Limit(_) => false,
+            Rule::Every(interval) => new.number().is_multiple_of(interval),
+            Rule::Step(step) => new.number() == step,
+            Rule::Best(.., count) => {
+                let rivals =
+                    steps.iter().filter(|entry| !entry.is_damaged && !entry.info.set_aside);
+                let better = rivals.filter(|entry| rule.rank(entry) > rule.rank(new));
+                rule.rank(new).is_some() && better.count() < count
+            }
+        })
+    }
+
     fn with(mut self, rule: Rule) -> Self {
         self.rules.push(rule);
         self

@@ -8,7 +8,7 @@ use super::explosion::{ExplosionWatch, Norm, StepNorms, is_weight};
 use super::series::{Member, Opened};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::warning::Warning;
-use crate::flow::{Gauge, LazyBlob, Measure, Named, NonFinite, distinct};
+use crate::flow::{LazyBlob, Measure, Named, NonFinite, StepMeasurer, distinct};
 use crate::state::State;
 
 /// The factor by which a norm must change to count as a jump. It is well above the factor of two or
@@ -200,7 +200,7 @@ impl Series {
         let mut health = Health { warnings: self.warnings.clone(), ..Health::default() };
         let mut watch = ExplosionWatch::default();
         let mut tracks = Tracks::new();
-        let mut gauge = Gauge::default();
+        let mut measurer = StepMeasurer::default();
         let mut earlier = IndexMap::<(String, usize), LazyBlob>::new();
         let mut last_failure = None;
         for (position, member) in self.members.iter().enumerate() {
@@ -211,11 +211,11 @@ impl Series {
                     let was = |at: usize| {
                         earlier.get(&keys[at]).filter(|old| old.form == blobs[at].1.form)
                     };
-                    let measures = match gauge.measure(&blobs, was) {
+                    let measures = match measurer.measure(&blobs, was) {
                         // Measuring the moves reads the earlier step too, which may have been
                         // pruned meanwhile. So this step is measured alone before it is blamed.
                         Err(error) if error.is_loss() && !earlier.is_empty() => {
-                            gauge.measure(&blobs, |_| None)
+                            measurer.measure(&blobs, |_| None)
                         }
                         other => other,
                     }?;

@@ -1,37 +1,38 @@
 """Saves whose download from the GPU runs beside the next forward and backward passes.
 
 Only an optimizer's step changes its parameters and its state. So those may be downloaded late, as
-long as the stream of the next step waits for that. Every other tensor is copied at once.
+long as the stream of the next step waits for that. A hook on every optimizer makes it wait. Any
+other tensor is copied at once.
 """
 
 import functools
+import os
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from . import _native
 from ._values import cards
 
-_OPTIMIZERS = weakref.WeakSet[Any]()
-"""Those that have been saved or have stepped. A state may show only their `state_dict`s."""
+_RUNS_THE_HOOK = weakref.WeakKeyDictionary[Any, bool]()
+"""For each optimizer that the hook has seen, whether its next step will run the hook too.
+
+A step that a CUDA graph replays does not. An optimizer that has not been seen may be such a one.
+"""
 
 _ORDINALS: set[int] = set()
 """The GPUs from which a download may still be running."""
 
-
-def _optimizers_in(obj: Any, depth: int = 3) -> Iterator[Any]:
-    if isinstance(obj, sys.modules["torch"].optim.Optimizer):
-        yield obj
-    elif depth and isinstance(obj, Mapping | list | tuple):
-        for each in obj.values() if isinstance(obj, Mapping) else obj:
-            yield from _optimizers_in(each, depth - 1)
+if hasattr(os, "register_at_fork"):
+    # A forked child has no downloads, and torch would refuse to give it a stream.
+    os.register_at_fork(after_in_child=_ORDINALS.clear)
 
 
 def _tensors_of(optimizer: Any) -> Iterator[Any]:
     torch = sys.modules["torch"]
     for group in optimizer.param_groups:
-        # A step that a CUDA graph replays runs no hook, and so would not wait.
+        # A graph may have captured this group's step before the hook was there to see it.
         if group.get("capturable"):
             continue
         for parameter in group["params"]:
@@ -42,18 +43,18 @@ def _tensors_of(optimizer: Any) -> Iterator[Any]:
                     yield local
 
 
-def steady_addresses(obj: Any) -> frozenset[int]:
+def steady_addresses() -> frozenset[int]:
     """Those of the tensors that will not change before a step that waits for their download."""
     if "torch" not in sys.modules:
         return frozenset()
     _watch_steps()
-    _OPTIMIZERS.update(_optimizers_in(obj))
     addresses = set()
-    for tensor in (tensor for optimizer in _OPTIMIZERS for tensor in _tensors_of(optimizer)):
-        ordinal = cards.ordinal_of(tensor)
-        if ordinal is not None and tensor.layout is sys.modules["torch"].strided:
-            _ORDINALS.add(ordinal)
-            addresses.add(tensor.data_ptr())
+    for optimizer, runs_the_hook in _RUNS_THE_HOOK.items():
+        for tensor in _tensors_of(optimizer) if runs_the_hook else ():
+            ordinal = cards.ordinal_of(tensor)
+            if ordinal is not None and tensor.layout is sys.modules["torch"].strided:
+                _ORDINALS.add(ordinal)
+                addresses.add(tensor.data_ptr())
     return frozenset(addresses)
 
 
@@ -70,7 +71,8 @@ def _watch_steps() -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     def before_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        _OPTIMIZERS.add(optimizer)
+        has_been_captured = cards.is_capturing() or not _RUNS_THE_HOOK.get(optimizer, True)
+        _RUNS_THE_HOOK[optimizer] = not has_been_captured
         wait_for_downloads()
 
     register_optimizer_step_pre_hook(before_step)

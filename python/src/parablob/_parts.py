@@ -76,7 +76,7 @@ def _prepare(store: Store, state: Any, label: Callable[[], Label], overlap: bool
     If it stayed away, its next save would be paired with the others' present one."""
 
     def prepare() -> tuple[_native.Part, Label]:
-        steady = steady_addresses(state) if overlap else frozenset()
+        steady = steady_addresses() if overlap else frozenset()
         return store._store.part(state, Encoder(is_part=True, steady=steady)), label()
 
     return outcome_of(prepare)

@@ -120,7 +120,7 @@ class Store:
         Their download from a GPU then runs beside the forward and backward passes, and that step
         waits for it on the GPU. If the promise is broken, the save fails.
         """
-        encoder = Encoder(steady=steady_addresses(obj)) if overlap else Encoder()
+        encoder = Encoder(steady=steady_addresses()) if overlap else Encoder()
         named = label(step, metrics=metrics, metadata=metadata, replace=replace, pin=pin)
         return _pending.start(self._store, lambda: self._store.save_async(obj, encoder, named))
 

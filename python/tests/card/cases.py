@@ -244,6 +244,8 @@ def stepped():
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     optimizer.register_step_pre_hook(lambda *_: stand_in.stream.synchronize())
     model(torch.randn(4, 600)).square().sum().backward()
+    # The first save with overlap starts to watch the optimizers' steps.
+    parablob._overlap.steady_addresses()
     optimizer.step()
     return model, optimizer
 
@@ -263,6 +265,27 @@ def test_overlap_returns_before_the_download_and_what_writes_next_waits(tmp_path
     driver.stand_in_stall(0)
     save.result()
     assert same(store.load(1)["model"], expected)
+
+
+@pytest.mark.parametrize("is_seen_capturing", [False, True])
+def test_a_step_that_a_graph_replays_gets_no_overlap(tmp_path, monkeypatch, is_seen_capturing):
+    model, optimizer = stepped()
+    if is_seen_capturing:
+        with monkeypatch.context() as inside:
+            inside.setattr(cards, "is_capturing", lambda: True)
+            optimizer.step()
+        optimizer.step()
+    else:
+        model = torch.nn.Sequential(torch.nn.Linear(600, 600))
+        optimizer = torch.optim.SGD(model.parameters())
+    store, expected = parablob.Store(tmp_path), model[0].weight.detach().clone()
+    driver.stand_in_stall(1)
+    save = store.save_async(1, {"model": model, "optimizer": optimizer}, overlap=True)
+    # A replay changes the weights, and runs no hook.
+    model[0].weight.data += 1
+    driver.stand_in_stall(0)
+    save.result()
+    assert store.load(1)["model"]["0.weight"].equal(expected)
 
 
 def test_a_broken_promise_fails_that_save_alone(tmp_path):

@@ -254,7 +254,7 @@ fn write_within(
         }
         if let Some(tree) = &tree {
             settings.limits.check_index_bytes(tree.len())?;
-            let tree = LazyBlob::pinned(&Blob::from(tree.clone()));
+            let tree = LazyBlob::detached(&Blob::from(tree.clone()));
             let mut metadata = metadata.clone();
             metadata.insert(seal::TREE.into(), seal::TREE_IN_TENSOR.into());
             let tensors = [&blobs[..], &[(TREE_TENSOR.into(), &tree)]].concat();

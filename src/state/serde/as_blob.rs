@@ -18,7 +18,7 @@ pub fn serialize<T: Element, S: Serializer>(
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
     let blob = Blob::from_slice([values.len()], values).map_err(ser::Error::custom)?;
-    LazyBlob::pinned(&blob).serialize(serializer)
+    LazyBlob::detached(&blob).serialize(serializer)
 }
 
 /// Reads a blob of `T`, in row-major order.

@@ -173,7 +173,7 @@ impl<'de> Deserialize<'de> for LazyBlob {
         let blob = dtype.parse().and_then(|dtype| AnyBlob::from_bytes(dtype, shape, &bytes));
         let mut blob = blob.map_err(de::Error::custom)?;
         blob.set_version(version);
-        Ok(Self::pinned(&blob))
+        Ok(Self::detached(&blob))
     }
 }
 
@@ -191,7 +191,7 @@ impl<'de, T: Contents> Deserialize<'de> for Blob<T> {
             AnyBlob::zeroed(lazy.dtype(), [0])?.alias_as::<T>()?;
             let known = with_table(|table| table.read.get(&lazy.identity()).cloned()).flatten();
             let mut blob = known.as_ref().unwrap_or(&lazy).read()?;
-            with_table(|table| table.read.insert(lazy.identity(), LazyBlob::pinned(&blob)));
+            with_table(|table| table.read.insert(lazy.identity(), LazyBlob::detached(&blob)));
             blob.reshape(lazy.shape())?;
             blob.set_version(lazy.version());
             blob.alias_as()

@@ -7,7 +7,7 @@ copies them from there.
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ from .._errors import InvalidError, UnsupportedError
 from .._native import Plan
 from .._values import arrays, cards, windows
 
-_MOST_IN_FLIGHT = 2 * windows.WINDOW_BYTES
+_MOST_IN_FLIGHT = 64 << 20
+_LARGEST_COPY = 8 << 20
+"""A copy into a view with gaps first takes as much memory on the view's device."""
 
 
 def is_dense(tensor: Any) -> bool:
@@ -52,14 +54,19 @@ class _StagedArray:
     def stage(self, start: int, stop: int, with_values: bool) -> object:
         self._first = start // self._values.itemsize
         memory = self._allocate((stop - start) // self._values.itemsize)
-        for box, staged in (
-            windows.parts(self._values, self._first, self._window) if with_values else ()
-        ):
+        for box, staged in self._parts() if with_values else ():
             self._copy(staged, box)
         return memory
 
+    def _parts(self) -> Iterator[tuple[Any, Any]]:
+        """Pairs the target's boxes with their places in the window."""
+        count = _LARGEST_COPY // self._values.itemsize
+        for start in range(0, len(self._window), count):
+            piece = self._window[start : start + count]
+            yield from windows.parts(self._values, self._first + start, piece)
+
     def take(self) -> None:
-        for box, staged in windows.parts(self._values, self._first, self._window):
+        for box, staged in self._parts():
             self._copy(box, staged)
         self._window = None
 

@@ -25,11 +25,9 @@ def ordinal_of(tensor: Any) -> int | None:
 
 
 def ordinals_in_use() -> list[int]:
-    """The GPUs on which torch has memory. Asking any other for a stream would give it a context."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
-        return []
-    return [ordinal for ordinal in range(cuda.device_count()) if cuda.memory_reserved(ordinal)]
+    """The GPUs on which this process has a context. Waiting for any other would give it one."""
+    torch = sys.modules["torch"]
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
 
 
 def is_lent_from(ordinal: int) -> bool:
@@ -41,7 +39,13 @@ def current_stream(ordinal: int) -> Any:
 
 
 def is_capturing() -> bool:
-    return bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+def _expect_no_capture() -> None:
+    if is_capturing():
+        raise InvalidError("tensors cannot be saved or loaded while a CUDA graph is captured")
 
 
 class Loans:
@@ -71,9 +75,13 @@ class Loans:
     def takes(self, tensor: Any) -> bool:
         """Whether a torch tensor that lies in order is on a GPU that the library can use."""
         ordinal = ordinal_of(tensor)
-        if ordinal is None or not tensor.numel() or self._stream(ordinal) is None:
+        if ordinal is None or not tensor.numel():
             return False
-        self._of_torch.add(ordinal)
+        if ordinal not in self._of_torch:
+            _expect_no_capture()
+            if self._stream(ordinal) is None:
+                return False
+            self._of_torch.add(ordinal)
         return True
 
     def note_host_tensor(self, tensor: Any) -> None:
@@ -99,8 +107,8 @@ class Loans:
 
     def order(self) -> None:
         """Call this after the last work on the arrays is queued, and before they are used."""
-        if (self._of_torch or self._has_pinned) and is_capturing():
-            raise InvalidError("tensors cannot be saved or loaded while a CUDA graph is captured")
+        if self._has_pinned:
+            _expect_no_capture()
         for ordinal in self._of_torch:
             _native.follow_stream(ordinal, current_stream(ordinal).cuda_stream)
         for ordinal in ordinals_in_use() if self._has_pinned else ():

@@ -82,7 +82,7 @@ type SpanKey = (u128, DType);
 
 /// Remembers the spans of the last two steps that it measured, since a step leans on either.
 #[derive(Default)]
-pub(crate) struct Gauge {
+pub(crate) struct StepMeasurer {
     last: HashMap<SpanKey, Measure>,
     before_last: HashMap<SpanKey, Measure>,
 }
@@ -96,7 +96,7 @@ struct Earlier<'a> {
     digest: Option<u128>,
 }
 
-impl Gauge {
+impl StepMeasurer {
     fn known(&self, key: Option<SpanKey>) -> Option<Measure> {
         self.last.get(&key?).or_else(|| self.before_last.get(&key?)).copied()
     }
