@@ -201,7 +201,7 @@ impl File {
 
     /// After an interruption, this file can read nothing more.
     fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        placing::load(&self.checkpoint, hook)
+        placing::load(&self.checkpoint, None, hook)
     }
 
     fn read<'py>(
@@ -210,6 +210,6 @@ impl File {
         name: &str,
         bounds: Option<Bounds>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        placing::load(&State::from_root(self.sliced(name, bounds).raise()?), hook)
+        placing::load(&State::from_root(self.sliced(name, bounds).raise()?), Some(name), hook)
     }
 }

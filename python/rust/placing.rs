@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use parablob::{LazyBlob, State, Value};
+use parablob::{Error, LazyBlob, State, Value};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
@@ -31,15 +31,27 @@ fn find_blobs<'a>(
     }
 }
 
-/// `decoder` is the `Decoder` of `_decode.py`.
-pub fn load<'py>(state: &State, decoder: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+/// `decoder` is the `Decoder` of `_decode.py`. `under` is the name of a state that is a part of a file.
+pub fn load<'py>(
+    state: &State,
+    under: Option<&str>,
+    decoder: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
     let py = decoder.py();
+    let named_in_full = |error: Error| match (under, error.blob().map(String::from)) {
+        (Some(name), _) if matches!(state.root().untagged(), Value::Blob(_)) => error.in_blob(name),
+        (Some(name), Some(inner)) => error.in_blob(&format!("{name}.{inner}")),
+        _ => error,
+    };
     if decoder.call_method0("reads_one_at_a_time")?.is_truthy()? {
         return to_object(state.root(), decoder);
     }
     let placer = decoder.call_method0("placer")?;
     if placer.is_none() {
-        return to_object(interruptible(py, || state.load())?.root(), decoder);
+        return to_object(
+            interruptible(py, || state.load().map_err(named_in_full))?.root(),
+            decoder,
+        );
     }
 
     let mut blobs = Vec::new();
@@ -65,8 +77,7 @@ pub fn load<'py>(state: &State, decoder: &Bound<'py, PyAny>) -> PyResult<Bound<'
     placer.call_method0("before_filling")?;
     let (sources, for_the_host) = (sources.flat, for_the_host.flat);
     let on_the_host = interruptible(py, || {
-        sources.load_into(targets)?;
-        for_the_host.load()
+        sources.load_into(targets).and_then(|()| for_the_host.load()).map_err(named_in_full)
     })?;
     placer.call_method0("after_filling")?;
     for (blob, (_, loaded)) in host_blobs.into_iter().zip(on_the_host.blobs()) {

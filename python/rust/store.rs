@@ -406,6 +406,7 @@ pub struct RepairFields {
     other_roots: Vec<u64>,
     adopted: Vec<u64>,
     forgotten: Vec<u64>,
+    off_branch: Vec<u64>,
     damaged: Vec<u64>,
     set_aside: BTreeMap<String, String>,
 }
@@ -431,6 +432,7 @@ pub fn repair(
         other_roots: report.other_roots,
         adopted: report.adopted.iter().map(|step| step.step).collect(),
         forgotten: report.forgotten,
+        off_branch: report.off_branch,
         damaged: report.damaged,
         set_aside: report
             .set_aside

@@ -1,8 +1,11 @@
-//! Writing a file in blocks, on threads that do nothing but wait for the system.
+//! Writing a file in blocks, through the page cache or past it.
 //!
 //! A durable save has to wait for the disk anyway. Going there at once, past the page cache, overlaps
 //! that wait with hashing, spares the kernel a copy, and leaves the trainer's cached data set alone.
-//! Any other save starts in the page cache, and changes to direct writes if those prove faster.
+//! Such writes are made by threads that do nothing but wait for them.
+//!
+//! Any other save starts in the page cache, and changes to direct writes if those prove faster. The
+//! caller makes the cached writes itself, since the kernel lets one thread at a time fill a file's pages.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -18,8 +21,6 @@ use crate::base::cores;
 
 /// The page cache takes a write in pages as large as the write, and huge ones can be dear to get.
 const CACHED_WRITE: usize = 256 << 10;
-/// The kernel lets one thread at a time write a file's cached pages. A second block waits its turn.
-const CACHED_IN_FLIGHT: usize = 2;
 /// The pace of a road is judged over so many bytes.
 const TRIAL_BYTES: usize = 24 << 20;
 /// A cache that takes longer for a trial is short of pages, or is being held back for the disk.
@@ -76,12 +77,6 @@ struct Trial {
     last_end: Option<Instant>,
 }
 
-struct Request {
-    offset: usize,
-    block: Block,
-    is_direct: bool,
-}
-
 struct Done {
     block: Block,
     began: Instant,
@@ -90,20 +85,19 @@ struct Done {
 
 /// A thread that writes one block at a time, and gives it back.
 struct WritingThread {
-    requests: Sender<Request>,
+    requests: Sender<(usize, Block)>,
     written: Receiver<io::Result<Done>>,
     thread: JoinHandle<()>,
 }
 
 impl WritingThread {
     fn start(file: Arc<dyn DiskFile>) -> io::Result<Self> {
-        let (requests, to_write) = mpsc::channel::<Request>();
+        let (requests, to_write) = mpsc::channel::<(usize, Block)>();
         let (done, written) = mpsc::channel();
         let thread = thread::Builder::new().name("parablob-write".into()).spawn(move || {
-            for Request { offset, block, is_direct } in to_write {
+            for (offset, block) in to_write {
                 let began = Instant::now();
-                let write = if is_direct { write_directly } else { write_cached };
-                let outcome = write(&*file, block.bytes(), offset);
+                let outcome = write_directly(&*file, block.bytes(), offset);
                 drop(done.send(outcome.map(|()| Done { block, began, ended: Instant::now() })));
             }
         })?;
@@ -188,22 +182,26 @@ impl BlockWriter {
         }
         let offset = self.extent.grow(self.last.len());
         self.set_direct(self.road.is_direct())?;
-        let (threads, most_in_flight) = match self.is_direct {
-            true => (direct_in_flight(), direct_in_flight()),
-            false => (1, CACHED_IN_FLIGHT),
-        };
+        if !self.is_direct {
+            let began = Instant::now();
+            write_cached(&*self.extent.file, self.last.bytes(), offset)?;
+            self.trial.bytes += self.last.len();
+            self.trial.busy += began.elapsed();
+            self.last.truncate(0);
+            return Ok(());
+        }
+        let most_in_flight = direct_in_flight();
         let mut spare = None;
         while self.in_flight.len() >= most_in_flight {
             spare = self.finish_oldest()?;
         }
-        let writer = (self.sent % threads).min(self.threads.len());
+        let writer = (self.sent % most_in_flight).min(self.threads.len());
         if writer == self.threads.len() {
             self.threads.push(WritingThread::start(self.extent.file.clone())?);
         }
         let block = std::mem::replace(&mut self.last, spare.unwrap_or_default());
-        let request = Request { offset, block, is_direct: self.is_direct };
         let died = |_| io::Error::other("a writing thread died");
-        self.threads[writer].requests.send(request).map_err(died)?;
+        self.threads[writer].requests.send((offset, block)).map_err(died)?;
         self.in_flight.push_back(writer);
         self.sent += 1;
         Ok(())

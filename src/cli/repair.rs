@@ -45,6 +45,7 @@ fn as_json(report: &RepairReport) -> String {
         "other_roots": report.other_roots,
         "adopted": report.adopted.iter().map(|step| step.step).collect::<Vec<_>>(),
         "forgotten": report.forgotten,
+        "off_branch": report.off_branch,
         "damaged": report.damaged,
         "set_aside": set_aside.collect::<Vec<_>>(),
     }))
@@ -65,6 +66,11 @@ fn describe(report: &RepairReport, dry_run: bool) -> String {
         report.forgotten.iter().map(|step| format!("{forgot} step {step}: a file is missing")),
     );
     lines.extend(report.adopted.iter().map(|step| format!("{adopted} step {}", step.step)));
+    for step in &report.off_branch {
+        lines.push(format!(
+            "{set_aside} step {step}: the run went back from it, and saving that number again replaces it"
+        ));
+    }
     lines.extend(
         report.damaged.iter().map(|step| format!("step {step} is damaged, and stays listed")),
     );

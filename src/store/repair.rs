@@ -52,6 +52,9 @@ pub struct RepairReport {
     pub adopted: Vec<Step>,
     /// The steps that are no longer listed, because a file of theirs is missing.
     pub forgotten: Vec<u64>,
+    /// The steps that become [set aside](Step::set_aside), because an adopted step is of a run that
+    /// had gone back from them. Saving one of these numbers again replaces that step.
+    pub off_branch: Vec<u64>,
     /// The steps that stay listed, and do not verify.
     pub damaged: Vec<u64>,
     /// The files of steps that were not adopted, each with the reason. They are spared: they stay
@@ -104,9 +107,12 @@ impl Repair {
     pub(super) fn run_on(&self, engine: &Engine) -> Result<RepairReport> {
         for _ in 0..MOST_TRIES {
             let names = engine.log.list()?;
-            let number = root_numbers(&names).last().map_or(0, |newest| newest + 1);
+            let mut number = root_numbers(&names).last().map_or(0, |newest| newest + 1);
             let mut report = RepairReport::default();
             let view = self.choose_run(engine, names, &mut report)?;
+            if report.root.is_none() {
+                number = number.max(Self::number_after_the_labels(engine, &view));
+            }
             let mut mending = Mending {
                 engine,
                 view: &view,
@@ -186,6 +192,17 @@ impl Repair {
             files.retain(|name| names.contains(name));
         }
         Ok(View { root, damaged: Vec::new(), names })
+    }
+
+    /// A step's label has the number of the root that it was saved for. If the roots began again at 0,
+    /// the next repair would take the old steps for later ones than the new.
+    fn number_after_the_labels(engine: &Engine, view: &View) -> u64 {
+        /// A label with a higher number than this is taken for wrong.
+        const HIGHEST: u64 = 1 << 32;
+        let files = view.names.iter().filter_map(|name| engine.step_file(name).ok());
+        let own = files.filter(|file| file.store_id == Some(view.root.store_id));
+        let commits = own.map(|file| file.entry.commit).filter(|&commit| commit < HIGHEST);
+        commits.max().map_or(0, |last| last + 1)
     }
 
     /// For a folder with no readable root: an empty root with the id of the run that saved last.
@@ -317,8 +334,9 @@ impl Mending<'_> {
         }
         let ids: BTreeSet<_> = saved_last.set_aside_ids.iter().copied().collect();
         for entry in &mut self.next.steps {
-            if names::id(&entry.file).is_some_and(|id| ids.contains(&id)) {
+            if names::id(&entry.file).is_some_and(|id| ids.contains(&id)) && !entry.info.set_aside {
                 entry.info.set_aside = true;
+                self.report.off_branch.push(entry.number());
             }
         }
     }

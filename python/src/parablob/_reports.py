@@ -38,6 +38,8 @@ class RepairReport:
     forgotten: list[int]
     damaged: list[int]
     set_aside: dict[str, str]
+    off_branch: list[int]
+    """The steps that are set aside, because an adopted step's run had gone back from them."""
 
 
 @dataclass(frozen=True)

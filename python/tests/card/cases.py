@@ -149,6 +149,9 @@ def test_damage_is_named_in_a_load_to_the_card(tmp_path):
     path.write_bytes(damaged)
     with pytest.raises(parablob.DamagedError, match=r"a\.pblob.*layer\.weight"):
         parablob.load(path, "cpu")
+    for device, name in [(None, "layer"), (None, "layer.weight"), ("cpu", "layer")]:
+        with pytest.raises(parablob.DamagedError, match=r'"layer\.weight"'):
+            parablob.open(path, device=device)[name]
 
 
 def test_casts_and_boxes_are_loaded_to_the_card(tmp_path):

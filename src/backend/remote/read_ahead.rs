@@ -8,14 +8,14 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::streaks::Streaks;
 use crate::backend::{Input, ReadFile};
-use crate::base::error::{IoContext, Result, err};
+use crate::base::error::{IoContext, Result};
 use crate::base::progress::{self, Progress};
 use crate::base::sync::{OnDrop, PerProcess, lock};
 
@@ -35,7 +35,12 @@ pub(super) trait RemoteFile: ReadFile + 'static {
 
 pub(super) fn open(file: impl RemoteFile, len: usize, shown: PathBuf) -> Input {
     static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
-    let file = ReadingAhead { file: Arc::new(file), len, id: NEXT_ID.fetch_add(1, Relaxed) };
+    let file = ReadingAhead {
+        file: Arc::new(file),
+        len,
+        id: NEXT_ID.fetch_add(1, Relaxed),
+        has_given_up: AtomicBool::new(false),
+    };
     Input::new(Box::new(file), len, shown)
 }
 
@@ -56,7 +61,7 @@ enum Arrival {
     /// With a way to reach each read that waits for it.
     Awaited(Vec<mpsc::Sender<Outcome>>),
     Done(Arc<Buffer>),
-    /// The reads that waited have had the error. Later ones make their own requests.
+    /// The reads make their own requests.
     Failed,
 }
 
@@ -93,7 +98,8 @@ impl Segment {
         thread::Builder::new().name("parablob-ahead".into()).spawn(fetch).ok().map(|_| segment)
     }
 
-    /// `None` if the request had failed before this call.
+    /// `None` if the request has failed. A link that cuts long replies may still carry short ones,
+    /// and if it does not, the read's own request gives the error.
     fn wait(&self) -> Result<Option<Arc<Buffer>>> {
         let (sender, outcome) = mpsc::channel();
         match &mut *lock(&self.arrival) {
@@ -101,7 +107,7 @@ impl Segment {
             Arrival::Done(buffer) => return Ok(Some(buffer.clone())),
             Arrival::Failed => return Ok(None),
         }
-        progress::receive(&outcome)?.ok_or_else(|| err!(Io, "the request was lost"))?.map(Some)
+        Ok(progress::receive(&outcome)?.and_then(Result::ok))
     }
 }
 
@@ -189,6 +195,8 @@ struct ReadingAhead {
     file: Arc<dyn RemoteFile>,
     len: usize,
     id: usize,
+    /// Whether a segment has failed, after which no more are fetched.
+    has_given_up: AtomicBool,
 }
 
 impl ReadingAhead {
@@ -200,7 +208,7 @@ impl ReadingAhead {
         let others = others - state.kept.len();
         state.reads_under_way += 1;
         let found = state.claim(read);
-        while others + state.kept.len() < MOST_SEGMENTS {
+        while others + state.kept.len() < MOST_SEGMENTS && !self.has_given_up.load(Relaxed) {
             let unread = state.kept.iter().map(|kept| kept.unread).sum();
             let next = state.streaks.next_ahead(SEGMENT_BYTES, self.len, unread);
             let Some((streak, range)) = next else { break };
@@ -240,6 +248,8 @@ impl ReadFile for ReadingAhead {
                 let bytes = &buffer.0[part.start - segment.range.start..][..part.len()];
                 to[part.start - offset..part.end - offset].copy_from_slice(bytes);
                 filled_to = part.end;
+            } else {
+                self.has_given_up.store(true, Relaxed);
             }
         }
         if filled_to < end {
@@ -349,12 +359,12 @@ mod tests {
     }
 
     #[test]
-    fn a_segment_that_failed_does_not_fail_the_next_try() {
+    fn a_link_that_fails_segments_still_carries_the_reads() {
         let _turn = lock(&TURN);
         let input =
             open(Server { fails_segments: true, ..Server::default() }, 80 * MIB, "f".into());
         for at in 0..80 {
-            read(&input, at * MIB, MIB).or_else(|_| read(&input, at * MIB, MIB)).unwrap();
+            read(&input, at * MIB, MIB).unwrap();
         }
     }
 

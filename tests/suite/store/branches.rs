@@ -53,11 +53,31 @@ fn a_repair_sets_aside_what_the_lost_roots_had_set_aside() {
             std::fs::remove_file(folder.join(&root)).unwrap();
         }
 
-        parablob::Repair::new().run(folder.path()).unwrap();
+        assert_eq!(parablob::Repair::new().run(folder.path()).unwrap().off_branch, [20, 30]);
         let store = Store::open(folder.path()).unwrap();
         assert_eq!(set_aside(&store), [20, 30]);
         assert_eq!(Some(&store.resume().unwrap().unwrap().step.step), branch.last());
     }
+}
+
+#[test]
+fn a_second_loss_of_all_the_roots_keeps_the_branch_that_began_after_the_first() {
+    let folder = Folder::new();
+    let lose_the_roots_and_repair = || {
+        for root in folder.names().into_iter().filter(|name| name.starts_with("root")) {
+            std::fs::remove_file(folder.join(&root)).unwrap();
+        }
+        parablob::Repair::new().run(folder.path()).unwrap();
+        Store::open(folder.path()).unwrap()
+    };
+    let store = Store::open(folder.path()).unwrap();
+    for step in [10, 20, 30, 40, 50] {
+        store.save(step, &named("first")).unwrap();
+    }
+    let store = lose_the_roots_and_repair();
+    store.go_on_from(10).unwrap();
+    store.save(15, &named("second")).unwrap();
+    assert_eq!(lose_the_roots_and_repair().resume().unwrap().unwrap().step.step, 15);
 }
 
 #[test]

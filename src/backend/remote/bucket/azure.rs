@@ -50,7 +50,7 @@ pub(super) fn add_settings(bucket: &Bucket, settings: &mut Settings) -> Result<(
         settings.set(ACCOUNT, account);
     }
     if let Some(text) = bucket.variable("STORAGE_CONNECTION_STRING") {
-        add_connection_string(text, settings)?;
+        add_connection_string(text, addressed.is_some(), settings)?;
     }
     if let Some((account, cloud)) = addressed {
         settings.set_default(ENDPOINT, format!("https://{account}.blob.{cloud}"));
@@ -74,7 +74,7 @@ pub(super) fn add_settings(bucket: &Bucket, settings: &mut Settings) -> Result<(
     Ok(())
 }
 
-fn add_connection_string(text: &str, settings: &mut Settings) -> Result<()> {
+fn add_connection_string(text: &str, is_addressed: bool, settings: &mut Settings) -> Result<()> {
     let items = text.split(';').filter(|item| !item.trim().is_empty()).map(|item| {
         let (name, value) = item.split_once('=')?;
         Some((name.trim().to_ascii_lowercase(), value.trim()))
@@ -88,7 +88,11 @@ fn add_connection_string(text: &str, settings: &mut Settings) -> Result<()> {
         _ if is_emulator => Some("devstoreaccount1"),
         host => item("accountname").or(host.and_then(split_host).map(|(account, _)| account)),
     };
-    if account.zip(settings.get(ACCOUNT)).is_some_and(|(ours, wanted)| ours != wanted) {
+    // An endpoint on a domain of its own does not say whose it is, and may not be the address's.
+    let may_be_anothers = is_addressed && account.is_none() && item("blobendpoint").is_some();
+    if may_be_anothers
+        || account.zip(settings.get(ACCOUNT)).is_some_and(|(ours, wanted)| ours != wanted)
+    {
         return Ok(());
     }
     let endpoint = item("blobendpoint").map(String::from).or_else(|| {

@@ -53,13 +53,16 @@ impl OpenObject {
         buffer.clear();
         buffer.reserve_exact(len);
         let buffer = Arc::new(Mutex::new(buffer));
-        let options = GetOptions {
-            if_match: self.e_tag.clone(),
-            range: Some((range.start as u64..range.end as u64).into()),
-            ..Default::default()
-        };
+        let e_tag = self.e_tag.clone();
         let bytes = self.object.request("read", move |store, key| {
-            let options = options.clone();
+            // A try that was cut off has left its bytes. One at least is asked for, as a range must.
+            let received = lock(&buffer).len().min(len.saturating_sub(1));
+            lock(&buffer).truncate(received);
+            let options = GetOptions {
+                if_match: e_tag.clone(),
+                range: Some(((range.start + received) as u64..range.end as u64).into()),
+                ..Default::default()
+            };
             let buffer = buffer.clone();
             async move {
                 let reply = store.get_opts(&key, options).await;
@@ -69,8 +72,6 @@ impl OpenObject {
                     store.head(&key).await?;
                 }
                 let mut body = reply?.into_stream();
-                // An earlier try may have been cut off midway.
-                lock(&buffer).clear();
                 while let Some(bytes) = poll_fn(|context| body.as_mut().poll_next(context)).await {
                     lock(&buffer).extend_from_slice(&bytes?);
                 }

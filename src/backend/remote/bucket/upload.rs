@@ -179,7 +179,12 @@ impl Upload for ObjectUpload {
 impl Drop for ObjectUpload {
     fn drop(&mut self) {
         // A part that arrives after the abort would be kept, and paid for.
-        self.in_flight.drain(..).for_each(|(reply, _)| drop(reply.wait()));
+        for (reply, _) in self.in_flight.drain(..) {
+            // Once the waits are cancelled, each of the others would only add to the delay.
+            if reply.wait().is_err() {
+                break;
+            }
+        }
         if let Some(id) = self.id.take() {
             let abort = self.object.start(0, move |store, key| {
                 let id = id.clone();
