@@ -18,7 +18,11 @@ def _is_companion(value: Any) -> bool:
 
 
 def _with_companions_as_attributes(state: Any) -> Any:
-    """What lay beside the weights in a Trainer's folder must not trouble `load_state_dict`."""
+    """Turns the *companions* of a state from keys into attributes.
+
+    A companion is a file that lay beside the weights in a Trainer's folder, such as the optimizer.
+    As a key, it would make the model's `load_state_dict` fail.
+    """
     if type(state) not in (dict, OrderedDict) or not any(map(_is_companion, state.values())):
         return state
     weights = state if isinstance(state, OrderedDict) else OrderedDict(state)
@@ -149,16 +153,19 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> Any:
         parts = list(index) if isinstance(index, tuple) else [index]
-        if (at := next((at for at, part in enumerate(parts) if part is ...), None)) is not None:
-            parts[at : at + 1] = [slice(None)] * (len(self.shape) - len(parts) + 1)
+        for at, part in enumerate(parts):
+            if part is ...:
+                parts[at : at + 1] = [slice(None)] * (len(self.shape) - len(parts) + 1)
+                break
         if len(parts) > len(self.shape):
             raise IndexError(f"{len(parts)} indices for the shape {self.shape}")
+        # The library reads the box within `bounds`. Indexing that by `within` then applies the
+        # slices' steps, and drops the axes that an integer chose.
         bounds: list[tuple[int, int]] = []
         within: list[int | slice] = []
         for part, length in zip(parts, self.shape, strict=False):
-            if not isinstance(part, slice) and not (
-                hasattr(part, "__index__") and not np.ndim(part)
-            ):
+            is_integer = hasattr(part, "__index__") and not np.ndim(part)
+            if not (is_integer or isinstance(part, slice)):
                 raise IndexError(
                     "only integers, slices and ... choose what is read; read [...] first"
                 )

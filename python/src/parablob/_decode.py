@@ -71,7 +71,7 @@ class Decoder:
         return tensor_maker(self._device)
 
     def placer(self) -> Any:
-        """What makes the tensors on their accelerator before they are read, if they go to one."""
+        """A `Placer`, which allocates tensors on an accelerator to be read into, or None."""
         if self._device is None or not self._uses_torch:
             return None
         from ._objects import placing
@@ -79,7 +79,10 @@ class Decoder:
         return placing.Placer(self._device) if placing.is_accelerator(self._device) else None
 
     def reads_one_at_a_time(self) -> bool:
-        """JAX's arrays cannot be filled, so each is read on the host, moved, and let go of."""
+        """Whether to read each tensor only when the one before has been moved to its device.
+
+        JAX's arrays cannot be filled in place, so this bounds the memory used on the host.
+        """
         if self._framework != "jax":
             return False
         import jax
@@ -97,14 +100,14 @@ class Decoder:
         )
 
     def warn_of(self, file: File) -> None:
-        """Gives the file's warnings, but for those of pickled classes that are known here."""
+        """Gives the file's warnings, except those about pickled classes that Python can rebuild."""
         for kind, text, name in file.warnings:
-            if not (
-                name
-                and kind == "UnknownClass"
-                and (pickled.is_known(name) or self.classes.named(name))
-            ):
+            is_unknown_class = kind == "UnknownClass"
+            if not (is_unknown_class and name and self._can_rebuild(name)):
                 warn(kind, text, name)
+
+    def _can_rebuild(self, name: str) -> bool:
+        return pickled.is_known(name) or bool(self.classes.named(name))
 
     def __call__(self, tag: str | None, value: Any) -> Any:
         if tag is None:

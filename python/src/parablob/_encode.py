@@ -11,17 +11,21 @@ from ._values.windows import Views
 
 
 def is_a(obj: Any, module: str, name: str) -> bool:
-    """If a framework has not been imported, the object cannot be one of its."""
+    """`isinstance` that imports nothing. A module that is not imported can have no objects."""
     return module in sys.modules and isinstance(obj, getattr(sys.modules[module], name))
 
 
 def is_stateful(obj: Any) -> bool:
-    """Whether it is saved through its `state_dict`."""
+    """Whether the object is saved through its `state_dict`."""
     return not isinstance(obj, type) and callable(getattr(type(obj), "state_dict", None))
 
 
 class Encoder:
-    """One save's hook. One rank's part of a step may hold shards, and values of its own."""
+    """Converts the objects of one save to values that the library can store.
+
+    With `is_part`, the save is one rank's part of a step, so it may hold shards and `PerRank`
+    values. `steady` has the addresses of the GPU tensors whose download may overlap with training.
+    """
 
     def __init__(self, *, is_part: bool = False, steady: frozenset[int] = frozenset()) -> None:
         self._is_part = is_part
@@ -43,7 +47,7 @@ class Encoder:
         return encode(obj)
 
     def finish(self) -> None:
-        """The native code calls this after the last object, and before it reads any."""
+        """The native code calls this after the last object, and before it reads any tensor."""
         self._views.loans.order()
 
     def _choose(self, obj: Any) -> Callable[[Any], Any]:

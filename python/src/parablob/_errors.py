@@ -1,4 +1,4 @@
-"""Warnings, and the exceptions. Each of those is also the built-in one that users would catch."""
+"""The exceptions and warnings. Most exceptions also derive from the matching built-in one."""
 
 import inspect
 import warnings
@@ -84,9 +84,11 @@ def warn(kind: str, text: str, subject: str | None = None) -> None:
     warning = UserWarning(text)
     vars(warning).update(kind=kind, subject=subject)
     level, frame = 1, inspect.currentframe()
-    # It points to the user's line, unless another library's code lies between.
+    # The warning points to the first line outside parablob, which is usually the user's. If that
+    # line is in another installed library, it points to our outermost line instead.
     while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(__package__):
         frame = frame.f_back
         is_ours = frame.f_globals.get("__name__", "").startswith(__package__)
-        level += is_ours or "site-packages" not in frame.f_code.co_filename
+        if is_ours or "site-packages" not in frame.f_code.co_filename:
+            level += 1
     warnings.warn(warning, stacklevel=level)

@@ -10,22 +10,22 @@ from ._decode import Decoder, Framework, device_for
 from ._encode import Encoder
 from ._errors import InvalidError
 from ._objects.restore import LoadReport, Rename
-from ._types import Limits, Place
+from ._types import Limits, PathOrFile
 
-_OF_PICKLE = {"pickle_module", "pickle_protocol", "_use_new_zipfile_serialization"}
-_OF_PICKLE |= {"_disable_byteorder_record", "encoding", "errors", "fix_imports"}
+_PICKLE_ARGUMENTS = {"pickle_module", "pickle_protocol", "_use_new_zipfile_serialization"}
+_PICKLE_ARGUMENTS |= {"_disable_byteorder_record", "encoding", "errors", "fix_imports"}
 
 
-def _place(path: Place | None, others: dict[str, Any]) -> Any:
-    """torch calls the path `f`. Its arguments for pickle have nothing to act on here."""
-    if unknown := others.keys() - _OF_PICKLE - {"f"}:
+def _path_or_file(path: PathOrFile | None, others: dict[str, Any]) -> Any:
+    """The path, which torch's callers may pass as `f`. torch's pickle arguments are ignored."""
+    if unknown := others.keys() - _PICKLE_ARGUMENTS - {"f"}:
         raise InvalidError(f"there is no argument {min(unknown)!r}")
     return others.get("f") if path is None else path
 
 
 def save(
     obj: Any,
-    path: Place | None = None,
+    path: PathOrFile | None = None,
     compress: bool = False,
     *,
     metadata: Mapping[str, Any] | None = None,
@@ -35,25 +35,30 @@ def save(
     threads: int | None = None,
     **torch_arguments: Any,
 ) -> None:
-    """Saves any nest of tensors, arrays and plain values, to a path or a file object.
+    """Saves tensors, arrays and plain values, nested to any depth, to a path or a file object.
 
     A file is replaced atomically and, unless `durable` is false, survives a power cut once this
     returns. An object that cannot be saved fails before any byte is written.
 
     A name that ends in `.safetensors`, `.pt` or the like gives that format, which other tools open
-    and we still verify. `format` names the one to write; what that cannot hold is warned of.
+    and we still verify. With `format`, what that format cannot hold is left out, with a warning.
 
     `threads`, here and in the loading calls, is the most to work on. The default is this process's
     share of the cores.
     """
     named = {"compress": compress, "durable": durable, "metadata": metadata, "limits": limits}
     _native.save(
-        obj, Encoder(), _place(path, torch_arguments), format=format, threads=threads, **named
+        obj,
+        Encoder(),
+        _path_or_file(path, torch_arguments),
+        format=format,
+        threads=threads,
+        **named,
     )
 
 
 def load(
-    path: Place | None = None,
+    path: PathOrFile | None = None,
     map_location: Any = None,
     *,
     device: Any = None,
@@ -76,7 +81,7 @@ def load(
     one part of the checkpoint. No code is run, whatever `weights_only` says.
     """
     decoder = Decoder(framework, device_for(map_location) if device is None else device)
-    place = _place(path, torch_arguments)
+    place = _path_or_file(path, torch_arguments)
     file = _native.File(
         place, format=format, verify=verify, mmap=bool(mmap), limits=limits, threads=threads
     )
@@ -85,7 +90,7 @@ def load(
 
 
 def open(
-    path: Place,
+    path: PathOrFile,
     *,
     device: Any = None,
     framework: Framework | None = None,
@@ -100,7 +105,7 @@ def open(
 
 
 def opened(
-    source: Place | Checkpoint, limits: Limits | None = None, threads: int | None = None
+    source: PathOrFile | Checkpoint, limits: Limits | None = None, threads: int | None = None
 ) -> Checkpoint:
     if not isinstance(source, Checkpoint):
         return open(source, limits=limits, threads=threads)
@@ -110,7 +115,7 @@ def opened(
 
 
 def load_into(
-    path: Place | Checkpoint,
+    path: PathOrFile | Checkpoint,
     target: Any,
     *,
     strict: bool = True,
@@ -130,8 +135,8 @@ def load_into(
 class Difference:
     """One flat name under which two checkpoints differ.
 
-    `change` is "added", "removed", "form", "elements", "version" or "value". For "elements" there
-    is their `count`, and the greatest and the mean absolute difference.
+    `change` is "added", "removed", "form", "elements", "version" or "value". For "elements",
+    `count` is how many differ, and `max` and `mean` are of their absolute differences.
     """
 
     name: str
@@ -141,7 +146,7 @@ class Difference:
     mean: float
 
 
-def diff(a: Place | Checkpoint, b: Place | Checkpoint) -> list[Difference]:
+def diff(a: PathOrFile | Checkpoint, b: PathOrFile | Checkpoint) -> list[Difference]:
     """Compares two checkpoints of any formats, bit for bit, in bounded memory."""
     found = _native.diff(opened(a)._file, opened(b)._file)
-    return [Difference(name, change, *figures) for name, change, figures in found]
+    return [Difference(name, change, *statistics) for name, change, statistics in found]

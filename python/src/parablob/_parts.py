@@ -1,4 +1,9 @@
-"""One step from many ranks. Each writes its part, and the first commits them."""
+"""Saving one step from many ranks, in two exchanges of messages.
+
+1. Each rank sends an *offer*, which lists the values that it has. The first rank answers each with
+   its *share*, which says which of them it is to write, so that replicas are written only once.
+2. Each rank writes its *part* of the step, and sends a *receipt*. The first rank commits them all.
+"""
 
 import atexit
 import contextlib
@@ -22,13 +27,13 @@ Label = dict[str, Any]
 _GROUPS = weakref.WeakKeyDictionary[Any, Callable[[], Any]]()
 """For each default process group, the gloo group of its background saves.
 
-Only torch holds either. A gloo group that outlives `destroy_process_group` keeps its threads, and
-one of those that frees a tensor while the interpreter ends aborts the process.
+Both are held weakly. A gloo group that outlives `destroy_process_group` keeps its threads, and if
+one of those frees a tensor while the interpreter ends, the process aborts.
 """
 
 
 def commit(store: _native.Store, label: Label, outcomes: list[Any]) -> None:
-    """Each outcome is a rank's receipt and hashes, or its failure."""
+    """Commits the step, or discards its parts. An outcome is a receipt and hashes, or a failure."""
     try:
         store.commit_parts(label, results_of(outcomes))
     except BaseException:
@@ -37,7 +42,8 @@ def commit(store: _native.Store, label: Label, outcomes: list[Any]) -> None:
 
 
 def _discard(store: _native.Store, written: list[tuple[bytes, bytes]]) -> None:
-    # The save's failure is the one to tell. Parts that stay are collected after a day.
+    # A failure here is dropped, so that it does not hide the save's own. Parts that stay behind
+    # are deleted after a day anyway.
     with contextlib.suppress(Error):
         if written:
             store.discard_parts([receipt for receipt, _ in written])
@@ -50,14 +56,19 @@ def _attempt(store: _native.Store, prepared: Any, ranks: Ranks) -> None:
         return bytes(prepared[0].offer())
 
     share = ranks.exchange(offer, lambda offers: _native.Part.divide(results_of(offers)))
-    (part, label), written = prepared, []
+    part, label = prepared
+    written: list[tuple[bytes, bytes]] = []
 
     def write() -> Any:
         written.append(store.save_part(part, share, label, ranks.rank, ranks.count))
         return written[0]
 
+    def commit_all(outcomes: list[Any]) -> list[None]:
+        commit(store, label, outcomes)
+        return [None] * ranks.count
+
     try:
-        ranks.exchange(write, lambda each: [commit(store, label, each)] * ranks.count)  # type: ignore[func-returns-value]
+        ranks.exchange(write, commit_all)
     except Disconnected:
         _discard(store, written)
         raise
@@ -67,13 +78,16 @@ def _save(store: _native.Store, prepared: Any, ranks: Ranks) -> None:
     try:
         _attempt(store, prepared, ranks)
     except MissingError:
-        # Another process pruned a step that the parts leaned on.
+        # Another process pruned a step that the parts leaned on, so they are written again.
         _attempt(store, prepared, ranks)
 
 
 def _prepare(store: Store, state: Any, label: Callable[[], Label], overlap: bool = False) -> Any:
-    """A rank that cannot prepare its part still takes part in the save, so that it fails on all.
-    If it stayed away, its next save would be paired with the others' present one."""
+    """This rank's part and the step's label, or the failure to make them, which is not raised.
+
+    A rank that has failed must still take part in the save, so that the save fails on all. If it
+    stayed away, its next save would be paired with the others' present one.
+    """
 
     def prepare() -> tuple[_native.Part, Label]:
         steady = steady_addresses() if overlap else frozenset()
@@ -107,14 +121,18 @@ def save_async(
     if has_failed and not distributed():
         raise prepared
     find_group, is_own_group = _background_group(group), group is None
-    # The live tensors must not be held until the save is over.
-    part, rest = (native.part({}, Encoder()), prepared) if has_failed else prepared
+    # `work` runs later, and must not refer to `part`, which would keep the live tensors in memory.
+    # It gets a snapshot instead. A rank that has failed snapshots an empty part.
+    if has_failed:
+        part, label_or_failure = native.part({}, Encoder()), prepared
+    else:
+        part, label_or_failure = prepared
 
     def work(snapshot: _native.Part) -> None:
         ranks = Ranks(is_alone=True)
         try:
             ranks = find_group()
-            _save(native, rest if has_failed else (snapshot, rest), ranks)
+            _save(native, label_or_failure if has_failed else (snapshot, label_or_failure), ranks)
         except Disconnected as failure:
             if is_own_group and ranks.group is not None:
                 _close(ranks, failure)
@@ -124,7 +142,11 @@ def save_async(
 
 
 def _background_group(given: Any) -> Callable[[], Ranks]:
-    """Collectives from two threads on one group would be mixed up, so saves have their own."""
+    """Returns a function that gives the ranks of a background save.
+
+    Collectives from two threads on one process group would be mixed up. So unless the user has
+    `given` a group for saves, they use a gloo group of their own.
+    """
     if not (dist := distributed()):
         return lambda: Ranks(is_alone=True)
     if given is not None and "cpu:" not in (backends := dist.get_backend_config(given)):
@@ -149,10 +171,15 @@ def _background_group(given: Any) -> Callable[[], Ranks]:
 
 
 def _close(ranks: Ranks, failure: BaseException | None) -> None:
-    """Ranks that wait for this one then fail at once, and no later save meets what is left."""
+    """Destroys the saves' process group after a rank was lost.
+
+    The ranks that are waiting for this one then fail at once, and no later save can receive the
+    messages of the failed one.
+    """
     with contextlib.suppress(ValueError, RuntimeError, AttributeError):
         distributed().destroy_process_group(ranks.group)
-    # gloo closes its connections only when the last reference to the group goes.
+    # gloo closes its connections only when the last reference to the group goes, and the frames
+    # of the failure's traceback hold some.
     ranks.group = None
     while failure is not None:
         traceback.clear_frames(failure.__traceback__)
@@ -162,14 +189,17 @@ def _close(ranks: Ranks, failure: BaseException | None) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
-    """For a job that ends without `destroy_process_group`. Its saves have been waited for."""
+    """Closes the saves' groups if the job did not. Its saves have been waited for by now."""
     for reference in list(_GROUPS.values()):
         if distributed() and reference() is not None:
             _close(Ranks(reference()), None)
 
 
 def _timeout_of(world: Any) -> timedelta | None:
-    """A new group would wait for half an hour, whatever the job chose. torch has no getter."""
+    """The default group's timeout, for which torch has no public getter.
+
+    Without it, a new group would wait for half an hour, whatever the job chose.
+    """
     with contextlib.suppress(AttributeError, IndexError, RuntimeError):
         timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
         return timeout

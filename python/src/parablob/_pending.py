@@ -1,7 +1,9 @@
 """The handle of a background save, and waiting for saves as the process ends.
 
-The library decides who hears of a failure. A thread here waits for each save, so that Ctrl-C can
-stop whoever waits for that thread, and so that the interpreter does not end before the save.
+The Rust library decides whether a failure goes to the handle or to the store's next call. This
+module starts a Python thread that waits for each save, for two reasons. Ctrl-C can interrupt a wait
+for a Python thread, but not a wait inside the library. And the interpreter does not end while such
+a thread runs.
 """
 
 import atexit
@@ -34,7 +36,7 @@ class PendingSave(Future[Any]):
         """Waits until the step is committed and durable, or raises why it is not."""
         super().result(timeout)
         fields = self._pending.claim()
-        return fields and Step(**fields)
+        return None if fields is None else Step(**fields)
 
     def exception(self, timeout: float | None = None) -> Error | None:
         try:
@@ -45,10 +47,15 @@ class PendingSave(Future[Any]):
 
 
 def start(store: _native.Store, begin: Callable[[], _native.Pending]) -> PendingSave:
-    """`begin` may raise an earlier save's failure after it has started its own."""
+    """Calls `begin`, which starts a save, and starts the thread that waits for that save.
+
+    `begin` may raise an earlier save's failure after it has started its own. There is then no
+    handle, but still a save to wait for, so the thread is started in either case.
+    """
     handle, earlier = None, _WAITERS.get(store)
     try:
-        return (handle := PendingSave(begin()))
+        handle = PendingSave(begin())
+        return handle
     finally:
         _WAITERS[store] = waiter = threading.Thread(target=_wait, args=(store, handle, earlier))
         waiter.daemon = False
@@ -98,7 +105,11 @@ def _settle_in_worker() -> None:
 
 @functools.cache
 def _watch_worker(process: int) -> None:
-    """A worker of multiprocessing may end with `os._exit`, after only that library's own hooks."""
+    """Makes a worker of multiprocessing wait for its saves as it ends.
+
+    Such a worker may end with `os._exit`, which skips `atexit`, so this uses multiprocessing's own
+    hook. The argument is only the cache's key, so that the hook is added once in each process.
+    """
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize

@@ -18,15 +18,16 @@ def capture_rng(*, devices: bool = True) -> dict[str, Any]:
     Without `devices` it has only those of the host, from which a data loader draws.
     """
     state = peek_rng(devices=devices)
-    # cuDNN's dropout in RNNs has a state that cannot be read. Setting a generator, as a resume
-    # does, makes cuDNN seed that anew, so the run that goes on must do so here too.
+    # cuDNN's dropout in RNNs has a state that cannot be read, and that it seeds anew whenever a
+    # CUDA generator is set. A resume sets them, so the run that saves must set them too, or the
+    # two would draw different masks from here on.
     for device, each in enumerate(state.get("cuda", ())):
         sys.modules["torch"].cuda.set_rng_state(each, device)
     return state
 
 
 def peek_rng(*, devices: bool = True) -> dict[str, Any]:
-    """As `capture_rng`, for states that are seldom saved. It has no effect on cuDNN."""
+    """As `capture_rng`, but leaves cuDNN alone, so it may be called at steps that are not saved."""
     version, words, gauss = random.getstate()
     state = {
         "python": (version, np.array(words, dtype=np.uint32), gauss),
@@ -43,7 +44,7 @@ def peek_rng(*, devices: bool = True) -> dict[str, Any]:
 
 
 def restore_rng(state: dict[str, Any]) -> None:
-    """Goes back to what `capture_rng` gave, whatever device or framework it was loaded to."""
+    """Sets the generators to a state from `capture_rng`, loaded to any device or framework."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(np.asarray(on_host(words)).tolist()), gauss))
     np.random.set_state(on_host(state["numpy"]))
@@ -60,7 +61,8 @@ def restore_rng(state: dict[str, Any]) -> None:
                 and (devices := getattr(torch, name, None))
                 and devices.is_available()
             ):
-                # Until it starts, torch queues these calls, and then runs the seeding ones last.
+                # Until the device has started, torch queues these calls. It then runs any queued
+                # `manual_seed` last, which would undo them.
                 devices.init()
                 for device, each in enumerate(state[name][: devices.device_count()]):
                     devices.set_rng_state(as_tensor(each), device)
@@ -69,7 +71,7 @@ def restore_rng(state: dict[str, Any]) -> None:
 
 
 def is_captured(value: Any) -> bool:
-    """Whether `capture_rng` made it."""
+    """Whether the value is a state that `capture_rng` made."""
     known = {"python", "numpy", "torch", "mps", *_LAZY_DEVICES}
     return (
         type(value) is dict

@@ -1,4 +1,4 @@
-"""The ranks of torch.distributed, or one process alone, and failures that all of them hear of."""
+"""Running work on the ranks of torch.distributed, so that a failure on one is raised on all."""
 
 import pickle
 import sys
@@ -16,13 +16,13 @@ class Disconnected(Error, RuntimeError):
 
 
 def distributed() -> Any:
-    """torch.distributed, if it has a process group."""
+    """The module torch.distributed if it has a process group, and otherwise None."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def outcome_of(work: Callable[[], T]) -> T | Exception:
-    """The result, or the failure in a form that can be sent to another rank."""
+    """Runs `work`, and returns its *outcome*: its result, or its failure in a picklable form."""
     try:
         return work()
     except Exception as failure:
@@ -34,14 +34,16 @@ def outcome_of(work: Callable[[], T]) -> T | Exception:
 
 
 def results_of(outcomes: Sequence[Any]) -> list[Any]:
-    """Each rank's result, unless one has failed."""
+    """The results among the ranks' outcomes. If any rank has failed, its failure is raised."""
     failures = [(rank, each) for rank, each in enumerate(outcomes) if isinstance(each, Exception)]
     if not failures:
         return list(outcomes)
     # Damage makes a resume go on to an older step, so any other failure comes first.
     rank, failure = min(failures, key=lambda at: isinstance(at[1], DamagedError | NotFoundError))
     if isinstance(failure, Error) and len(outcomes) > 1 and "rank" not in vars(failure):
-        vars(failure)["rank"], failure.args = rank, (f"rank {rank}: {failure}",)
+        # The attribute keeps a failure that comes here twice from naming its rank twice.
+        vars(failure)["rank"] = rank
+        failure.args = (f"rank {rank}: {failure}",)
     raise failure
 
 
@@ -49,7 +51,8 @@ class Ranks:
     """Every rank makes the same calls. Each call returns on all of them, or raises on all."""
 
     def __init__(self, group: Any = None, *, is_alone: bool = False) -> None:
-        self._dist, self.group = None if is_alone else distributed(), group
+        self._dist = None if is_alone else distributed()
+        self.group = group
         self.rank: int = self._dist.get_rank(group) if self._dist else 0
         self.count: int = self._dist.get_world_size(group) if self._dist else 1
 
@@ -79,10 +82,11 @@ class Ranks:
         return self.exchange(own, lambda outcomes: [decide(results_of(outcomes))] * self.count)
 
     def on_first(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the first rank only, and gives its result to every rank."""
         return self.agree(lambda: None, lambda _: work())
 
     def on_each(self, work: Callable[[], T]) -> T:
-        """Gives this rank's own result, once every rank has one."""
+        """Runs `work` on every rank, and returns this rank's result once all have succeeded."""
         result: list[T] = []
         self.agree(lambda: result.append(work()), lambda _: None)
         return result[0]
@@ -97,7 +101,10 @@ class Ranks:
         return bool(total.item())
 
     def fit(self, saved: int, what: str, *, is_optional: bool) -> bool:
-        """Whether something that each of `saved` ranks had for itself can be restored."""
+        """Whether a per-rank value that `saved` ranks wrote can be restored on these ranks.
+
+        If not, it raises, or only warns if the value is optional. `what` names the value.
+        """
         if saved == self.count:
             return True
         text = f"{what} was saved by each of {saved} ranks, and there are now {self.count}"

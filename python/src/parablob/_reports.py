@@ -44,7 +44,11 @@ class RepairReport:
 
 @dataclass(frozen=True)
 class CopyReport:
-    """The mirror's steps, those that it gained, lost or alone holds, and the files copied."""
+    """What `Store.copy_to` did.
+
+    `steps` are the mirror's steps afterwards, `added` and `dropped` those that it gained and lost,
+    and `held` those that it keeps although the source lacks them. `files` and `bytes` were copied.
+    """
 
     steps: list[int]
     added: list[int]

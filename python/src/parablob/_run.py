@@ -5,6 +5,7 @@ import abc
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,12 @@ _FINISHED = "run_finished"
 
 StepLimit = tuple[int, int | None]
 """How many steps stay, as in `save_total_limit`, and the best step, which is among them."""
+
+
+def step_of_folder(path: str) -> int | None:
+    """The number of a folder that is named `checkpoint-N`, or None for any other name."""
+    found = re.fullmatch(r"checkpoint-(\d+)", os.path.basename(path))
+    return int(found[1]) if found else None
 
 
 class Run(abc.ABC):
@@ -74,10 +81,11 @@ class Run(abc.ABC):
         self.last_step = start or 0
 
     def is_due(self, step: int, every: int) -> bool:
+        """Whether the run has reached a multiple of `every` since its last step was saved."""
         return step // every > (self.last_step or 0) // every
 
     def gathered(self, own: Any) -> list[Any]:
-        """On the first rank, each rank's value, for a step to hold. Elsewhere it is empty."""
+        """Sends each rank's value to the first, which returns them. The others return []."""
         ranks, values = self.ranks, list[Any]()
         ranks.agree(lambda: own, values.extend)
         return values
@@ -141,8 +149,8 @@ class StoreRun(Run):
             ranks.on_first(lambda: file.step)
             load(ranks.on_each(lambda: file))
 
-        verdict = outcome_of(lambda: native.resume_with(attempt))
-        found = ranks.on_first(lambda: results_of([verdict])[0])
+        outcome = outcome_of(lambda: native.resume_with(attempt))
+        found = ranks.on_first(lambda: results_of([outcome])[0])
         return resumed(found) if found else None
 
     def newest_whole(self) -> int | None:
@@ -218,12 +226,12 @@ class FolderRun(Run):
         self.folders = _native.Folders(path)
 
     def new_staging(self) -> str:
-        """Each rank may know the run by another path."""
+        """Makes one staging folder for all ranks. Only its name is sent, as paths may differ."""
         name = self.ranks.on_first(lambda: os.path.basename(self.folders.staging()))
         return os.path.join(self.folders.location, name)
 
     def newest_whole(self, read_later: list[str]) -> int | None:
-        """The highest step that is whole. The values of some files may be left for their loads."""
+        """The highest step that is whole. Files in `read_later` are verified only when loaded."""
 
         def search() -> tuple[int | None, list[str]]:
             skipped = []

@@ -21,7 +21,7 @@ Series = PathLike | _Store | Iterable[PathLike | _Store]
 
 @dataclass(frozen=True)
 class Gain:
-    """A blob with values that are not finite, and how many it has at that step."""
+    """A tensor with values that are not finite, and how many it has at that step."""
 
     step: int
     name: str
@@ -31,7 +31,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class Jump:
-    """A blob whose norm grew or shrank fivefold."""
+    """A tensor whose norm grew or shrank fivefold."""
 
     step: int
     name: str
@@ -43,8 +43,8 @@ class Jump:
 class Health:
     """What went wrong in a run. A file counts as the step of its position, from 0.
 
-    `gains` has the first time that each blob gained NaN or infinity, and `last_good` is the step
-    before them all. Blobs that had such values `from_the_start`, as masks do, are no news.
+    `gains` has the first step at which each tensor gained NaN or infinity, and `last_good` is the
+    step before them all. Tensors that had such values `from_the_start`, as masks do, do not count.
     `explosion` is where the weights blew up with no NaN, which also moves `last_good` back.
     """
 
@@ -97,7 +97,8 @@ def average(
 
 def _health(sources: Series, page: PathLike | None, **named: Any) -> Health:
     fields = _native.health(_paths(sources), page, named)
-    fields["explosion"] = fields["explosion"] and Jump(**fields["explosion"])
+    if fields["explosion"] is not None:
+        fields["explosion"] = Jump(**fields["explosion"])
     for name, kind in (("gains", Gain), ("from_the_start", Gain), ("jumps", Jump)):
         fields[name] = [kind(**each) for each in fields[name]]
     return Health(**fields)
@@ -110,7 +111,7 @@ def health(
     key: str | None = None,
     limits: Limits | None = None,
 ) -> Health:
-    """Finds the first step with new NaNs or infinities, jumps in norm, and unchanging blobs."""
+    """Finds the first step with new NaNs or infinities, jumps in norm, and frozen tensors."""
     return _health(sources, None, last=last, key=key, limits=limits)
 
 

@@ -21,6 +21,7 @@ from ._types import Best, Limits, Metrics, PathLike
 
 
 def resumed(found: dict[str, Any]) -> Resumed:
+    """Gives the warnings of the library's resume, and converts its result."""
     for warning in found["warnings"]:
         warn(*warning)
     return Resumed(found["step"], found["state"], found["skipped"])
@@ -31,7 +32,8 @@ class Store:
 
     The `keep_` rules are applied at each save. A step stays if any of them keeps it; with none,
     all stay. `keep_best` is one rule such as `("loss", "min", 3)`, or a list of them.
-    With `keep_finite`, the last step from before a blob gained NaN or infinity stays too.
+    With `keep_finite`, the last step from before a tensor gained NaN or infinity stays too.
+    `threads` is the most to work on. docs/store.md explains the other arguments.
     """
 
     def __init__(
@@ -65,11 +67,12 @@ class Store:
         self.path = os.fsdecode(path)
 
     def _settled(self) -> _native.Store:
-        """The native store, once the background saves are done. Its calls raise their failures."""
+        """Waits for the background saves. The native store's next call raises their failures."""
         _pending.wait_for(self._store)
         return self._store
 
     def _settled_location(self) -> str:
+        """The store's path, for code that opens it anew and so must see every save finished."""
         self._settled().wait(held_too=False)
         return self._store.location
 
@@ -195,7 +198,8 @@ class Store:
             "cast": cast,
             "device": device,
         }
-        follower, seconds = self._settled().follow(), math.inf if timeout is None else timeout
+        follower = self._settled().follow()
+        seconds = math.inf if timeout is None else timeout
 
         def turns() -> Iterator[int]:
             with Restore(objects=target, is_follower=True, **choices) as restore:
@@ -220,7 +224,7 @@ class Store:
         decoder = Decoder(framework, device)
         if step is None:
             found = self._resume_with(lambda file: load_whole(file, decoder, like, key))
-            return found and found.state
+            return None if found is None else found.state
         return load_whole(self.open(step)._file, decoder, like, key)
 
     def open(
@@ -235,7 +239,7 @@ class Store:
         return None if fields is None else Step(**fields)
 
     def set_metrics(self, step: int | str, metrics: Metrics) -> None:
-        """Adds figures to a step, such as those of a later evaluation."""
+        """Adds metrics to a step, such as those of a later evaluation."""
         self._settled().set_metrics(step, metrics)
 
     def verify(self) -> Verification:
@@ -247,9 +251,10 @@ class Store:
         return health(self, key=key, limits=self._settings["limits"])
 
     def copy_to(self, path: "PathLike | Store") -> CopyReport:
-        """Mirrors the store, which may be in use: only what is missing, and verified.
+        """Makes a mirror of the store at `path`, or brings that mirror up to date.
 
-        Steps that this store has dropped go from the mirror too.
+        Only missing files are copied, each new step is verified, and the store may be in use
+        meanwhile. Steps that this store has dropped go from the mirror too.
         """
         place = path._settled_location() if isinstance(path, Store) else path
         return CopyReport(**self._settled().copy_to(place))

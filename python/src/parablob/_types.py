@@ -21,17 +21,20 @@ Encoders = dict[type, Callable[[Any], Any]]
 Decoders = dict[str, Callable[[Any], Any]]
 
 PathLike = str | os.PathLike[str]
-Place = str | bytes | os.PathLike[Any] | IO[bytes] | io.IOBase
+PathOrFile = str | bytes | os.PathLike[Any] | IO[bytes] | io.IOBase
 Best = tuple[str, Literal["min", "max"], int]
 Metrics = Mapping[str, SupportsFloat]
 Limits = Mapping[str, int]
 
 ENCODERS: Encoders = {}
 DECODERS: Decoders = {}
-"""The program's own conversions. They come before ours."""
+"""The conversions that the program has given to `register`. They come before ours."""
 _OWNERS: dict[str, str] = {}
+"""For each name that is stored in files, the full name of the class that has taken it."""
 _CLASSES: dict[str, Any] = {}
+"""Each registered class, under both its stored name and its full name."""
 _STORED_NAMES: dict[str, str] = {}
+"""The reverse of `_OWNERS`."""
 _RESERVED = re.compile(
     r"tuple|set|frozenset|bytearray|complex|attribute|requires_grad|argparse\.Namespace"
     r"|collections\.(OrderedDict|Counter)|pathlib\.Path|(parablob\.|pickle:|numpy\.|torch\.).*"
@@ -94,7 +97,7 @@ def register(
 
 
 class Classes:
-    """Those that are registered now, with us or with torch's `add_safe_globals`."""
+    """The classes that are registered now, by `register` or by torch's `add_safe_globals`."""
 
     def __init__(self) -> None:
         serialization = sys.modules.get("torch.serialization")
@@ -113,7 +116,11 @@ class Classes:
         self._by_name[stored_name(cls)] = cls
 
     def named(self, name: str) -> Any:
-        """The class, or None. One that was defined in a script may since have been imported."""
+        """The registered class that a file means by this name, or None.
+
+        A class in a script is named `__main__.X`, and gets another name when the script is
+        imported. So if either name is a script's, a single class with the same `X` is taken.
+        """
         if name not in self._by_name:
             alike = {
                 cls

@@ -20,6 +20,7 @@ _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_obje
 _HOOKS = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
 _ADVICE = "call load_state first to go on with it, or choose another folder"
 _BEGUN = weakref.WeakSet[Store]()
+"""The stores that this process has loaded from or saved to. Only a first save is checked."""
 
 
 class _Prepared:
@@ -77,7 +78,8 @@ def save_state(
     """
     prepared, run = _Prepared(accelerator), StoreRun(store)
     if store not in _BEGUN:
-        # A script that has loaded a step by other means goes on from there.
+        # A first save below the latest step would overwrite a run, so `begin` refuses it. One at
+        # or above that step is allowed, since the script may have loaded it by other means.
         latest = run.ranks.on_first(store.latest)
         if latest is None or latest.step > whole_number(step, "a step"):
             run.begin(None, is_own=False, advice=_ADVICE)
@@ -90,7 +92,9 @@ def save_state(
         warn("NotRestored", f"a resume in mid-epoch would shuffle the loader anew; {cure}")
 
     def state() -> dict[str, Any]:
-        found = {_key("model", at): weights_of(each) for at, each in enumerate(prepared.models)}
+        found: dict[str, Any] = {}
+        for at, each in enumerate(prepared.models):
+            found[_key("model", at)] = weights_of(each)
         for at, each in enumerate(prepared.optimizers):
             found[_key("optimizer", at)] = optimizer_state(each, prepared.model_of(each))
         shared = {
@@ -101,7 +105,10 @@ def save_state(
             "epochs": [getattr(each, "iteration", 0) for each in prepared.loaders],
             "objects": prepared.objects,
         }
-        return found | ({"ranks": every_rank, "accelerator": shared} if every_rank else {})
+        # Only the first rank has `every_rank`. The others save nothing but their shards.
+        if every_rank:
+            found |= {"ranks": every_rank, "accelerator": shared}
+        return found
 
     run.save(step, state, metrics, is_sharded=prepared.is_sharded)
 
@@ -114,7 +121,9 @@ def load_state(accelerator: Any, store: Store, step: int | str | None = None) ->
     """Restores a step, or the highest that verifies, and gives its number. No steps give None."""
     prepared, run = _Prepared(accelerator), StoreRun(store)
     run.wait()
-    if (step := run.newest_whole() if step is None else step) is None:
+    if step is None:
+        step = run.newest_whole()
+    if step is None:
         return None
     saved = run.ranks.on_each(lambda: store.open(step))
     if "accelerator" not in saved:

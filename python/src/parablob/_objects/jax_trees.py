@@ -17,7 +17,7 @@ def _form(value: Any) -> str:
 
 
 def read_like(plan: Plan, name: str | None, like: Any, *, must_fit: bool = True) -> Any:
-    """The saved value, where `like` lies. One leaf at a time is on the host."""
+    """Reads one saved leaf, and puts it on the devices of `like`, with the same sharding."""
     if not plan.claim(name):
         return like
     is_jax = isinstance(like, jax.Array | jax.ShapeDtypeStruct)

@@ -1,4 +1,4 @@
-"""What a live object holds, and how it takes another's value and keeps its identity."""
+"""Finding the children of a live object, and giving it a saved value without replacing it."""
 
 import collections
 import contextlib
@@ -36,10 +36,10 @@ class Parts:
     """Makes a container of this class from a dict or a list of other children."""
 
     is_fixed: bool = False
-    """Whether it can be rebuilt only with these very keys."""
+    """Whether the container can be rebuilt only with these very keys."""
 
     are_its_own: bool = True
-    """Whether restoring the children restores it. They may be copies that it makes to be saved."""
+    """Whether restoring the children restores the container. It does not if they are copies."""
 
 
 def is_tensor(obj: Any) -> bool:
@@ -57,10 +57,11 @@ def _listed(items: Any, rebuild: Callable[[Any], Any]) -> Parts:
 
 
 def parts_of(obj: Any, encoder: Encoder, decoder: Decoder) -> tuple[Parts | None, str | None]:
-    """Also gives the tag that the object is saved under. A value with no live parts has none."""
+    """The object's children, or None if it is no container, and the tag that it is saved under."""
     if type(obj) in (dict, list, tuple):
         return _listed(obj, type(obj)), None
     parts, tag = _described(obj, encoder, decoder)
+    # The object is described a second time, to see whether it shows the same children or copies.
     if parts is not None and (again := _described(obj, encoder, decoder)[0]) is not None:
         pairs = zip(parts.children.values(), again.children.values(), strict=False)
         are_kept = all(first is second or type(first) in SCALARS for first, second in pairs)
@@ -88,7 +89,7 @@ def _described(obj: Any, encoder: Encoder, decoder: Decoder) -> tuple[Parts | No
 
 
 def is_mutable(obj: Any, tag: str | None) -> bool:
-    """Whether `assign` can give it another value. An object that is not is replaced."""
+    """Whether `assign` can give the object another value. If not, a restore replaces it."""
     cls = type(obj)
     if isinstance(obj, (*COLLECTIONS, *_NAMESPACES, io.BytesIO, io.StringIO)) or is_generator(obj):
         return True
@@ -110,8 +111,11 @@ def is_alike(obj: Any, new: Any) -> bool:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """A config may forbid writes, so a value that has not changed is not written."""
-    return old is new or (type(old) is type(new) in SCALARS and repr(old) == repr(new))
+    """Whether a write can be skipped. Some configs forbid writes, even of the same value."""
+    if old is new:
+        return True
+    # `repr` tells 0.0 from -0.0, and makes a NaN equal to itself.
+    return type(old) is type(new) and type(old) in SCALARS and repr(old) == repr(new)
 
 
 def _assign_items(obj: Any, new: Any) -> None:
@@ -125,17 +129,21 @@ def _assign_items(obj: Any, new: Any) -> None:
         items = list(new)
         while obj:
             obj.pop()
-        obj.update(items) if isinstance(obj, set) else obj.extend(items)
+        if isinstance(obj, set):
+            obj.update(items)
+        else:
+            obj.extend(items)
 
 
 def assign(obj: Any, new: Any) -> None:
+    """Gives `obj` the value of `new`, in place."""
     if isinstance(obj, random.Random):
         obj.setstate(new.getstate())
     elif isinstance(obj, np.random.RandomState):
         obj.set_state(new.get_state(legacy=False))
     elif isinstance(obj, np.random.Generator | np.random.BitGenerator):
         bits: list[Any] = [getattr(each, "bit_generator", each) for each in (obj, new)]
-        # The seed counts the generators that have been spawned, and comes only with the state.
+        # Setting `state` would miss the seed sequence, which counts the generators spawned so far.
         bits[0].__setstate__(bits[1].__getstate__())
     elif is_generator(obj):
         obj.set_state(new.get_state())

@@ -1,8 +1,9 @@
-"""A torch module. One whose loading only copies tensors has them filled by name.
+"""Restoring a torch module.
 
-Any other is given, in its own `load_state_dict`, tensors that have not been read. Each is a real
-tensor over pages that were never touched, and so take no memory. When the module copies one into a
-tensor of its own, the blob is sent straight there. Any other use reads it first.
+If the module's `load_state_dict` would only copy tensors, they are filled by name. Otherwise that
+method has to run, and is given *placeholders*: real tensors over pages that were never touched, and
+so take no memory. When the module copies a placeholder into a tensor of its own, the saved values
+are read straight into that tensor. Any other use of a placeholder first reads the values into it.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ _FORM_ONLY = {
     *(getattr(torch.Tensor, name).__get__ for name in ("is_meta", "requires_grad")),
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point")),
 }
+"""The calls that look only at a tensor's type, shape or place, and so need no values."""
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -48,22 +50,25 @@ def _over(pages: Any, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
 
 
 class _Deferred(TorchFunctionMode):
+    """Sees each torch call in a `load_state_dict`, and reads placeholders as they are used."""
+
     def __init__(self, walker: Walker) -> None:
         super().__init__()
         self._plan, self._targets = walker.plan, walker.targets
         self._unread: dict[int, tuple[str, weakref.ref[Any], torch.dtype, list[int]]] = {}
-        """By the address of their pages, which live for as long as any tensor is over them."""
+        """The unread placeholders, by the address of their pages, which a view of one shares."""
 
         self.used: set[str] = set()
         self.failure: BaseException | None = None
-        """torch turns whatever a copy raises into text."""
+        """The first failure. It is kept here, since torch turns what a copy raises into text."""
 
     def placeholder(self, name: str, kind: str, shape: list[int]) -> torch.Tensor:
         if kind not in THEIRS or (kind == PACKED and (not shape or shape[-1] % 2)):
             raise UnsupportedError(f"{name!r}: no tensor can hold {kind}{shape}")
         dtype = getattr(torch, THEIRS[kind])
         shape = [*shape[:-1], shape[-1] // 2] if kind == PACKED else shape
-        # Never empty, so that each has an address. The heap would touch a page of each large one.
+        # A placeholder is never empty, so that it has an address of its own. A large one is mapped,
+        # since the heap's allocator would touch a page of it.
         size = max(math.prod(shape) * dtype.itemsize, 16)
         pages = (
             np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
@@ -74,7 +79,7 @@ class _Deferred(TorchFunctionMode):
         return _over(pages, dtype, shape).detach()
 
     def _address(self, tensor: torch.Tensor) -> int | None:
-        """That of the unread pages under the tensor, if there are any."""
+        """The address of the unread placeholder that the tensor is a view of, or None."""
         if not (is_dense(tensor) and tensor.is_cpu):
             return None
         address = tensor.untyped_storage().data_ptr()
@@ -83,7 +88,7 @@ class _Deferred(TorchFunctionMode):
         )
 
     def plan_reads(self, addresses: list[int] | None = None) -> None:
-        """Of these placeholders, or of all that the module has kept."""
+        """Plans to read the placeholders at these addresses, or all that are still in use."""
         for address in list(self._unread) if addresses is None else addresses:
             name, reference, dtype, shape = self._unread.pop(address)
             if (pages := reference()) is not None:
@@ -94,7 +99,7 @@ class _Deferred(TorchFunctionMode):
         self.used.add(name)
 
     def _prepare(self, func: Any, args: Any, kwargs: Any) -> bool:
-        """Whether the call is a copy that has been taken over."""
+        """Reads what a torch call needs. Returns True for a copy that the plan does instead."""
         if func is torch.Tensor.copy_ and len(args) > 1 and isinstance(args[1], torch.Tensor):
             to, address = args[0], self._address(args[1])
             if address and is_dense(to) and to.shape == args[1].shape and not self._address(to):
@@ -104,7 +109,8 @@ class _Deferred(TorchFunctionMode):
         if used := [
             each for each in _tensors_in([args, kwargs]) if not torch.nn.parameter.is_lazy(each)
         ]:
-            self.plan_reads(list({self._address(tensor) or 0 for tensor in used} - {0}))
+            addresses = {self._address(tensor) for tensor in used}
+            self.plan_reads([address for address in addresses if address])
             self._targets.run()
         return False
 
@@ -120,7 +126,11 @@ class _Deferred(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _before_hooks(module: torch.nn.Module, action: Callable[[], None]) -> Iterator[None]:
-    """A hook may hand the weights to native code, which no mode sees."""
+    """Runs `action` before each module's post-load hooks.
+
+    Such a hook may hand the weights to native code, which `_Deferred` does not see, so they must
+    have been filled by then.
+    """
 
     def hook(*_: object) -> None:
         with torch._C.DisableTorchFunction():
@@ -135,7 +145,7 @@ def _before_hooks(module: torch.nn.Module, action: Callable[[], None]) -> Iterat
 
 
 def _own_names(module: torch.nn.Module) -> Callable[[str], str]:
-    """Gives a saved name the `_orig_mod` parts that this module's has, and no others."""
+    """Returns a function that gives a saved name exactly the `_orig_mod` parts of this module."""
     compiled = (
         path for path, _ in module.named_modules(remove_duplicate=False) if uncompiled(path) != path
     )
@@ -162,9 +172,9 @@ def _only_copies(module: torch.nn.Module) -> bool:
 
 
 def _plain_tensors(walker: Walker, module: torch.nn.Module, prefix: str) -> dict[str, Any] | None:
-    """Its tensors by name, if `load_state_dict` would do no more than copy them.
+    """The module's tensors by name, or None if `load_state_dict` would do more than copy them.
 
-    Driving that takes as long as reading a small model does.
+    This shortcut matters because that method takes as long as reading a small model does.
     """
     found: dict[str, Any] = {}
     for path, each in module.named_modules(remove_duplicate=False):
@@ -173,16 +183,20 @@ def _plain_tensors(walker: Walker, module: torch.nn.Module, prefix: str) -> dict
         for name, tensor in (*each._parameters.items(), *each._buffers.items()):
             if tensor is not None and name not in each._non_persistent_buffers_set:
                 found[f"{prefix}{path}.{name}" if path else prefix + name] = tensor
-    # torch lets a scalar take a saved tensor of one element.
-    is_plain = all(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and (tensor.dim() or not (walker.plan.form(name) or ("", []))[1])
-        for name, tensor in found.items()
-    )
-    return found if is_plain else None
+    for name, tensor in found.items():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            return None
+        # torch lets a scalar take a saved tensor with one element, which the plan would refuse.
+        saved_form = walker.plan.form(name) if tensor.dim() == 0 else None
+        if saved_form and saved_form[1]:
+            return None
+    return found
 
 
-def _drive(walker: Walker, module: torch.nn.Module, name: str | None, prefix: str) -> None:
+def _load_through_its_own(
+    walker: Walker, module: torch.nn.Module, name: str | None, prefix: str
+) -> None:
+    """Runs the module's own `load_state_dict` on placeholders."""
     plan, mode, own = walker.plan, _Deferred(walker), _own_names(module)
     live, state = module.state_dict(keep_vars=True), OrderedDict[str, Any]()
     # Entries that are no tensors, such as a quantized layer's packed weights, are taken whole.
@@ -227,7 +241,7 @@ def _drive(walker: Walker, module: torch.nn.Module, name: str | None, prefix: st
     for each in set(names.values()) - left:
         walker.has_paired |= plan.claim(each)
     for key in missing:
-        # One that is tied to a tensor that was loaded is not missing.
+        # The plan decides what is missing, since a tensor that is tied to a loaded one is not.
         if torch.is_tensor(tensor := live.get(key)) and not torch.nn.parameter.is_lazy(tensor):
             walker.tensor(tensor, prefix + key, Mode.STRICT)
         elif not plan.kind(prefix + key):
@@ -241,7 +255,7 @@ def restore_module(walker: Walker, module: torch.nn.Module, name: str | None) ->
         saved = {key: at for at, key in enumerate(walker.plan.keys(name))}
         for at, (key, parameter) in enumerate(module.named_parameters()):
             if key in saved:
-                walker.saved_places.setdefault(id(parameter), (id(module), at, saved[key]))
+                walker.saved_positions.setdefault(id(parameter), (id(module), at, saved[key]))
     if (plain := _plain_tensors(walker, module, prefix)) is not None:
         for each, tensor in plain.items():
             walker.tensor(tensor, each, Mode.STRICT)
@@ -249,7 +263,7 @@ def restore_module(walker: Walker, module: torch.nn.Module, name: str | None) ->
     elif any(map(walker.survey.is_sharded, module.parameters())) or hasattr(module, "reshard"):
         walker.through_state(module, name, is_strict=True)
     else:
-        walker.module_steps.append(lambda: _drive(walker, module, name, prefix))
+        walker.module_steps.append(lambda: _load_through_its_own(walker, module, name, prefix))
 
     def warn_of_meta() -> None:
         saved = module.state_dict(keep_vars=True).keys()

@@ -1,5 +1,5 @@
-"""A torch optimizer, filled in place. Its own `load_state_dict` would copy its state, and give that
-its parameters' type."""
+"""Restoring a torch optimizer in place. Its own `load_state_dict` would make a copy of the state,
+and cast that to the parameters' types."""
 
 import itertools
 from typing import Any
@@ -18,20 +18,25 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """From accelerate's wrapper."""
+    """The optimizer inside accelerate's wrapper, or the optimizer itself."""
     return optimizer.optimizer if type(optimizer).__name__ == "AcceleratedOptimizer" else optimizer
 
 
 def _plain(names: list[str]) -> list[str]:
-    """Without the parts that `torch.compile` and DDP add."""
+    """The names, without the parts that `torch.compile` and DDP add."""
     return [uncompiled(name).removeprefix("module.") for name in names]
 
 
 def _expect_the_saved_order(walker: Walker, parameters: list[Any], name: str) -> None:
-    """Parameters that are in their module's order have other positions once that has changed."""
-    known = (walker.saved_places.get(id(each)) for each in parameters)
+    """Fails if a module's parameters have changed their order since the save.
+
+    An optimizer with no names pairs moments with parameters by position, so it would silently give
+    them to the wrong ones.
+    """
+    known = (walker.saved_positions.get(id(each)) for each in parameters)
     for first, second in itertools.pairwise(filter(None, known)):
-        if first[0] == second[0] and first[1] < second[1] and first[2] > second[2]:
+        (module, now, saved), (next_module, next_now, next_saved) = first, second
+        if module == next_module and now < next_now and saved > next_saved:
             raise MismatchError(
                 f"{name!r} goes by positions, and the model's parameters were saved in another "
                 "order; declare them as before, or give optimizers named_parameters()"
@@ -54,8 +59,8 @@ def _saved_keys(walker: Walker, group: dict[str, Any], name: str) -> list[Any]:
     by_name = dict(zip(_plain(saved), keys, strict=True))
     if sorted(by_name) == sorted(_plain(own)):
         return [by_name[each] for each in _plain(own)]
-    # Names from a module may lack a prefix that the optimizer was given, and two modules may have
-    # the same ones. Their order then has to do, unless it is plain that it does not.
+    # The names differ. Those from a module may lack a prefix that the optimizer was given, and two
+    # modules may have the same ones. So we go by position, if each pair agrees but for a prefix.
     if all(
         old.endswith(new) or new.endswith(old)
         for old, new in zip(_plain(saved), _plain(own), strict=True)
@@ -79,7 +84,7 @@ def _new_tensor(walker: Walker, parameter: Any, name: str, device: Any) -> torch
 
 
 def _state_of(walker: Walker, optimizer: Any, group: Any, parameter: Any, name: str) -> Any:
-    """Gives the action that makes one parameter's state."""
+    """Plans one parameter's state. Returns a function that gives it, once it has been filled."""
     live = optimizer.state.get(parameter, {})
     entries: dict[Any, tuple[Any, Later]] = {}
     for key in walker.plan.keys(name):
@@ -90,9 +95,8 @@ def _state_of(walker: Walker, optimizer: Any, group: Any, parameter: Any, name: 
         if old is None:
             is_moment = key in _MOMENTS and type(optimizer).__module__.startswith("torch.optim")
             is_moment &= not is_lazy(parameter)
-            if is_moment and (walker.plan.form(child) or (0, list(parameter.shape)))[1] != list(
-                parameter.shape
-            ):
+            saved_form = walker.plan.form(child)
+            if is_moment and saved_form and saved_form[1] != list(parameter.shape):
                 raise MismatchError(
                     f"{child!r} does not have its parameter's shape, {parameter.shape}"
                 )
@@ -111,7 +115,12 @@ def _state_of(walker: Walker, optimizer: Any, group: Any, parameter: Any, name: 
 
 
 def _set_settings(group: dict[str, Any], saved: dict[str, Any], rates: dict[int, Any]) -> None:
-    """A rate that is a tensor stays that tensor, unless groups share it and had different rates."""
+    """Gives a group its saved settings, such as the learning rate.
+
+    A setting that is a tensor is filled in place. If several groups share that tensor but were
+    saved with different values, the later groups get their own. `rates` has the value that each
+    such tensor has been given, by its id.
+    """
     for key, value in saved.items():
         old = group.get(key)
         is_number = isinstance(value, int | float) or (
@@ -127,6 +136,10 @@ def _only_sets_state(optimizer: Any) -> bool:
     hooks = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
     is_stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
     return is_stock and not any(getattr(optimizer, name, None) for name in hooks)
+
+
+def _values_of(planned: dict[str, Later]) -> dict[str, Any]:
+    return {key: later() if later else None for key, later in planned.items()}
 
 
 def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
@@ -171,7 +184,7 @@ def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
 
     def load() -> None:
         state = {parameter: make() for parameter, make in states.items()}
-        counts = {key: later and later() for key, later in shared.items()}
+        counts = _values_of(shared)
         rates: dict[int, Any] = {}
         for group, later in zip(groups, settings, strict=True):
             _set_settings(group, later() if later else {}, rates)
@@ -182,9 +195,7 @@ def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
             optimizer.__setstate__({"state": optimizer.state, "param_groups": groups})
             optimizer.state.update(counts)
         else:
-            _load_through_its_own(
-                optimizer, state, counts, {key: later and later() for key, later in extra.items()}
-            )
+            _load_through_its_own(optimizer, state, counts, _values_of(extra))
 
     walker.actions.append(load)
 
@@ -192,7 +203,10 @@ def restore_optimizer(walker: Walker, optimizer: Any, name: str | None) -> None:
 def _load_through_its_own(
     optimizer: Any, state: dict[Any, Any], counts: dict[str, Any], extra: dict[str, Any]
 ) -> None:
-    """For a class or a hook that does more. Tensors that it only copied or cast are put back."""
+    """Calls the optimizer's own `load_state_dict`, for a class or a hook that does more there.
+
+    Where that call has only copied or cast one of our tensors, our tensor is put back afterwards.
+    """
     groups = [dict(group) for group in optimizer.param_groups]
     positions = {p: at for at, p in enumerate(p for group in groups for p in group["params"])}
     packed = [group | {"params": [positions[p] for p in group["params"]]} for group in groups]
@@ -211,8 +225,10 @@ def _load_through_its_own(
 
 
 def leave_out_idle(walker: Walker, state_dict: dict[Any, Any], name: str | None) -> None:
-    """A parameter that never had a gradient has no saved state, though torch's `get_state_dict`
-    gives it one. Its entry goes from such a template."""
+    """Removes from an optimizer's `state_dict` the entries of parameters with no saved state.
+
+    A parameter that never had a gradient has none, although torch's `get_state_dict` makes it one.
+    """
     groups, state = joined(name, "param_groups"), joined(name, "state")
     lists = (f"{groups}.{at}.params" for at in walker.plan.keys(groups))
     known = {key for each in lists if walker.plan.kind(each) for key in walker.read(each)}

@@ -1,4 +1,10 @@
-"""A restore from start to end, on one rank or many: plan, judge the names, fill, and finish."""
+"""Restoring live objects from a checkpoint, on one rank or many, in four phases.
+
+1. *Plan:* each rank pairs its objects with the saved names. Only a hook makes it write yet.
+2. *Judge:* the first rank decides whether the names that were not paired are an error.
+3. *Fill:* the library reads the tensors into their targets.
+4. *Finish:* everything else is restored, such as plain values and calls of `load_state_dict`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,13 +30,13 @@ class LoadReport:
 
 
 @dataclass
-class _Left:
-    """What one rank could not pair up."""
+class _Unpaired:
+    """The objects of one rank that have no saved value, and the saved values with no object."""
 
     missing: list[str]
     unused: list[str]
     parts: list[str] | None
-    """The keys of its dict. A resume may leave out the saved parts that no rank has."""
+    """The top-level keys of the rank's objects. Saved keys that no rank has may go unused."""
 
     is_strict: bool
     has_own_values: bool
@@ -45,15 +51,15 @@ def _complaint(report: LoadReport) -> str:
     return "; ".join(f"{what}: {_listed(names)}" for what, names in lists.items() if names)
 
 
-def judge(every_rank: Sequence[_Left]) -> LoadReport:
-    """A saved value is unused if no rank has a place for it."""
-    unused = set.intersection(*(set(left.unused) for left in every_rank))
-    if all(left.parts is not None for left in every_rank):
-        parts = tuple(f"{part}." for left in every_rank for part in left.parts or ())
+def judge(every_rank: Sequence[_Unpaired]) -> LoadReport:
+    """Joins the ranks' findings, and raises if strict. A value is unused if no rank uses it."""
+    unused = set.intersection(*(set(each.unused) for each in every_rank))
+    if all(each.parts is not None for each in every_rank):
+        parts = tuple(f"{part}." for each in every_rank for part in each.parts or ())
         unused = {name for name in unused if f"{name}.".startswith(parts)}
-    missing = dict.fromkeys(name for left in every_rank for name in left.missing)
+    missing = dict.fromkeys(name for each in every_rank for name in each.missing)
     report = LoadReport(list(missing), [name for name in every_rank[0].unused if name in unused])
-    if (missing or unused) and any(left.is_strict for left in every_rank):
+    if (missing or unused) and any(each.is_strict for each in every_rank):
         kind = AbsentError if missing else MismatchError
         raise kind(f"{_complaint(report)}; pass strict=False to load the rest")
     return report
@@ -61,6 +67,7 @@ def judge(every_rank: Sequence[_Left]) -> LoadReport:
 
 @contextlib.contextmanager
 def _in_file(file: _native.File) -> Iterator[None]:
+    """Adds the file's name to a mismatch that is raised within the block."""
     try:
         yield
     except MismatchError as error:
@@ -101,10 +108,10 @@ class Restore:
     """Whether `load_state_dict` is given the object's own tensors, filled, as under torch's DCP."""
 
     ranks: Ranks | None = None
-    """Those that load shards together. Their templates may hold optimizers' `state_dict`s."""
+    """The ranks that load together. If given, the objects may hold an optimizer's `state_dict`."""
 
     models: Sequence[Any] = ()
-    """Modules that are not among the objects, and that know their optimizers' parameters' names."""
+    """Modules that are not restored, but give the names of the optimizers' parameters."""
 
     def __post_init__(self) -> None:
         self._walker: Walker | None = None
@@ -112,7 +119,10 @@ class Restore:
         self._has_written = False
 
     def survey(self) -> Survey:
-        """Raises what no checkpoint could restore. It holds until a restore has finished."""
+        """Examines the objects, and raises if no checkpoint could restore them.
+
+        The result is kept until a restore has finished, since that changes the objects.
+        """
         if self._survey is None:
             survey = Survey(is_resume=self.is_resume, takes_state_dicts=self.ranks is not None)
             for model in self.models:
@@ -129,16 +139,16 @@ class Restore:
             and not (self.key or rename)
             and is_a(self.objects, "torch.nn", "Module")
         ):
-            # A lone module follows the "model" of a training state.
+            # A step usually holds a whole training state. A module that follows it is filled from
+            # the step's "model", if more of the module's names are there than at the top.
             names = list(self.objects.state_dict(keep_vars=True))
-            bare, under = (
-                sum(bool(plan.kind(at + name)) for name in names) for at in ("", "model.")
-            )
-            if under > bare:
+            at_top = sum(bool(plan.kind(name)) for name in names)
+            under_model = sum(bool(plan.kind(f"model.{name}")) for name in names)
+            if under_model > at_top:
                 return _native.Plan(file, key="model", rename=None, cast=self.cast)
         return plan
 
-    def plan(self, file: _native.File) -> _Left:
+    def plan(self, file: _native.File) -> _Unpaired:
         with _in_file(file):
             plan = self._plan_for(file)
             self._walker = walker = Walker(plan, self.survey(), self)
@@ -148,11 +158,11 @@ class Restore:
                 self._has_written |= walker.targets.has_written
             missing, blobs, values = plan.report()
         has_parts = self.is_resume and isinstance(self.objects, Mapping)
-        return _Left(
+        return _Unpaired(
             missing,
             blobs + walker.unused + (values if self.is_resume else []),
             [_native.flat_part(key) for key in self.objects] if has_parts else None,
-            # A follower that took nothing would go on serving its old weights.
+            # A follower that paired nothing must fail, or it would serve its old weights.
             self.strict or (self.is_follower and not walker.has_paired),
             walker.has_own_values,
         )

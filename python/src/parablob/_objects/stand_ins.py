@@ -1,8 +1,9 @@
 """The new tensors that an object's `load_state_dict` is given in the place of its own.
 
-It cannot be given its own, filled: it may clear them before it copies, or share them with objects
-that are not being restored. But one that keeps what it is given would let go of tensors that the
-caller still holds. So those are filled afterwards, and given to it in a second call.
+We cannot fill the object's own tensors and pass those, since it may clear them before it copies, or
+share them with objects that are not being restored. So it gets *stand-ins*. An object that keeps
+what it is given has then dropped its old tensors, to which the program may still refer. In that
+case the old tensors are filled too, and given back to the object in a second call.
 """
 
 import sys
@@ -25,7 +26,7 @@ def _tensors_in(value: Any, depth: int = 32) -> Iterator[int]:
 
 def _has_memory_to_itself(tensor: Any) -> bool:
     if isinstance(tensor, np.ndarray):
-        # A loaded array has a base too, which is no array.
+        # A view's base is another array. An array that parablob loaded has a base that is not.
         return bool(tensor.flags.writeable) and not isinstance(tensor.base, np.ndarray)
     if tensor.is_meta or tensor.is_inference() or tensor._base is not None:
         return False
@@ -35,15 +36,15 @@ def _has_memory_to_itself(tensor: Any) -> bool:
 
 
 class StandIns:
-    """Those of one object."""
+    """The stand-ins for one object's tensors."""
 
     def __init__(self) -> None:
         self._pairs: dict[int, list[Any]] = {}
-        """By its id: the object's own tensor, and what the object is given for it."""
+        """By a tensor's id: that tensor, and the one that the object is given in its place."""
 
     @staticmethod
     def can_stand_in_for(tensor: Any) -> bool:
-        """A parameter is filled in place, and so is an array such as CuPy's."""
+        """Parameters, and arrays such as CuPy's, get no stand-in, and are filled in place."""
         return not (getattr(tensor, "requires_grad", False) or is_other_array(tensor))
 
     def given_for(self, tensor: Any) -> Any:
@@ -53,7 +54,11 @@ class StandIns:
         return self._pairs[id(tensor)][1]
 
     def take_back(self, obj: Any) -> bool:
-        """After the first call. Gives whether a second is needed."""
+        """Call this after the first `load_state_dict`. It returns whether a second is needed.
+
+        For each stand-in that the object has kept, the old tensor is filled, and is what
+        `given_for` returns from then on.
+        """
         if not self._pairs:
             return False
         shown = set(_tensors_in(obj.state_dict()))

@@ -1,4 +1,4 @@
-"""What the live objects are, before any checkpoint is looked at."""
+"""Examining the live objects before any checkpoint is opened. `walker.py` defines *firm*."""
 
 import collections
 from collections.abc import Iterable
@@ -27,8 +27,10 @@ def is_optimizer_state(obj: Any) -> bool:
 
 @dataclass
 class Found:
+    """What the survey has learnt of one object."""
+
     obj: Any
-    """Kept, so that no other object gets its id."""
+    """The object is kept alive here, so that no other object gets its id."""
 
     parts: Parts | None = None
     tag: str | None = None
@@ -42,7 +44,7 @@ class Survey:
         self._found: dict[int, Found] = {}
         self._states: dict[int, Any] = {}
         self.tags = {"attribute"}
-        """Those of the objects that were met, which may therefore load as data."""
+        """Tags that the live objects have too. A resume lets such values load as plain data."""
 
         self.parameter_names: dict[int, str] = {}
         self.has_shards = False
@@ -101,14 +103,14 @@ class Survey:
         return found
 
     def _expect_only_values(self, obj: Any, members: Iterable[Any], name: str | None) -> None:
-        """This container is restored as a whole, which would replace the live objects in it."""
+        """Refuses live objects in a container that is restored whole, which would replace them."""
         held = (each for each in members if not isinstance(each, (np.ndarray, *SCALARS)))
         if self._is_resume and any(self.of(each, name).is_firm for each in held):
             kind = type(obj).__name__
             raise UnsupportedError(f"{name!r}: the objects in a {kind} cannot be restored in place")
 
     def state_of(self, obj: Any) -> Any:
-        """Its `state_dict`, or None if it is restored from the saved one alone."""
+        """The object's `state_dict`, or None if it must be restored without asking for that."""
         if id(obj) not in self._states:
             # Asked for its state, such a loader starts its workers and draws random numbers.
             is_opaque = is_stateful_loader(obj) or isinstance(obj, GlobalRandom)
@@ -116,13 +118,13 @@ class Survey:
         return self._states[id(obj)]
 
     def ask_for_states(self) -> None:
-        """A `state_dict` may use collectives, so every rank asks, before any looks at a step."""
+        """Calls each `state_dict` now, on all ranks together, since one may use collectives."""
         for obj in [found.obj for found in self._found.values() if is_stateful(found.obj)]:
             if not (is_a(obj, "torch.nn", "Module") or is_a(obj, "torch.optim", "Optimizer")):
                 self.state_of(obj)
 
     def _learn(self, obj: Any, tag: str | None) -> None:
-        """The program has handed us this object, so a saved one of its class may be rebuilt."""
+        """Counts the object's class as registered, since the program itself has handed it over."""
         if tag == "class" and not isinstance(obj, Tagged):
             self.decoder.classes.add(obj)
         elif tag and tag.partition(":")[2] == stored_name(type(obj)):

@@ -35,15 +35,19 @@ Later = Callable[[], Any] | None
 
 
 class Mode(enum.Flag):
+    """How the part of the objects that is being walked is restored."""
+
     STRICT = 0
+    """A firm container must have the saved keys, and a tensor the saved type and shape."""
+
     AS_SAVED = enum.auto()
     """Even a firm container takes the saved keys, and a tensor that does not fit is replaced."""
 
     IN_STATE = enum.auto()
-    """The containers are a `state_dict`'s. Its owner is given new ones, which it may keep."""
+    """The walk is inside an object's `state_dict`. The object is given new containers to keep."""
 
     FRESH = enum.auto()
-    """So are the tensors, but for parameters and shards; see `stand_ins`."""
+    """The object is given new tensors too, except for parameters and shards. See `stand_ins`."""
 
     STATE = AS_SAVED | IN_STATE
 
@@ -59,25 +63,33 @@ class Walker:
         self.plan, self.survey, self.targets = plan, survey, Targets(plan, choices.device)
         self.choices, self._ranks, self._is_resume = choices, choices.ranks, choices.is_resume
         self._stand_ins = StandIns()
-        self.saved_places: dict[int, tuple[int, int, int]] = {}
-        """For each parameter: its module's id, and its place in that now and in the checkpoint."""
+        self.saved_positions: dict[int, tuple[int, int, int]] = {}
+        """By a parameter's id: its module's id, its position there now, and its saved position."""
 
         self.actions: list[Callable[[], object]] = []
         self.last_actions: list[Callable[[], object]] = []
-        """These restore the global generators, from which the other actions may draw."""
+        """These restore generators. They run last, since other actions may draw numbers."""
 
         self.unused: list[str] = []
         """Values that were read for a module, which then had no place for them."""
 
         self.module_steps: list[Callable[[], object]] = []
-        """A module's hooks may have weights written at once, so such modules come last."""
+        """Loads of modules with hooks. A hook may force tensors to be written, so they run last."""
 
         self._state_steps: list[Callable[[], object]] | None = []
+        """Walks of `state_dict`s that are put off. It is None once they are no longer put off."""
+
         self._names: dict[int, str | None] = {}
+        """By an object's id, the first name under which the walk met it."""
+
         self.left_out: set[str] = set()
         """The names of entries that are to go from their containers."""
 
-        self.has_paired = self.has_own_values = False
+        self.has_paired = False
+        """Whether any object has been paired with a saved value."""
+
+        self.has_own_values = False
+        """Whether the objects include a `PerRank`."""
 
     def walk(self, root: Any) -> None:
         if self._container_or_leaf(root):
@@ -85,7 +97,8 @@ class Walker:
                 f"a {type(root).__name__} cannot be changed in place; put it in a dict, "
                 "or for a tree of JAX's use load(..., like=tree)"
             )
-        # A `state_dict` may show tensors that are really a module's, so plain modules come first.
+        # An object's `state_dict` may show tensors that are really a module's. So those were put
+        # off until now, when the plain modules have been planned.
         steps, self._state_steps = self._state_steps or [], None
         for step in steps:
             step()
@@ -99,6 +112,7 @@ class Walker:
         return self.restore(root, None, Mode.STRICT)
 
     def restore(self, obj: Any, name: str | None, mode: Mode) -> Later:
+        """Plans the restore of one object from the value with this flat name, or the root."""
         is_wanted = self._is_resume or Mode.AS_SAVED in mode
         if type(obj) in SCALARS:
             return self._value(obj, name, mode) if is_wanted else None
@@ -166,9 +180,11 @@ class Walker:
             and self._stays(obj, name, mode, tag)
             and kinds.is_alike(obj, value)
         ):
-            self.actions.append(assign := lambda: kinds.assign(obj, value))
+            assign = functools.partial(kinds.assign, obj, value)
+            self.actions.append(assign)
             if Mode.FRESH in mode and kinds.is_generator(obj):
-                # Its owner may seed it before it copies from what it is given, which is this one.
+                # The owner's `load_state_dict` may reseed its generator before copying the state
+                # from the one it is given. They are one object, so it is set again at the end.
                 self.last_actions.append(assign)
             return None
         return lambda: value
@@ -177,15 +193,21 @@ class Walker:
         """Whether the object itself takes the saved value, and its parent goes on holding it."""
         if Mode.IN_STATE in mode and isinstance(obj, kinds.COLLECTIONS):
             return False
-        # An object that is in two places now may have been two objects when it was saved.
+        # An object that is in two places now may have been two objects when it was saved. If their
+        # values differ, it takes the first, and the second place gets a new object.
         first = self._names.setdefault(id(obj), name)
         return kinds.is_mutable(obj, tag) and (first == name or self.plan.are_equal(first, name))
 
     def _tagged(self, obj: Tagged, name: str | None, mode: Mode) -> Later:
         later = self.restore(obj.value, name, mode)
-        return later and (
-            lambda: new if isinstance(new := later(), Tagged) else Tagged(obj.tag, new)
-        )
+        if later is None:
+            return None
+
+        def rebuild() -> Tagged:
+            new = later()
+            return new if isinstance(new, Tagged) else Tagged(obj.tag, new)
+
+        return rebuild
 
     def _container(
         self, obj: Any, name: str | None, mode: Mode, found: Found, *, is_strict: bool
@@ -321,7 +343,10 @@ class Walker:
             self._state_steps.append(lambda: restore(self, obj, name))
 
     def through_state(self, obj: Any, name: str | None, *, is_strict: bool = False) -> None:
-        """Gives it the saved state. The objects that its own state shows are restored in place."""
+        """Plans a call of the object's `load_state_dict` with the saved state.
+
+        The objects that its present `state_dict` shows are restored in place where they can be.
+        """
         if not self.plan.kind(name) and not self.plan.names_left(f"{name}."):
             self.plan.claim(name)
             return
@@ -351,7 +376,8 @@ class Walker:
         actions = self.last_actions if isinstance(obj, GlobalRandom) else self.actions
         actions.append(load)
         if is_stateful_loader(obj):
-            # It makes its iterator now, and so draws before the global generators are restored.
+            # Asking for its state makes the loader start its iterator, which draws random numbers.
+            # That must happen before the global generators are restored.
             actions.append(obj.state_dict)
 
 
@@ -363,7 +389,7 @@ def cannot_be_sharded(name: str | None) -> MismatchError:
 
 
 def _copy(tensor: Any, value: Any) -> None:
-    """For the tensors that no one blob holds, such as sparse ones."""
+    """Restores a tensor that is not saved as a single blob, such as a sparse one."""
     if isinstance(tensor, np.ndarray):
         tensor[...] = value
     else:

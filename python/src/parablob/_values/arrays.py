@@ -30,7 +30,7 @@ def is_plain(array: Array) -> bool:
 
 
 def memory(array: Array) -> Memory:
-    """Of a plain array. DLPack in NumPy does not know the types of ml_dtypes."""
+    """Lends a plain array's memory. ml_dtypes' types go as integers, as DLPack lacks them here."""
     name = ours(array.dtype)
     known = array.view(f"u{array.itemsize}") if name in BEYOND_NUMPY else array
     return Memory(capsule(known), None, name)
@@ -48,7 +48,7 @@ def blob(array: Array, views: Views) -> object:
 
 
 def of_another_library(array: Any, views: Views) -> object:
-    """For an array on a GPU that is neither torch's nor JAX's."""
+    """Encodes a GPU array that is neither torch's nor JAX's, such as CuPy's."""
     if capsule := views.loans.capsule(array):
         return capsule
     name = ours(array.dtype) if cards.is_of_cupy(array) else None
@@ -131,7 +131,7 @@ def _scalar(scalar: Any, views: Views) -> Tagged:
 
 
 def on_host(value: Any) -> Any:
-    """Arrays, of whatever a framework or a device has made of them."""
+    """Turns the tensors in a loaded value back into NumPy arrays, from any framework or device."""
     if isinstance(value, dict):
         return {key: on_host(item) for key, item in value.items()}
     if hasattr(value, "cpu"):

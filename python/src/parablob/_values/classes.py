@@ -20,7 +20,7 @@ from .._types import Classes, full_name, stored_name
 from .standard import fill_mapping, with_attributes
 
 BASE = "__value__"
-"""Beside the attributes of a subclass of a plain type, its value as that type."""
+"""For an object whose class derives from a plain type, the key of its value as that type."""
 
 _BASES: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
@@ -64,7 +64,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
 
 
 def own_method(cls: type, name: str) -> Any:
-    """One that the class's author wrote. Those that a dataclass is given only list its fields."""
+    """The method, if the class's author wrote it, and not Python or `dataclass`. Else None."""
     method = getattr(cls, name, None)
     return method if inspect.isfunction(method) and method.__module__ != "dataclasses" else None
 
@@ -92,7 +92,7 @@ def subclass(obj: Any, base: Any, attributes: dict[str, Any]) -> Tagged:
 
 def _mapping(obj: Any) -> Tagged:
     entries = dict(obj.items())
-    # Any other mapping keeps its entries in its attributes.
+    # A mapping that is no dict keeps its entries in its attributes, which would save them twice.
     attributes = attributes_of(obj) if isinstance(obj, dict) else {}
     if isinstance(obj, collections.defaultdict):
         attributes["default_factory"] = obj.default_factory
@@ -102,7 +102,7 @@ def _mapping(obj: Any) -> Tagged:
 
 
 def _config(obj: Any) -> Tagged:
-    """OmegaConf's, with its references resolved where they can be."""
+    """Encodes a config of OmegaConf's, with its references resolved where they can be."""
     omegaconf = sys.modules["omegaconf"]
 
     def item(key: Any) -> Any:
@@ -128,7 +128,7 @@ def _name(obj: Any) -> Tagged:
 
 
 def _fields(cls: Any) -> tuple[str, ...] | None:
-    """Those of a named tuple, whether Python or C defines it."""
+    """The fields of a named tuple's class, whether Python or C defines it. Else None."""
     if issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields"):
         names = getattr(cls, "__match_args__", ())
         return names if len(names) == cls.n_sequence_fields else None
@@ -140,7 +140,7 @@ def _base_of(cls: type) -> type | None:
 
 
 def is_enum(cls: type) -> bool:
-    """pybind11's are no subclass of Python's."""
+    """Whether the class is an enum. Those that pybind11 makes do not derive from `Enum`."""
     return issubclass(cls, enum.Enum) or ("__members__" in vars(cls) and hasattr(cls, "value"))
 
 
@@ -176,12 +176,12 @@ def _rebuilt_tuple(name: str, fields: dict[str, Any]) -> Any:
 
 @functools.cache
 def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
-    """A named tuple that is saved under the same name again."""
+    """A class for a named tuple that is not registered. Saving it again keeps the stored name."""
     make: Any = collections.namedtuple
     cls = make("Saved", fields, rename=True)
     cls.__module__, _, cls.__qualname__ = name.rpartition(".")
     cls.__name__ = cls.__qualname__
-    # Pickle would look the name up.
+    # Pickle would try to import the class by that name, so it is told how to make one instead.
     cls.__reduce__ = lambda obj: (_rebuilt_tuple, (name, dict(zip(fields, obj, strict=True))))
     return cls
 
@@ -213,7 +213,7 @@ def from_base(cls: Any, value: Any) -> Any:
 
 
 def _with_defaults(cls: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """A dataclass may have gained fields since it was saved."""
+    """Adds the defaults of the fields that a dataclass has gained since it was saved."""
     for field in dataclasses.fields(cls):
         if field.name in state or own_method(cls, "__getstate__"):
             continue
@@ -234,7 +234,7 @@ def set_state(obj: Any, state: Any) -> Any:
         obj.__setstate__(state)
         return obj
     if isinstance(state, tuple):
-        # Pickle has the slots apart.
+        # Pickle gives an object with slots as a pair: its `__dict__`, and its slots.
         state = {**(state[0] or {}), **state[1]}
     state = dict(state or {})
     set_attributes(obj, _with_defaults(cls, state) if dataclasses.is_dataclass(cls) else state)
@@ -271,7 +271,7 @@ def _rebuild(cls: Any, kind: str, value: Any) -> Any:
 
 
 def fitting(cls: type, rebuild: Callable[[], Any]) -> Any:
-    """A class that has changed is no damage to the file."""
+    """Calls `rebuild`. A failure is a mismatch and not damage, since the class may have changed."""
     try:
         return rebuild()
     except (TypeError, ValueError, KeyError, AttributeError) as cause:

@@ -17,6 +17,6 @@ BEYOND_NUMPY = {
     "f8_e8m0": "float8_e8m0fnu",
 }
 PACKED = "f4"
-"""torch's type holds two of ours."""
+"""Each element of torch's float4 type packs two of ours."""
 THEIRS = PLAIN | BEYOND_NUMPY | {PACKED: "float4_e2m1fn_x2"}
 OURS = {theirs: ours for ours, theirs in THEIRS.items()}

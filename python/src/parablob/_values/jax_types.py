@@ -31,7 +31,8 @@ def _array(array: Any, views: Views) -> Tagged:
     whole = array.addressable_data(0) if array.is_fully_replicated else array
     if capsule := views.loans.capsule(whole):
         return Tagged("parablob.jax.array", capsule)
-    # JAX keeps the host copy of an array that is fetched whole, so it is given a copy to fetch.
+    # JAX caches the host copy of an array for as long as that array lives. Fetching a temporary
+    # copy keeps the whole model from staying on the host.
     read = views.afar.reader(array, array.itemsize, lambda box: np.asarray(box.copy()))
     values = views.once(id(array), array, lambda: Buffer.computed(name, array.shape, None, read))
     return Tagged("parablob.jax.array", values)
@@ -66,7 +67,7 @@ def rebuilt(obj: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _node(obj: Any) -> Tagged:
-    """Its children, and those of a dataclass's static fields that are not functions."""
+    """Encodes a tree's node as its children, and its static fields that are not functions."""
     children, _ = opened(obj)
     for field in dataclasses.fields(obj) if dataclasses.is_dataclass(obj) else ():
         if not _is_code(value := getattr(obj, field.name)):
@@ -81,7 +82,7 @@ def encoder(obj: Any, views: Views) -> Callable[[Any], Any] | None:
 
 
 def to_device(array: Any, device: Any) -> Any:
-    """Unless it was told otherwise, JAX would narrow a 64-bit array. That one stays NumPy's."""
+    """Moves an array to JAX. One that JAX would narrow from 64 bits stays a NumPy array."""
     is_kept = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
     return jax.device_put(array, device) if is_kept else array
 

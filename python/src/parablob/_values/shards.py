@@ -1,4 +1,4 @@
-"""Tensors of which a rank has only some boxes."""
+"""Sharded tensors. Each rank has only some *boxes* of one, which are rectangular pieces."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _DECLARED = ("global_shape", "global_offsets", "local_offsets", "local_sizes")
 """torch's CheckpointableTensor is a plain tensor whose attributes say which boxes it holds."""
 
 Box = tuple[list[int], torch.Tensor]
-"""An origin, and the values from there on."""
+"""The position of a box's first element in the whole tensor, and the box's values."""
 
 
 def is_wrapper(obj: Any) -> bool:
@@ -58,7 +58,7 @@ def boxes_of(tensor: Any) -> tuple[list[int], list[Box]]:
 
 
 def encode(tensor: Any) -> Boxes:
-    """A rank that has no values of a tensor still says its type, with an empty box."""
+    """This rank's boxes. A rank with none gives an empty one, so that the type is still known."""
     shape, boxes = boxes_of(tensor)
     zeros = [0] * len(shape)
     return Boxes(shape, boxes or [(zeros, torch.empty(zeros, dtype=tensor.dtype, device="cpu"))])

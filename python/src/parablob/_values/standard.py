@@ -37,7 +37,7 @@ def _own(cls: type, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) 
 
 
 def _by_fields(cls: type, *names: str) -> None:
-    """For a class whose arguments are these attributes, in this order."""
+    """Adds a class whose constructor takes these attributes, in this order."""
     _own(
         cls,
         lambda obj: {name: getattr(obj, name) for name in names},
@@ -73,7 +73,7 @@ def namespace(cls: type, entries: dict[str, Any]) -> Any:
 
 
 def _in_order(items: set[Any] | frozenset[Any]) -> list[Any]:
-    """A set's own order differs between processes."""
+    """Sorts a set, whose own order differs between processes, so that it saves the same bytes."""
     return sorted(items, key=repr)
 
 
@@ -126,7 +126,7 @@ def _partial(fields: dict[str, Any]) -> Any:
 
 
 def _as_array(data: Any) -> Tagged:
-    """Bytes that may be many, which the index is no place for. They load as a NumPy array."""
+    """Stores bytes as a tensor, since they may be too many for the index. They load as an array."""
     return Tagged("numpy.bytes", np.frombuffer(data, np.uint8).__dlpack__(max_version=(1, 0)))
 
 

@@ -1,4 +1,4 @@
-"""torch's values, down to their dense tensors. This module is imported only when one is met."""
+"""Encoding torch's types as dense tensors and plain values. It is imported only when needed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def _sparse(tensor: torch.Tensor) -> Tagged:
 
 
 def from_sparse(parts: dict[str, Any]) -> torch.Tensor:
-    """Unchecked, an index from a file would let torch reach any memory."""
+    """Rebuilds a sparse tensor. Its indices are checked, or a file could reach any memory."""
     common = (parts["indices"], parts["values"], parts["shape"])
     if parts["layout"] is torch.sparse_coo:
         return torch.sparse_coo_tensor(

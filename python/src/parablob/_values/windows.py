@@ -1,4 +1,8 @@
-"""Values that do not lie in order in host memory, moved a window at a time."""
+"""Saving tensors that the library cannot read directly, since they are strided or on a device.
+
+Their values are copied to the host a *window* at a time, which is a stretch of them in row-major
+order. A window is copied as a few *boxes*, each of which is one slice of the tensor.
+"""
 
 import math
 import threading
@@ -22,7 +26,7 @@ def capsule(array: Array) -> object:
 
 
 def parts(values: Any, start: int, flat: Any) -> Iterator[tuple[Any, Any]]:
-    """Pairs the boxes of `values`, from a row-major position on, with their places in `flat`."""
+    """Pairs each box of the window that begins at `start` with its place in the buffer `flat`."""
     for bounds in boxes(values.shape, start, start + len(flat)):
         box = values[tuple(slice(*pair) for pair in bounds)] if bounds else values
         count = math.prod(box.shape)
@@ -46,10 +50,11 @@ def from_view(array: Array) -> Read:
     return read
 
 
-class Afar:
-    """Reads from devices on which each transfer costs a compilation, or which allow one thread.
+class DeviceWindows:
+    """Reads tensors from devices on which each transfer is slow to start, or needs one thread.
 
-    It asks for large, aligned windows, one at a time, and keeps the last few.
+    The library asks for small chunks, on several threads. This fetches large, aligned windows
+    instead, one at a time, and keeps the last few to serve those chunks from.
     """
 
     _KEPT = 4
@@ -82,15 +87,15 @@ class Afar:
 
 
 class Views:
-    """One save's computed blobs, so that the same view of the same memory is saved once."""
+    """Remembers one save's windowed tensors, so that tied ones are saved only once."""
 
     def __init__(self, loans: Loans) -> None:
         self.loans = loans
-        self.afar = Afar()
+        self.afar = DeviceWindows()
         self._made: dict[object, tuple[Any, Any]] = {}
 
     def once(self, key: object, original: Any, make: Callable[[], Any]) -> Any:
         if key not in self._made:
-            # The original is kept, so that no other gets its address.
+            # The original is kept, so that no other tensor gets its address.
             self._made[key] = (original, make())
         return self._made[key][1]

@@ -20,16 +20,20 @@ from .._types import Metrics, PathLike
 
 _CHECKPOINT = re.compile(r".*\.(metadata|distcp|pbroot|pblob|safetensors|pth?|ckpt)|.*model\.bin")
 _last_store: list[Store] = []
-"""The store of the last call. The next call with its path goes on with its saves and buffers."""
+"""The store of the last call, if any. A later call with the same path reuses it and its buffers."""
 
 
 def _store_at(place: Store | PathLike) -> Store:
-    """Saves to two stores would share their process group, so the last store's end first."""
+    """The store for this call. If the last call used another, its saves are waited for first.
+
+    Background saves to two stores would share one process group, and mix up their messages.
+    """
     store = place if isinstance(place, Store) else Store(place)
     for last in _last_store[:]:
         if last is store:
             return last
-        # The folder may have been removed since, and the old handle would take that for damage.
+        # A path with the same location and settings reuses the last store, unless its folder has
+        # been removed since, which that handle would take for damage.
         is_same = store is not place and last.__getstate__()[1:] == store.__getstate__()[1:]
         if is_same and _native.is_store(last._settled().location):
             return last
@@ -145,7 +149,7 @@ def other_source(place: Store | PathLike) -> _native.File | None:
             raise
     # A run must not start afresh because it was pointed at, or just above, another checkpoint.
     if _native.is_address(path):
-        # Of a bucket's objects only torch's own is looked for.
+        # A bucket is not listed. Only the `.metadata` file of torch's DCP is looked for.
         with contextlib.suppress(NotFoundError):
             with contextlib.suppress(FormatError, DamagedError):
                 _native.File(f"{path.rstrip('/')}/.metadata")

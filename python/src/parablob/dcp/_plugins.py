@@ -52,7 +52,7 @@ class SavePlanner(dcp.SavePlanner):
         self._state = state_dict
 
     def create_local_plan(self) -> dcp.SavePlan:
-        """The writer takes the state out of this, and puts its offer in."""
+        """The plan only carries this planner to `StorageWriter`, which reads the state from it."""
         return dcp.SavePlan([], planner_data=self)
 
     def create_global_plan(
@@ -97,9 +97,11 @@ class StorageWriter(_Storage, dcp.StorageWriter):
         return [dcp.SavePlan([], (share, rank, len(plans))) for rank, share in enumerate(shares)]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        (share, *place), part = plan.storage_data, vars(self).pop("_part")
+        share, rank, ranks = plan.storage_data
+        # The part is taken off this writer, which must not keep the tensors alive after the save.
+        part = vars(self).pop("_part")
         # If a failure were raised, the coordinator would never get the others' receipts.
-        outcome = outcome_of(lambda: self._opened.save_part(part, share, self._label, *place))
+        outcome = outcome_of(lambda: self._opened.save_part(part, share, self._label, rank, ranks))
         return _done([WriteResult(MetadataIndex("receipt"), 0, outcome)])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -124,7 +126,7 @@ class LoadPlanner(dcp.LoadPlanner):
         )
 
     def create_local_plan(self) -> dcp.LoadPlan:
-        """The reader takes the restore out of this, and puts in what it could not pair."""
+        """The plan only carries the `Restore` to `StorageReader`, which does the work."""
         return dcp.LoadPlan([], planner_data=vars(self).pop("_restore"))
 
     def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
@@ -144,7 +146,7 @@ class LoadPlanner(dcp.LoadPlanner):
 
 
 class StorageReader(_Storage, dcp.StorageReader):
-    """Reads one step of a store, or with none its latest, or any other checkpoint."""
+    """Reads a step of a store, by default its latest, or a checkpoint of any other kind."""
 
     def __init__(self, store: Store | PathLike, step: int | None = None) -> None:
         self._place, self._step = store, step
@@ -173,12 +175,12 @@ class StorageReader(_Storage, dcp.StorageReader):
         return dcp.LoadPlan([], (file.step, self._restore.plan(file)))
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        steps, lefts = zip(*(plan.storage_data for plan in plans), strict=True)
+        steps, unpaired = zip(*(plan.storage_data for plan in plans), strict=True)
         if len(set(steps)) > 1:
             raise InvalidError(f"the ranks found the steps {sorted(set(steps))}; name one")
-        if len(plans) != Ranks().count and any(left.has_own_values for left in lefts):
+        if len(plans) != Ranks().count and any(each.has_own_values for each in unpaired):
             raise InvalidError("to load a PerRank on some of the ranks, use parablob.dcp.load")
-        return [dcp.LoadPlan([], judge(lefts))] * len(plans)
+        return [dcp.LoadPlan([], judge(unpaired))] * len(plans)
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Any:
         with vars(self).pop("_restore") as restore:

@@ -55,7 +55,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self._run = StoreRun(self.store)
         self._state: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
-        self._places: list[Any] = []
+        self._loader_states: list[Any] = []
         """The first rank's loaders' states, as Lightning saved them."""
         self._hooks: contextlib.ExitStack | None = None
 
@@ -95,7 +95,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop", {})
-        self._places = loop.get("state_dict", {}).get("combined_loader", [])
+        self._loader_states = loop.get("state_dict", {}).get("combined_loader", [])
 
     def _check(self, trainer: Any, loops: Loops) -> None:
         if self._every and not all(hasattr(loader, "state_dict") for loader in loops.loaders):
@@ -125,16 +125,16 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         def start_epoch(stock: _Call) -> None:
             if saved and not saved["is_mid_epoch"]:
                 saved.clear()
-                loops.go_on_after_an_epoch(own, self._places)
+                loops.go_on_after_an_epoch(own, self._loader_states)
             stock()
 
         def start_batches(stock: _Call) -> None:
             if saved:
                 saved.clear()
-                loops.go_on_in_mid_epoch(own, self._places, stock)
+                loops.go_on_in_mid_epoch(own, self._loader_states, stock)
             else:
                 stock()
-            loops.note_places()
+            loops.note_loader_states()
 
         def end_epoch(stock: _Call) -> None:
             if loops.is_epoch_over:
@@ -171,12 +171,12 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
                 self._save(trainer, loops, is_mid_epoch=True)
 
         _and_then(end_batch, save)
-        loops.note_places()
+        loops.note_loader_states()
         if validates_later:
             loops.validate()
             self._run.wait()
             if trainer.is_global_zero and trainer.global_step == self._run.last_step:
-                self.store.set_metrics(trainer.global_step, self._earned(trainer))
+                self.store.set_metrics(trainer.global_step, self._metrics_of_this_step(trainer))
 
     def _begin(self, trainer: Any) -> None:
         step, path = trainer.global_step, trainer.ckpt_path
@@ -185,7 +185,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         advice = "pass ckpt_path=callback.resume_path() to fit, or choose another folder"
         self._run.begin(step if path or step else None, is_own=is_own, advice=advice)
 
-    def _earned(self, trainer: Any) -> dict[str, Any]:
+    def _metrics_of_this_step(self, trainer: Any) -> dict[str, Any]:
         """The logged metrics, without those of a validation at an earlier step."""
         step = trainer.global_step
         return {
@@ -202,7 +202,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         finally:
             self._state = {}
-        self._run.save(trainer.global_step, lambda: checkpoint, self._earned(trainer))
+        self._run.save(trainer.global_step, lambda: checkpoint, self._metrics_of_this_step(trainer))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before_validation = set(trainer.callback_metrics)

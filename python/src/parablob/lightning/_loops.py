@@ -63,8 +63,8 @@ class Loops:
                 yield type(each).__name__
 
     def has_stopped_early(self) -> bool:
-        patient = self._trainer.early_stopping_callbacks
-        return any(each.wait_count >= max(each.patience, 1) for each in patient)
+        stoppers = self._trainer.early_stopping_callbacks
+        return any(each.wait_count >= max(each.patience, 1) for each in stoppers)
 
     def warn_of_what_cannot_be_exact(self, *, saves_in_mid_epoch: bool) -> None:
         if saves_in_mid_epoch and (owner := next(self._starts_epochs(), None)):
@@ -108,19 +108,19 @@ class Loops:
         named = self._trainer.lightning_module.named_parameters()
         return {name: each.grad.cpu() for name, each in named if each.grad is not None}
 
-    def _places(self) -> list[Any]:
+    def _loader_states(self) -> list[Any]:
         return [each.state_dict() for each in self.loaders if hasattr(each, "state_dict")]
 
     def _is_reading_ahead(self) -> bool:
         """Lightning fetches one batch ahead from a loader that has no length."""
         return bool(getattr(self.fit._data_fetcher, "batches", None))
 
-    def note_places(self) -> None:
+    def note_loader_states(self) -> None:
         """Notes the loaders' states while a batch lies ready. That batch is trained on next, and by
         its end the loaders will have read one further, so a save then must use these states.
         """
         if self._is_reading_ahead():
-            self._before_fetch = copy.deepcopy(self._places())
+            self._before_fetch = copy.deepcopy(self._loader_states())
 
     def _running_metrics(self) -> dict[str, Any]:
         results = self.epoch._results.items()
@@ -132,7 +132,7 @@ class Loops:
         metrics = self._trainer.callback_metrics | self._replaced
         return capture_rng() | {
             "loop": {
-                "places": self._before_fetch if is_ahead else self._places(),
+                "places": self._before_fetch if is_ahead else self._loader_states(),
                 "generators": [generator_states(each) for each in self.loaders],
                 "gradients": self._gradients() if is_mid_epoch else {},
                 "accumulation": self._trainer.accumulate_grad_batches,
@@ -148,14 +148,14 @@ class Loops:
     def _restore_loaders(self, saved: dict[str, Any]) -> None:
         for loader, states in zip(self.loaders, saved.get("generators", ()), strict=False):
             set_generator_states(loader, states)
-        # A plateau scheduler may go by the metric of a validation that was some epochs ago.
+        # A plateau scheduler may need the metric of a validation that ran some epochs ago.
         self._trainer.callback_metrics.update(saved.get("metrics", {}))
 
-    def _stateful(self, places: list[Any]) -> Iterator[tuple[Any, Any]]:
+    def _stateful(self, loader_states: list[Any]) -> Iterator[tuple[Any, Any]]:
         stateful = [each for each in self.loaders if hasattr(each, "state_dict")]
-        return zip(stateful, places, strict=False)
+        return zip(stateful, loader_states, strict=False)
 
-    def go_on_after_an_epoch(self, own: dict[str, Any] | None, places: list[Any]) -> None:
+    def go_on_after_an_epoch(self, own: dict[str, Any] | None, loader_states: list[Any]) -> None:
         """Resumes from a step that was saved at an epoch's end. Call it before the next epoch
         starts.
         """
@@ -165,15 +165,15 @@ class Loops:
         _stop_restarting(self.fit)
         self.fit._last_train_dl_reload_epoch = saved.get("reloaded_at", self._trainer.current_epoch)
         self._restore_loaders(saved)
-        for loader, place in self._stateful(saved.get("places", places)):
+        for loader, loader_state in self._stateful(saved.get("places", loader_states)):
             if isinstance(loader, Resumable):
-                loader.load_state_dict(place)
+                loader.load_state_dict(loader_state)
                 loader._leave_the_pass()
         if own:
             restore_rng(own)
 
     def go_on_in_mid_epoch(
-        self, own: dict[str, Any] | None, places: list[Any], start: Callable[[], None]
+        self, own: dict[str, Any] | None, loader_states: list[Any], start: Callable[[], None]
     ) -> None:
         """Resumes from a step that was saved in mid-epoch. It is called in the place of `start`,
         Lightning's start of the loop over batches, by when the samplers have been told the epoch.
@@ -181,8 +181,8 @@ class Loops:
         saved = own.get("loop", {}) if own else {}
         self.fit._last_train_dl_reload_epoch = saved.get("reloaded_at", self._trainer.current_epoch)
         self._restore_loaders(saved)
-        for loader, place in self._stateful(saved.get("places", places)):
-            loader.load_state_dict(place)
+        for loader, loader_state in self._stateful(saved.get("places", loader_states)):
+            loader.load_state_dict(loader_state)
         if not all(hasattr(loader, "state_dict") for loader in self.loaders):
             lost = "the step was saved in mid-epoch, and the loader starts its epoch again"
             warn("NotRestored", f"{lost}; wrap it in parablob.Resumable")

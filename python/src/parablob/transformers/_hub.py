@@ -27,6 +27,8 @@ def _private(folder: Any) -> list[str]:
 
 
 def _sparing(upload_folder: Any) -> Any:
+    """Wraps the Hub's `upload_folder`, so that it leaves out our private files."""
+
     def upload(*, folder_path: Any, ignore_patterns: Any = None, **named: Any) -> Any:
         ignored = [*(ignore_patterns or ()), *_private(folder_path)]
         return upload_folder(folder_path=folder_path, ignore_patterns=ignored, **named)
@@ -35,12 +37,17 @@ def _sparing(upload_folder: Any) -> Any:
 
 
 class _Client(SimpleNamespace):
+    """The Hub's client, `stock`, with its `upload_folder` wrapped."""
+
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.stock, name)
         return _sparing(found) if name == "upload_folder" else found
 
 
 def without_stores() -> contextlib.AbstractContextManager[None]:
+    """Within this block the Trainer's pushes leave out our private files. Depending on its version,
+    transformers uploads through a client or through a plain function.
+    """
     module = transformers.trainer
     if hasattr(module, "hf_api"):
         return replaced(module, "hf_api", lambda stock: lambda: _Client(stock=stock()))

@@ -50,8 +50,9 @@ def _check_arguments(args: Any) -> None:
         "save_on_each_node: all ranks must see one output folder": args.save_on_each_node,
         "XLA is not served": args.device.type == "xla",
     }
-    if reason := next((reason for reason, applies in refusals.items() if applies), None):
-        raise UnsupportedError(f"parablob's Trainer cannot serve this run: {reason}")
+    for reason, applies in refusals.items():
+        if applies:
+            raise UnsupportedError(f"parablob's Trainer cannot serve this run: {reason}")
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -153,7 +154,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         _check_seams(type(self))
-        # The stock constructor would already make a repository on the Hub.
+        # The arguments are checked first, since the stock constructor may make a repository on the
+        # Hub for a run that we then refuse.
         for given in (*arguments, *named.values()):
             if isinstance(given, transformers.TrainingArguments):
                 _check_arguments(given)
@@ -189,6 +191,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             except DamagedError:
                 if training.is_loaded:
                     raise
+                # The failed try has left NEFTune's hook on the model, and the next adds another.
                 if hook := getattr(self, "neftune_hook_handle", None):
                     hook.remove()
                 result = attempt(verifies_first=True)
@@ -271,14 +274,14 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Whether the run has reached its last step or has stopped early. A resume must check this,
         since the stock loop would take one more step.
         """
-        patient = (
+        stoppers = (
             each
             for each in self.callback_handler.callbacks
             if isinstance(each, transformers.EarlyStoppingCallback)
         )
         return self.state.global_step >= self.state.max_steps or any(
             each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
-            for each in patient
+            for each in stoppers
         )
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:

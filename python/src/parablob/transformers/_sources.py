@@ -3,7 +3,6 @@
 import abc
 import json
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from .. import _native
 from .._checkpoint import Checkpoint
 from .._errors import AbsentError, DamagedError, InvalidError, UnsupportedError, warn
 from .._files import open
-from .._run import FolderRun, Run, StoreRun
+from .._run import FolderRun, Run, StoreRun, step_of_folder
 from .._store import Store
 from ._trained import adapters_of, outside_the_model, trainable
 from ._weights import Weights
@@ -87,7 +86,8 @@ class StoreStep(Source):
         self.folder = self._temporary.name
         state = json.loads(saved["trainer"])
         self.best_name = state["best_model_checkpoint"]
-        # The stock code takes a name that is no folder for a step that has been deleted.
+        # The best step's name is no folder, so the stock code would take that step for deleted.
+        # It is hidden here, and `Training.find_best` puts it back.
         Path(self.folder, _STATE).write_text(json.dumps(state | {"best_model_checkpoint": None}))
 
     def own_state(self) -> Any:
@@ -123,16 +123,16 @@ class FolderStep(Source):
         self._rest = open(rest) if os.path.exists(rest) else None
         """Our own file in the folder, which has what the stock Trainer does not save."""
 
-    def _has(self, pattern: str) -> int:
+    def _count_files(self, pattern: str) -> int:
         return len(list(Path(self.folder).glob(pattern)))
 
     def own_state(self) -> Any:
-        if not self._has("optimizer*"):
+        if not self._count_files("optimizer*"):
             self._warn_of_only_a_model()
         elif self._rest is not None and "ranks" in self._rest:
             return self.run.own(self._rest["ranks"], _RANDOM)
         else:
-            self.run.ranks.fit(self._has("rng_state*.pth"), _RANDOM, is_optional=True)
+            self.run.ranks.fit(self._count_files("rng_state*.pth"), _RANDOM, is_optional=True)
         return None
 
     def verify(self) -> None:
@@ -203,7 +203,8 @@ def _newest(run: Run, read_later: list[str] | None) -> Source | None:
         if read_later is None:
             step = run.newest_whole()
         else:
-            step = found.step if (found := run.resume(lambda file: None)) else None
+            found = run.resume(lambda file: None)
+            step = found.step if found else None
         return None if step is None else StoreStep(run, run.store.open(step))
     assert isinstance(run, FolderRun)
     step = run.newest_whole(read_later or [])
@@ -219,12 +220,14 @@ def _named_folder(folder: str, own: Run, read_later: list[str] | None) -> Source
     except DamagedError as damage:
         # A script that names the newest folder, as `get_last_checkpoint` does, wants the newest
         # step that it can have. Damage in any other folder is an error.
-        number = re.fullmatch(r"checkpoint-(\d+)", os.path.basename(folder))
-        steps = run.steps()
-        if not number or not steps or not steps[0] < int(number[1]) >= steps[-1]:
+        number, steps = step_of_folder(folder), run.steps()
+        if number is None or not steps:
             raise
-        if int(number[1]) not in steps:
-            warn("Damage", f"step {number[1]} is passed over: {damage}")
+        is_newest, has_older = number >= steps[-1], steps[0] < number
+        if not (is_newest and has_older):
+            raise
+        if number not in steps:
+            warn("Damage", f"step {number} is passed over: {damage}")
         return _newest(run, read_later)
     return FolderStep(run, folder)
 
@@ -249,7 +252,7 @@ def choose(resume: Any, own: Run, output: str, read_later: list[str] | None) -> 
         text = f"{own.path}@{text}"
     elif not _native.is_address(text):
         text = os.path.normpath(text)
-    is_step = re.fullmatch(r"checkpoint-\d+", os.path.basename(text)) and os.path.isdir(text)
+    is_step = step_of_folder(text) is not None and os.path.isdir(text)
     if is_step or (os.path.isfile(os.path.join(text, _STATE)) and not _is_output(text)):
         return _named_folder(text, own, read_later)
     place, name = _native.split_step(text) or (text, "latest")

@@ -17,7 +17,7 @@ class Timing(transformers.TrainerCallback):
             training.on_train_begin()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """A resume from an epoch's last step would skip its evaluation, so the save waits."""
+        """Puts off a save at an epoch's last step until its evaluation, which a resume skips."""
         if control.should_save and args.eval_strategy == "epoch" and state.epoch % 1 == 0:
             control.should_save, self._is_due = False, True
 
@@ -27,8 +27,9 @@ class Timing(transformers.TrainerCallback):
         trainer, training = self._trainer, self._trainer._training
         if not training or not control.should_training_stop or trainer._is_over():
             return
-        # A run that is stopped in mid-epoch now evaluates, which an unbroken one would not. That
-        # draws numbers, and may change the rate and the best step, so the save comes first.
+        # The stock loop now evaluates a run that was stopped in mid-epoch, which an unbroken run
+        # would not do. An evaluation draws random numbers, and may change the learning rate and the
+        # best step, so the step is saved before it.
         is_mid_step = training.batches.fetched_at == state.global_step
         training.is_cut_short = is_mid_step or (state.epoch or 0) % 1 != 0
         if not training.is_cut_short:

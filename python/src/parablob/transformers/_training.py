@@ -5,14 +5,13 @@ How a step is written is left to `FolderTraining` and `StoreTraining`.
 
 import abc
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
 from .. import _native
 from .._checkpoint import Checkpoint
 from .._errors import UnsupportedError, warn
-from .._run import Run, StepLimit, StoreRun, is_sharded
+from .._run import Run, StepLimit, StoreRun, is_sharded, step_of_folder
 from ._batches import Batches
 from ._sources import FolderStep, Source, StoreStep, choose, run_at
 from ._staging import Staging
@@ -23,8 +22,11 @@ _ADVICE = "go on with resume_from_checkpoint=True, or remove it, or choose anoth
 
 
 def _number_in(name: str | None) -> int | None:
-    found = re.search(r"(?:@|checkpoint-)(\d+)$", name or "")
-    return int(found[1]) if found else None
+    """The step's number in a name such as `STORE@500` or `OUTPUT/checkpoint-500`."""
+    if name is None:
+        return None
+    _, separator, number = name.rpartition("@")
+    return int(number) if separator and number.isdecimal() else step_of_folder(name)
 
 
 def check_model(model: Any) -> None:

@@ -37,8 +37,9 @@ def written_adapters(model: Any) -> AdapterNames:
 
 
 def _own_names(model: Any) -> dict[str, str] | None:
-    """From the names in the file to the model's, or None if `save_pretrained` rearranges values,
-    as it does those of a mixture of experts."""
+    """A map from the names in the saved file to the model's. It is None if `save_pretrained` does
+    more than rename tensors, as when it splits those of a mixture of experts.
+    """
     if not isinstance(model, transformers.PreTrainedModel):
         return {}
     revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
@@ -87,7 +88,8 @@ class Weights:
         if path := next(filter(os.path.isfile, paths), None):
             self._fill_whole(folder, open(path))
             return True
-        # Asking PEFT for the names takes longer than the load, and may call the Hub.
+        # The names that we saved are preferred, since asking PEFT for them takes longer than the
+        # load, and may call the Hub.
         files = (rest and rest.get("adapters")) or written_adapters(self._model)
         there = {each.relative_to(folder).as_posix() for each in Path(folder).rglob("*")}
         if not files or not files.keys() <= there:
