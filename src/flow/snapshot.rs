@@ -28,6 +28,9 @@ pub(crate) fn snapshot_all(blobs: &[Named<'_>]) -> Result<Vec<LazyBlob>> {
     snapshot_the_rest(blobs, None, Copies::new())
 }
 
+/// The blobs, and the downloads from GPUs that some of them wait for.
+type SnapshotForASave = (Vec<LazyBlob>, Option<CardSnapshot>);
+
 /// As [`snapshot_all`], for a background save, which must [finish](CardSnapshot::finish) the part
 /// that is on GPUs before it reads the blobs. With a pool, the memory is that of an earlier snapshot
 /// where there is one. `room` tells how much more memory the host can give.
@@ -35,7 +38,7 @@ pub(crate) fn snapshot_for_a_save(
     blobs: &[Named<'_>],
     pool: Option<&Arc<BufferPool>>,
     room: impl FnOnce() -> Option<usize>,
-) -> Result<Result<(Vec<LazyBlob>, Option<CardSnapshot>), NoRoom>> {
+) -> Result<Result<SnapshotForASave, NoRoom>> {
     match CardSnapshot::take(blobs, pool, room)? {
         Ok((card, copies)) => Ok(Ok((snapshot_the_rest(blobs, pool, copies)?, card))),
         Err(no_room) => Ok(Err(no_room)),

@@ -152,7 +152,7 @@ fn gpu_saves_with_overlap_hold_the_values_of_their_call() {
     let side = trainer.side();
     let mut state = State::new();
     state.insert("weight", LazyBlob::from(&lent(&weight, &side)).steady()).unwrap();
-    state.insert("counter", &lent(&counter, &side)).unwrap();
+    state.insert("counter", lent(&counter, &side)).unwrap();
     for step in 1..=4 {
         side.wait_for(&trainer).unwrap();
         drop(store.save_async(step, &state).unwrap());
@@ -233,7 +233,7 @@ fn gpu_saves_with_no_room_on_the_host_are_written_at_once_and_say_so_once() {
     let mut weight = on_card(gpu, &noise(1, MIB));
     ROOM_IN_A_TEST.set(Some(MIB - 1));
     for step in 1..=2 {
-        let pending = store.save_async(step, &State::from_iter([("w", &weight)])).unwrap();
+        let pending = store.save_async(step, State::from_iter([("w", &weight)])).unwrap();
         assert!(pending.is_finished());
         set(gpu, &gpu.stream(), &mut weight, &noise(step + 1, MIB));
         assert!(saved(&store, step, "w") == noise(step, MIB));

@@ -194,7 +194,8 @@ def tensor_maker(device: Any) -> Callable[[Buffer], torch.Tensor]:
 
     def make(buffer: Buffer) -> torch.Tensor:
         if buffer.tensor is not None:
-            return buffer.tensor
+            placed: torch.Tensor = buffer.tensor
+            return placed
         host = _adopted(buffer)
         strides = buffer.strides
         if strides and moves_values(host.shape, strides):
