@@ -74,7 +74,7 @@ fn train(folder: &Path, until: u64) -> Outcome<Vec<f32>> {
         step.load_into([("weights", &mut trainer.weights)])?;
         trainer.resources.restore(step.value("random")?)
     })?;
-    for step in resumed.map_or(1, |resumed| resumed.step + 1)..=until {
+    for step in resumed.map_or(1, |resumed| resumed.step.step + 1)..=until {
         trainer.step()?;
         let mut state = State::from_iter([("weights", &trainer.weights)]);
         state.insert("random", trainer.resources.state())?;
