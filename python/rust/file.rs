@@ -204,6 +204,11 @@ impl File {
         placing::load(&self.checkpoint, None, hook)
     }
 
+    /// The part that `key` picks, as it does for a load into targets.
+    fn load_part<'py>(&self, hook: &Bound<'py, PyAny>, key: &str) -> PyResult<Bound<'py, PyAny>> {
+        placing::load(&self.checkpoint.subtree(key).raise()?, Some(key), hook)
+    }
+
     fn read<'py>(
         &self,
         hook: &Bound<'py, PyAny>,

@@ -10,6 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from parablob._encode import Encoder
 from parablob.dcp import PerRank
 from support import assert_same
 from test_dcp import large, small, spread, succeed
@@ -69,7 +70,8 @@ def test_a_background_save_fails_on_every_rank_that_outlives_a_peer(tmp_path):
 def end_the_group_too_early(path):
     store, has_ended = parablob.Store(path), threading.Event()
     # A save that is ahead of it in the store's queue holds this one back.
-    ahead = store._store.save_part_async(0, store._store.part({}, None), lambda _: has_ended.wait())
+    empty = store._store.part({}, Encoder())
+    ahead = store._store.save_part_async(0, empty, lambda _: has_ended.wait())
     pending = parablob.dcp.async_save({"rank": PerRank(dist.get_rank())}, store, 1)
     dist.barrier()
     dist.destroy_process_group()

@@ -70,6 +70,8 @@ def test_a_step_has_the_stock_files_and_the_stock_trainer_resumes_from_it(out, e
         transformers.AutoModelForCausalLM.from_pretrained(out / "checkpoint-4"),
     ]
     assert_same(*(each.state_dict() for each in found))
+    in_the_file = parablob.load(out / "checkpoint-4/model.safetensors")
+    assert_same(dict(parablob.load(f"{out}@latest", key="model")), dict(in_the_file))
 
 
 FILES = ["model.safetensors", "optimizer.pt", "scheduler.pt", "parablob_resume.pblob"]

@@ -150,7 +150,9 @@ def test_a_file_that_loses_its_tag_counts_as_replaced(site):
 def test_ctrl_c_ends_a_wait_on_whichever_thread(site, call, stalls_at):
     site.files["/model"] = encoded("safetensors")
     site.stalls_at, site.has_stalled = stalls_at, threading.Event()
-    program = "import parablob; parablob." + call.format(f"{site.address}/model")
+    # A shell's background job inherits an ignored SIGINT, and Python then installs no handler.
+    program = "import signal, parablob; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    program += "parablob." + call.format(f"{site.address}/model")
     with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.PIPE) as child:
         try:
             assert site.has_stalled.wait(60)

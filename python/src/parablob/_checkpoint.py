@@ -35,7 +35,7 @@ def load_whole(file: _native.File, decoder: Decoder, like: Any, key: str | None)
     if like is not None:
         return load_like(file, like, key)
     if key is not None:
-        return file.read(decoder, key, None)
+        return file.load_part(decoder, key)
     return _with_companions_as_attributes(file.load(decoder))
 
 

@@ -19,7 +19,8 @@ from .._values import arrays, cards, windows
 
 _MOST_IN_FLIGHT = 64 << 20
 _LARGEST_COPY = 8 << 20
-"""A copy into a view with gaps first takes as much memory on the view's device."""
+"""A copy into a view with gaps first takes as much memory on the view's device. Other targets get
+a whole window at once, since a lazy device rebuilds the whole tensor for each copy."""
 
 
 def is_dense(tensor: Any) -> bool:
@@ -43,6 +44,7 @@ class _StagedArray:
         self.address: tuple[int, int] | None = None
         self._window: Any = None
         self._first = 0
+        self.has_gaps = True
 
     def _allocate(self, count: int) -> object:
         self._window = np.empty(count, self._values.dtype.newbyteorder("="))
@@ -60,6 +62,9 @@ class _StagedArray:
 
     def _parts(self) -> Iterator[tuple[Any, Any]]:
         """Pairs the target's boxes with their places in the window."""
+        if not self.has_gaps:
+            yield from windows.parts(self._values, self._first, self._window)
+            return
         count = _LARGEST_COPY // self._values.itemsize
         for start in range(0, len(self._window), count):
             piece = self._window[start : start + count]
@@ -169,6 +174,7 @@ class Describer:
         view = self._number(tensors.view_key(tensor))
         staged = _StagedTensor(tensor, tensors.ours(tensor.dtype), tensors.blob_shape(tensor), view)
         staged.in_flight = self._in_flight
+        staged.has_gaps = not tensor.is_contiguous()
         if tensors.lies_in_order(tensor) and tensors.has_address(tensor):
             device = 0 if tensor.is_cpu else self._number(tensor.device)
             staged.address = (device, tensor.data_ptr())
