@@ -58,8 +58,8 @@ pub fn with_strides(mut blob: LazyBlob, strides: &Option<Vec<usize>>) -> LazyBlo
 #[pyclass(frozen, module = "parablob._native")]
 pub struct Buffer {
     pub blob: LazyBlob,
-    /// The type that DLPack is told.
-    told: DType,
+    /// The type that DLPack exports.
+    exported_as: DType,
     /// A tensor on an accelerator that holds the values already.
     #[pyo3(get)]
     tensor: Option<Py<PyAny>>,
@@ -73,7 +73,7 @@ impl Buffer {
 
 impl From<LazyBlob> for Buffer {
     fn from(blob: LazyBlob) -> Self {
-        Self { told: blob.dtype(), blob, tensor: None }
+        Self { exported_as: blob.dtype(), blob, tensor: None }
     }
 }
 
@@ -127,9 +127,9 @@ impl Buffer {
         self.blob.strides()
     }
 
-    /// The same values, told to DLPack as a type that the framework can take.
-    fn told_as(&self, dtype: &str) -> PyResult<Self> {
-        Ok(Self { told: dtype.parse().raise()?, ..self.blob.clone().into() })
+    /// The same values, which DLPack exports as a type that the framework can take.
+    fn viewed_as(&self, dtype: &str) -> PyResult<Self> {
+        Ok(Self { exported_as: dtype.parse().raise()?, ..self.blob.clone().into() })
     }
 
     fn __dlpack_device__(&self) -> (u32, u32) {
@@ -145,10 +145,10 @@ impl Buffer {
     ) -> PyResult<Bound<'py, PyAny>> {
         let values = self.blob.read().raise()?;
         match max_version {
-            Some((1.., _)) => {
-                export::<DLManagedTensorVersioned>(values, self.told).raise()?.into_bound_py_any(py)
-            }
-            _ => export::<DLManagedTensor>(values, self.told).raise()?.into_bound_py_any(py),
+            Some((1.., _)) => export::<DLManagedTensorVersioned>(values, self.exported_as)
+                .raise()?
+                .into_bound_py_any(py),
+            _ => export::<DLManagedTensor>(values, self.exported_as).raise()?.into_bound_py_any(py),
         }
     }
 }

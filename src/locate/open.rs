@@ -65,7 +65,8 @@ pub struct OpenOptions {
 }
 
 impl OpenOptions {
-    /// The defaults: verified, on all cores, with the format told from the contents.
+    /// The defaults: verified, on this process's share of the cores, and in the format that the
+    /// contents show.
     pub fn new() -> Self {
         Self::default()
     }

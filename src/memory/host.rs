@@ -22,7 +22,7 @@ pub(super) const HUGE_PAGE: usize = 2 << 20;
 struct CacheLine(#[allow(dead_code)] [u8; ALIGNMENT]);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
+enum Ownership {
     /// Ours or a user's `Vec`, so a pool may hand it out again.
     Owned,
     /// Pages of a file, which must not be written.
@@ -35,7 +35,7 @@ enum Origin {
 pub(crate) struct HostBuffer {
     start: NonNull<u8>,
     len: usize,
-    origin: Origin,
+    ownership: Ownership,
     owner: Arc<dyn Any + Send + Sync>,
     /// Where a replacement comes from, and where this buffer goes when it is dropped.
     home: Mutex<Weak<BufferPool>>,
@@ -62,9 +62,14 @@ pub(crate) fn resize_buffer(buffer: &mut Vec<u8>, len: usize) -> Result<&mut [u8
 }
 
 impl HostBuffer {
-    fn new(start: *mut u8, len: usize, origin: Origin, owner: Arc<dyn Any + Send + Sync>) -> Self {
+    fn new(
+        start: *mut u8,
+        len: usize,
+        ownership: Ownership,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
         let start = NonNull::new(start).expect("allocations are not null");
-        Self { start, len, origin, owner, home: Mutex::default() }
+        Self { start, len, ownership, owner, home: Mutex::default() }
     }
 
     pub fn zeroed(len: usize) -> Result<Self> {
@@ -72,7 +77,12 @@ impl HostBuffer {
             let mut lines = Vec::new();
             lines.try_reserve_exact(len.div_ceil(ALIGNMENT)).map_err(|_| out_of_memory(len))?;
             lines.resize(len.div_ceil(ALIGNMENT), CacheLine([0; ALIGNMENT]));
-            return Ok(Self::new(lines.as_mut_ptr().cast(), len, Origin::Owned, Arc::new(lines)));
+            return Ok(Self::new(
+                lines.as_mut_ptr().cast(),
+                len,
+                Ownership::Owned,
+                Arc::new(lines),
+            ));
         }
         // Page faults are most of the cost of new memory, and a huge page takes one for 512.
         let mut pages =
@@ -80,7 +90,7 @@ impl HostBuffer {
         #[cfg(target_os = "linux")]
         drop(pages.advise(memmap2::Advice::HugePage));
         let skip = pages.as_ptr().align_offset(HUGE_PAGE);
-        Ok(Self::new(pages[skip..].as_mut_ptr(), len, Origin::Owned, Arc::new(pages)))
+        Ok(Self::new(pages[skip..].as_mut_ptr(), len, Ownership::Owned, Arc::new(pages)))
     }
 
     /// As [`zeroed`](Self::zeroed), for memory that a disk or a GPU writes by its physical address.
@@ -99,7 +109,7 @@ impl HostBuffer {
     pub fn pinned(len: usize, stream: &Stream) -> Result<Self> {
         let memory = Pinnable::new(len)?;
         memory.pin(len, stream);
-        Ok(Self::new(memory.start().as_ptr(), len, Origin::Owned, Arc::new(memory)))
+        Ok(Self::new(memory.start().as_ptr(), len, Ownership::Owned, Arc::new(memory)))
     }
 
     /// The memory under a buffer that [`pinned`](Self::pinned) made.
@@ -118,7 +128,7 @@ impl HostBuffer {
         let start = lines.as_mut_ptr().cast::<u8>();
         // A small page's fault costs three times its share of a huge one's.
         (resident_share(start, len) > 2.0 / 3.0)
-            .then(|| Self::new(start, len, Origin::Owned, Arc::new(lines)))
+            .then(|| Self::new(start, len, Ownership::Owned, Arc::new(lines)))
     }
 
     /// The anonymous mapping that this buffer is a part of, if it is.
@@ -129,7 +139,7 @@ impl HostBuffer {
     /// Takes the first `room` bytes off this buffer, and gives `len` of them.
     pub(super) fn split_off(&mut self, len: usize, room: usize) -> Self {
         assert!(len <= room && room <= self.len);
-        let front = Self::new(self.start.as_ptr(), len, self.origin, self.owner.clone());
+        let front = Self::new(self.start.as_ptr(), len, self.ownership, self.owner.clone());
         // SAFETY: the buffer has at least `room` bytes.
         self.start = unsafe { self.start.add(room) };
         self.len -= room;
@@ -140,7 +150,7 @@ impl HostBuffer {
         Self::new(
             values.as_mut_ptr().cast(),
             size_of_val(&values[..]),
-            Origin::Owned,
+            Ownership::Owned,
             Arc::new(values),
         )
     }
@@ -154,25 +164,27 @@ impl HostBuffer {
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
         // The extra layer keeps `into_vec` from taking an owner that happens to be a `Vec`.
-        Self::new(start.as_ptr(), len, Origin::Foreign, Arc::new(owner))
+        Self::new(start.as_ptr(), len, Ownership::Foreign, Arc::new(owner))
     }
 
     pub fn is_foreign(&self) -> bool {
-        self.origin == Origin::Foreign
+        self.ownership == Ownership::Foreign
     }
 
     /// Pages of a file, if they have this alignment.
     pub fn mapped(map: &Arc<MmapRaw>, range: Range<usize>, alignment: usize) -> Option<Self> {
         let start = map.as_mut_ptr().wrapping_add(range.start);
         let fits = range.end <= map.len() && start.addr().is_multiple_of(alignment);
-        fits.then(|| Self::new(start, range.len(), Origin::Mapped, map.clone()))
+        fits.then(|| Self::new(start, range.len(), Ownership::Mapped, map.clone()))
     }
 
     /// A part of a file's pages.
     pub fn mapped_part(&self, offset: usize, len: usize) -> Option<Self> {
-        let part =
-            self.bytes().get(offset..offset + len).filter(|_| self.origin == Origin::Mapped)?;
-        Some(Self::new(part.as_ptr().cast_mut(), len, Origin::Mapped, self.owner.clone()))
+        let part = self
+            .bytes()
+            .get(offset..offset + len)
+            .filter(|_| self.ownership == Ownership::Mapped)?;
+        Some(Self::new(part.as_ptr().cast_mut(), len, Ownership::Mapped, self.owner.clone()))
     }
 
     /// Gives back the `Vec` that was adopted, if it was one of `T`.
@@ -197,7 +209,7 @@ impl HostBuffer {
     }
 
     pub fn is_writable(&self) -> bool {
-        self.origin != Origin::Mapped
+        self.ownership != Ownership::Mapped
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -241,7 +253,7 @@ impl Slab {
         Some(HostBuffer::new(
             self.0.start.as_ptr(),
             self.0.len,
-            self.0.origin,
+            self.0.ownership,
             self.0.owner.clone(),
         ))
     }
@@ -251,8 +263,8 @@ impl Drop for HostBuffer {
     fn drop(&mut self) {
         let home = lock(&self.home).upgrade();
         let suits_any_type = self.start.addr().get().is_multiple_of(16);
-        if let Some(pool) = home.filter(|_| self.origin == Origin::Owned && suits_any_type) {
-            pool.put(Self::new(self.start.as_ptr(), self.len, self.origin, self.owner.clone()));
+        if let Some(pool) = home.filter(|_| self.ownership == Ownership::Owned && suits_any_type) {
+            pool.put(Self::new(self.start.as_ptr(), self.len, self.ownership, self.owner.clone()));
         }
     }
 }

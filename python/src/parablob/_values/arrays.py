@@ -59,7 +59,7 @@ def of_another_library(array: Any, views: Views) -> object:
     # The library's threads have streams of their own, which do not wait for this one.
     with array.device:
         sys.modules["cupy"].cuda.get_current_stream().synchronize()
-    read = views.afar.reader(array, array.itemsize, lambda box: box.get())
+    read = views.from_devices.reader(array, array.itemsize, lambda box: box.get())
     return views.once(id(array), array, lambda: Buffer.computed(name, array.shape, None, read))
 
 
@@ -235,7 +235,7 @@ def row_major(buffer: Buffer) -> Array:
     if buffer.dtype in PLAIN:
         return _adopted(buffer)
     dtype = dtype_of(buffer)
-    return _adopted(buffer.told_as(f"u{8 * dtype.itemsize}")).view(dtype)
+    return _adopted(buffer.viewed_as(f"u{8 * dtype.itemsize}")).view(dtype)
 
 
 class ArrayMaker:

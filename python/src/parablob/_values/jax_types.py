@@ -33,7 +33,7 @@ def _array(array: Any, views: Views) -> Tagged:
         return Tagged("parablob.jax.array", capsule)
     # JAX caches the host copy of an array for as long as that array lives. Fetching a temporary
     # copy keeps the whole model from staying on the host.
-    read = views.afar.reader(array, array.itemsize, lambda box: np.asarray(box.copy()))
+    read = views.from_devices.reader(array, array.itemsize, lambda box: np.asarray(box.copy()))
     values = views.once(id(array), array, lambda: Buffer.computed(name, array.shape, None, read))
     return Tagged("parablob.jax.array", values)
 

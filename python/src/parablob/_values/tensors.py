@@ -81,7 +81,7 @@ def _adopted(buffer: Buffer) -> torch.Tensor:
         return from_dlpack(buffer.__dlpack__())
     if not hasattr(torch, name := THEIRS[buffer.dtype]):
         raise UnsupportedError(f"this version of torch has no {name}")
-    return from_dlpack(buffer.told_as("u8").__dlpack__()).view(getattr(torch, name))
+    return from_dlpack(buffer.viewed_as("u8").__dlpack__()).view(getattr(torch, name))
 
 
 class _SameObject:
@@ -144,7 +144,7 @@ def _computed(tensor: torch.Tensor, views: Views) -> Buffer:
         or tensor.is_neg()
         or not (tensor.is_cpu or tensor.device.type in WITH_STREAMS)
     ):
-        read = views.afar.reader(tensor, tensor.itemsize, _on_host)
+        read = views.from_devices.reader(tensor, tensor.itemsize, _on_host)
     elif tensor.is_cpu:
         # On each of the library's threads, torch would start a pool of its own.
         read = windows.from_view(_on_host(tensor))

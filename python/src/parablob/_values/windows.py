@@ -91,7 +91,7 @@ class Views:
 
     def __init__(self, loans: Loans) -> None:
         self.loans = loans
-        self.afar = DeviceWindows()
+        self.from_devices = DeviceWindows()
         self._made: dict[object, tuple[Any, Any]] = {}
 
     def once(self, key: object, original: Any, make: Callable[[], Any]) -> Any:
