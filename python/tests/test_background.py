@@ -114,19 +114,25 @@ def test_a_child_that_is_forked_during_a_save_holds_none_of_its_files(tmp_path):
         paths = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
         return sum(path.startswith(f"{tmp_path}/") for path in paths)
 
-    store = parablob.Store(tmp_path)
+    def forks_a_child_that_holds_none():
+        if not (child := os.fork()):
+            os._exit(held())
+        was_during_the_save = held() >= 2
+        return os.waitpid(child, 0)[1] == 0 and was_during_the_save
+
+    # From the third on, a save holds its own file and the one that it reads back. A fork can miss
+    # that time, and one between the opening of a file and the note of it does hold that file.
+    store = parablob.Store(tmp_path, keep_last=2, verify_reused=True)
     values = np.arange(1 << 24)
-    store.save(1, values)
-    pending = store.save_async(2, values + 1)
-    # A fork between the opening of a file and the note of it does hold that one.
-    status = None
-    while status != 0:
-        assert not pending.done()
-        if held() >= 2:
-            if not (child := os.fork()):
-                os._exit(held())
-            status = os.waitpid(child, 0)[1]
-    assert pending.result().step == 2
+    for step in range(1, 30):
+        pending = store.save_async(step, values)
+        has_passed = False
+        while not (has_passed or pending.done()):
+            has_passed = held() >= 2 and forks_a_child_that_holds_none()
+        assert pending.result().step == step
+        if has_passed:
+            return
+    pytest.fail("each child that was forked during a save held some of its files")
 
 
 @pytest.mark.parametrize("call", ["store.resume()", "store.export(1, 'out.pblob')"])
