@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use parablob::{Blob, ErrorKind, NewStep, Progress, Repair, Retention, State, Store, StoreOptions};
+use parablob::{Blob, ErrorKind, NewStep, Repair, Retention, State, Store, StoreOptions};
 
 use crate::store::numbers;
 use crate::store_parts::save_parts;
@@ -265,7 +265,7 @@ fn a_copy_that_is_slower_than_the_run_still_lists_a_step() {
     let [run, backup] = [(); 2].map(|()| Folder::new());
     save(&keeping(&run, 3), 0..3);
     let path = run.path().to_owned();
-    let trains_meanwhile = Progress::watched(move |_| {
+    let trains_meanwhile = parablob::Progress::watched(move |_| {
         let rules = Retention::new().last(3);
         let trainer = StoreOptions::new().reuse(false).retention(rules).open(&path).unwrap();
         let next = trainer.latest().unwrap().unwrap().step + 1;
