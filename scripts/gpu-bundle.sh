@@ -18,6 +18,8 @@ take example /examples/gpu$
 take benchmark /deps/gpu-
 take peers /deps/peers-
 install --strip "$(built test --lib --no-run | tail -1)" "$bundle/tests"
+# The largest program travels packed, which keeps the bundle under its limit.
+gzip "$bundle/tests"
 
 PYO3_BUILD_EXTENSION_MODULE=1 cargo build --release --manifest-path python/Cargo.toml
 mkdir "$bundle/python"

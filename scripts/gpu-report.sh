@@ -4,6 +4,7 @@
 #     run.sh [MEBIBYTES]
 set -u
 cd "$(dirname "$0")"
+[ -f tests ] || gunzip tests.gz
 size=${1:-4096}
 summary=""
 
