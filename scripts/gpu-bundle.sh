@@ -6,7 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bundle=${1:-target/gpu-bundle}
-rm -rf "$bundle" && mkdir -p "$bundle"
+mkdir -p "$bundle"
 
 # One build gives all the programs. They leave out the code for buckets, which is most of their size.
 features=(--release --no-default-features --features cli,cudarc,cudnn,serde)
@@ -19,10 +19,10 @@ take benchmark /deps/gpu-
 take peers /deps/peers-
 install --strip "$(built test --lib --no-run | tail -1)" "$bundle/tests"
 # The largest program travels packed, which keeps the bundle under its limit.
-gzip "$bundle/tests"
+gzip --force "$bundle/tests"
 
 PYO3_BUILD_EXTENSION_MODULE=1 cargo build --release --manifest-path python/Cargo.toml
-mkdir "$bundle/python"
+rm -rf "$bundle/python" && mkdir "$bundle/python"
 git ls-files -z python/src | xargs -0 tar --create | tar --extract --strip-components 2 --directory "$bundle/python"
 install --strip target/release/lib_native.so "$bundle/python/parablob/_native.abi3.so"
 cp benches/python/{accelerator,accelerator_cases}.py "$bundle/python"
