@@ -85,10 +85,9 @@ pub struct File {
 impl File {
     fn sliced(&self, name: &str, bounds: Option<Bounds>) -> parablob::Result<Value> {
         let Some(bounds) = bounds else {
-            return Ok(match self.checkpoint.value(name)? {
-                Value::Tagged(tag, inner) if tag == "parablob.companion" => (**inner).clone(),
-                value => value.clone(),
-            });
+            // `subtree` alone would also take a prefix of flat names, which is no key here.
+            self.checkpoint.value(name)?;
+            return Ok(self.checkpoint.subtree(name)?.into());
         };
         let slice = slice(&self.checkpoint.get(name)?, bounds)?;
         Ok(match self.checkpoint.value(name)? {
@@ -199,9 +198,13 @@ impl File {
         })
     }
 
-    /// After an interruption, this file can read nothing more.
+    fn companion_names(&self) -> Vec<String> {
+        self.checkpoint.companion_names()
+    }
+
+    /// All but the companions. After an interruption, this file can read nothing more.
     fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        placing::load(&self.checkpoint, None, hook)
+        placing::load(&self.checkpoint.without_companions(), None, hook)
     }
 
     /// The part that `key` picks, as it does for a load into targets.

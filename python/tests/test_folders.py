@@ -1,8 +1,10 @@
 """Folders as transformers, PEFT and diffusers leave them."""
 
+import copy
 import importlib.util
 import json
 import os
+from collections import OrderedDict
 from pathlib import Path
 
 import parablob
@@ -132,6 +134,40 @@ def test_sharded_checkpoints_of_trainers_keep_their_other_parts():
     dcp.save({"state_dict": model.state_dict()}, checkpoint_id="lightning")
     torch.save({"epoch": 3}, "lightning/meta.pt")
     assert parablob.load("lightning")["epoch"] == 3
+
+
+def trainer_folder(weights_name="model.safetensors"):
+    os.mkdir("hf")
+    model = torch.nn.BatchNorm1d(2)
+    save = torch.save if weights_name.endswith(".bin") else safetensors.torch.save_file
+    save(model.state_dict(), f"hf/{weights_name}")
+    torch.save({"moment": torch.full((64,), 7, dtype=torch.uint8)}, "hf/optimizer.pt")
+    Path("hf/trainer_state.json").write_text('{"global_step": 2}')
+    return model
+
+
+def test_a_trainers_optimizer_is_read_only_when_it_is_used():
+    model = trainer_folder()
+    path = Path("hf/optimizer.pt")
+    path.write_bytes(path.read_bytes().replace(b"\7" * 64, b"\6" * 64))
+    state = parablob.load("hf")
+    model.load_state_dict(state)
+    assert state.trainer_state == {"global_step": 2} and "optimizer" in dir(state)
+    assert state.trainer_state is state.trainer_state and not hasattr(state, "scheduler")
+    with pytest.raises(parablob.DamagedError, match=r"optimizer\.pt"):
+        _ = state.optimizer
+
+
+@pytest.mark.parametrize("weights_name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_copy_or_a_save_of_a_trainers_weights_keeps_the_files_beside_them(weights_name):
+    model = trainer_folder(weights_name)
+    torch.save(parablob.load("hf"), "theirs.pt")
+    parablob.save(parablob.load("hf"), "ours.pblob")
+    copies = [torch.load("theirs.pt"), parablob.load("ours.pblob")]
+    for state in [*copies, copy.deepcopy(parablob.load("hf"))]:
+        assert type(state) is OrderedDict and state.keys() == model.state_dict().keys()
+        assert state.optimizer["moment"].tolist() == [7] * 64
+        assert hasattr(state, "_metadata") == weights_name.endswith(".bin")
 
 
 def test_a_whole_module_names_the_tensors_that_its_state_dict_lacks():

@@ -170,10 +170,19 @@ class Queue(list):
     pass
 
 
-def test_attributes_are_not_taken_for_the_other_parts_of_a_pickled_call():
-    queue = Queue()
-    queue.owner = "me"
-    torch.save([Job(), queue], "a.pt")
-    job, loaded = parablob.load("a.pt")
+@parablob.register
+class Table(dict):
+    pass
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.pblob"])
+def test_attributes_are_not_taken_for_the_other_parts_of_a_pickled_call(name):
+    queue, table = Queue(), Table()
+    queue.owner = table.owner = "me"
+    torch.save([Job(), queue, table, Table(owner="me")], "a.pt")
+    cli("convert", "a.pt", "a.pblob")
+    job, queue, empty, filled = parablob.load(name)
     assert vars(job) == vars(Job())
-    assert loaded == [] and vars(loaded) == {"owner": "me"}
+    assert queue == [] and vars(queue) == {"owner": "me"}
+    assert empty == {} and vars(empty) == {"owner": "me"}
+    assert filled == {"owner": "me"} and vars(filled) == {}

@@ -291,15 +291,20 @@ impl Upload for std::io::BufWriter<std::fs::File> {
     }
 }
 
-/// Checks that a name found in one file can only mean a file at or below that file's folder.
-pub(crate) fn confined(name: &str) -> Result<&Path> {
+/// Whether a name, joined to a folder of this system, can only mean a file at or below that folder.
+pub(crate) fn stays_inside(name: &str) -> bool {
     use std::path::Component::{CurDir, Normal};
     let path = Path::new(name);
-    let stays = path.components().all(|part| matches!(part, Normal(_) | CurDir))
+    path.components().all(|part| matches!(part, Normal(_) | CurDir))
         && path.file_name().is_some()
-        && !name.contains(['\\', '\0']);
-    if stays {
-        Ok(path)
+        && !name.contains('\0')
+}
+
+/// Checks a name that was found in a file, for a folder of any kind. A web server, like Windows,
+/// may take a backslash for a slash.
+pub(crate) fn confined(name: &str) -> Result<&Path> {
+    if stays_inside(name) && !name.contains('\\') {
+        Ok(Path::new(name))
     } else {
         Err(err!(Damaged, "it refers to \"{name}\", which is not a file in its folder"))
     }

@@ -179,7 +179,7 @@ impl<'a> BlobReader<'a> {
 
     /// Whether targets are worth looking at before they are filled.
     pub fn refreshes(&self) -> bool {
-        self.blob.settings().held.is_some()
+        self.blob.settings().known.files_in_targets.is_some()
     }
 
     /// As [`read_at`](Self::read_at), into a target.

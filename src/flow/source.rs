@@ -38,10 +38,16 @@ pub(crate) struct ReadSettings {
     pub threads: usize,
     pub limits: Limits,
     pub progress: Option<Progress>,
-    /// Set for the length of one pass over a store's steps.
+    pub known: Known,
+}
+
+/// What earlier reads have learnt. It only spares work: a read gives the same values without it.
+#[derive(Clone, Debug)]
+pub(crate) struct Known {
+    /// The chunks that have been checked, for reads of several files that share chunks.
     pub findings: Option<Arc<Findings>>,
-    /// For a follower: the files of the step whose values its targets most likely hold.
-    pub held: Option<Arc<HashSet<String>>>,
+    /// The files from which the targets were last filled, if this read fills them again.
+    pub files_in_targets: Option<Arc<HashSet<String>>>,
 }
 
 impl ReadSettings {
@@ -51,8 +57,7 @@ impl ReadSettings {
         threads: 0,
         limits: Limits::DEFAULT,
         progress: None,
-        findings: None,
-        held: None,
+        known: Known { findings: None, files_in_targets: None },
     };
 }
 

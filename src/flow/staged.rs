@@ -85,7 +85,7 @@ fn stage(
         let [first, end] = [bytes.start, bytes.end].map(|bytes| blob.dtype().count_in(bytes));
         blob.reshaped(&[blob.count()])?.slice(&[first..end])?
     };
-    let memory = target.staging.stage(bytes, blob.settings().held.is_some())?;
+    let memory = target.staging.stage(bytes, blob.settings().known.files_in_targets.is_some())?;
     ensure!(
         memory.size() == source.size(),
         Mismatch,

@@ -116,7 +116,7 @@ impl StoredBlob {
 
     /// Fails at once if the blob has a chunk that another step was found to have lost.
     pub fn expect_no_known_loss(&self) -> Result<()> {
-        let findings = self.file.settings().findings.as_ref();
+        let findings = self.file.settings().known.findings.as_ref();
         let Some(findings) = findings.filter(|findings| findings.has_losses()) else {
             return Ok(());
         };
@@ -131,7 +131,7 @@ impl StoredBlob {
     /// A failure here is left for the read to meet.
     pub fn announce_chunk(&self, piece: &Piece, chunk: usize, wanted: &mut Wanted) {
         for place in piece.table(&self.file).iter().flat_map(|table| table.chain(chunk)) {
-            if !self.is_held(&place)
+            if !self.is_in_target(&place)
                 && let Ok(input) = self.file.input(place.file)
             {
                 input.announce(place.offset, place.length, wanted);
@@ -149,7 +149,7 @@ impl StoredBlob {
     ) -> Result<()> {
         self.decode_chunk(piece, chunk, to, scratch).inspect_err(|error| {
             if let Some(findings) =
-                self.file.settings().findings.as_ref().filter(|_| error.is_damage())
+                self.file.settings().known.findings.as_ref().filter(|_| error.is_damage())
                 && let Ok(identity) = self.identity(piece, chunk)
             {
                 findings.note_loss(identity, error);
@@ -213,24 +213,24 @@ impl StoredBlob {
         Ok(())
     }
 
-    /// Whether a follower has most likely applied this link.
-    fn is_held(&self, place: &Place) -> bool {
-        let held = self.file.settings().held.as_ref();
-        held.is_some_and(|held| {
-            self.file.file_name(place.file).is_ok_and(|name| held.contains(name))
+    /// Whether the target has most likely had this link of a chain applied to it.
+    fn is_in_target(&self, place: &Place) -> bool {
+        let files = self.file.settings().known.files_in_targets.as_ref();
+        files.is_some_and(|files| {
+            self.file.file_name(place.file).is_ok_and(|name| files.contains(name))
         })
     }
 
-    /// Tries to make `to` the chunk without reading the links that are held. What it holds is only
-    /// a guess, so the hash alone says whether that worked.
+    /// Tries to make `to` the chunk without reading the links that it has had. Which those are is
+    /// only a guess, so the hash alone says whether that worked.
     fn catch_up(&self, want: &Want, to: &mut [u8], scratch: &mut Scratch) -> Result<bool> {
         let table = self.pieces[want.piece].table(&self.file)?;
         let is_current = |values: &[u8]| hash(values) == table.hash(want.chunk);
         let chain = table.chain(want.chunk);
-        let held = chain.iter().take_while(|place| self.is_held(place)).count();
+        let applied = chain.iter().take_while(|place| self.is_in_target(place)).count();
         Ok(is_current(to)
-            || (1..chain.len()).contains(&held)
-                && self.apply(&chain[held..], to, scratch).is_ok()
+            || (1..chain.len()).contains(&applied)
+                && self.apply(&chain[applied..], to, scratch).is_ok()
                 && is_current(to))
     }
 

@@ -75,7 +75,7 @@ impl PblobFile {
                 blob.form.dtype.check_values(values)
             })
         };
-        match &self.settings().findings {
+        match &self.settings().known.findings {
             Some(findings) => findings.check_once(blob.identity(piece, chunk)?, read)?,
             None => read()?,
         }

@@ -55,7 +55,7 @@ impl<'a> Flat<'a> {
     pub fn left_out(&self, format: Format) -> Vec<String> {
         let own = self.state.without_companions();
         let mut left_out: Vec<_> = own.plain_values().into_iter().map(|(name, _)| name).collect();
-        left_out.extend(self.state.companions().iter().map(|(key, _)| key.to_string()));
+        left_out.extend(self.state.companion_names());
         let quantized = own.quantized_blobs().into_iter();
         left_out
             .extend(quantized.map(|(name, kind)| format!("the type {} of {name}", kind.name())));

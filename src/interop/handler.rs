@@ -102,10 +102,7 @@ pub(crate) fn for_export<'a>(
     Ok(match format {
         Format::Pblob => (Cow::Borrowed(state), Vec::new()),
         // An optimizer beside the weights would be in the way of `load_state_dict`.
-        Format::Pytorch => {
-            let companions = state.companions().into_iter().map(|(key, _)| key.to_string());
-            (state.without_companions(), companions.collect())
-        }
+        Format::Pytorch => (state.without_companions(), state.companion_names()),
         Format::Safetensors => {
             let flat = Flat::new(state, settings)?;
             (Cow::Owned(safetensors::flattened(&flat)?), flat.left_out(format))

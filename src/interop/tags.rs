@@ -10,6 +10,8 @@ pub const ORDERED_DICT: &str = "collections.OrderedDict";
 pub const COUNTER: &str = "collections.Counter";
 /// On an entry of a map that is really an attribute of it, such as a state dict's `_metadata`.
 pub const ATTRIBUTE: &str = "attribute";
+/// Inside the tag of a pickled object, if its state was all that was pickled.
+pub const PICKLED_STATE: &str = "parablob.state";
 pub const NAMESPACE: &str = "argparse.Namespace";
 pub const PATH: &str = "pathlib.Path";
 pub const NDARRAY: &str = "numpy.ndarray";

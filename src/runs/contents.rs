@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use twox_hash::XxHash3_128;
@@ -43,8 +43,7 @@ pub(super) struct TrainerState {
 /// The path of a file in the folder. The name was read from a file, so it is refused if it would
 /// lead out of the folder.
 pub(super) fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
-    if name.is_empty() || !Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
-    {
+    if !backend::stays_inside(name) {
         return Err(err!(Damaged, "\"{name}\" is no name of a file in this folder").in_file(folder));
     }
     Ok(folder.join(name))

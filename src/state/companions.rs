@@ -15,12 +15,19 @@ pub(super) fn is_companion(value: &Value) -> bool {
 }
 
 impl State {
-    pub(crate) fn companions(&self) -> Vec<(&Key, &Value)> {
+    pub(super) fn companions(&self) -> Vec<(&Key, &Value)> {
         let Value::Map(map) = self.root.untagged() else { return Vec::new() };
         map.iter().filter(|(_, value)| is_companion(value)).collect()
     }
 
-    pub(crate) fn without_companions(&self) -> Cow<'_, State> {
+    /// The keys of the *companions*: the files that lay beside the weights in a Trainer's folder,
+    /// such as `optimizer`. [`subtree`](Self::subtree) gives one of them.
+    pub fn companion_names(&self) -> Vec<String> {
+        self.companions().iter().map(|(key, _)| key.to_string()).collect()
+    }
+
+    /// This state without its [companions](Self::companion_names).
+    pub fn without_companions(&self) -> Cow<'_, State> {
         match self.root.untagged() {
             Value::Map(map) if !self.companions().is_empty() => {
                 let rest = map.iter().filter(|(_, value)| !is_companion(value));

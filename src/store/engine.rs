@@ -85,8 +85,9 @@ impl Engine {
     }
 
     /// Settings under which a chunk that several steps share is read once.
-    pub fn reading_each_chunk_once(settings: ReadSettings) -> ReadSettings {
-        ReadSettings { findings: Some(Arc::default()), ..settings }
+    pub fn reading_each_chunk_once(mut settings: ReadSettings) -> ReadSettings {
+        settings.known.findings = Some(Arc::default());
+        settings
     }
 
     /// Reads all of a step. Returns an error for each blob that is damaged or cannot be read.

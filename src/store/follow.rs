@@ -11,7 +11,6 @@ use super::{Resumed, Store, names};
 use crate::base::error::{Result, print_unheard};
 use crate::base::progress;
 use crate::checkpoint::Checkpoint;
-use crate::flow::ReadSettings;
 
 /// The time between two listings of a folder.
 const FOLDER_PAUSE: Duration = Duration::from_millis(20);
@@ -25,7 +24,7 @@ pub struct Follower {
     step: Option<String>,
     /// The files of the last step that loaded. They are the guess at which deltas the targets have
     /// had.
-    held: Option<Arc<HashSet<String>>>,
+    files_in_targets: Option<Arc<HashSet<String>>>,
     /// The store's files at the last look. A damaged step is not tried again until they change.
     files: Option<BTreeSet<String>>,
 }
@@ -49,7 +48,7 @@ impl Store {
     /// # Ok::<(), parablob::Error>(())
     /// ```
     pub fn follow(&self) -> Follower {
-        Follower { store: self.clone(), step: None, held: None, files: None }
+        Follower { store: self.clone(), step: None, files_in_targets: None, files: None }
     }
 }
 
@@ -94,7 +93,8 @@ impl Follower {
         }
         self.files = None;
         let before = self.step.clone();
-        let reading = ReadSettings { held: self.held.clone(), ..engine.log.reading.clone() };
+        let mut reading = engine.log.reading.clone();
+        reading.known.files_in_targets = self.files_in_targets.clone();
         let bring = |_: &Root, entry: &Entry, step: Checkpoint| {
             if self.step.as_ref() == Some(&entry.file) {
                 return Ok(None);
@@ -103,7 +103,7 @@ impl Follower {
             let files = step.needs().chain([&entry.file]).cloned().collect();
             let loaded = load(step)?;
             self.step = Some(entry.file.clone());
-            self.held = Some(Arc::new(files));
+            self.files_in_targets = Some(Arc::new(files));
             Ok(Some(loaded))
         };
         let found = engine.resume(&reading, bring)?;

@@ -103,7 +103,7 @@ impl Engine {
                 let error = match opened.and_then(|step| load(&view.root, &entry, step)) {
                     Ok(state) => {
                         // The caller may read the step much later, and must then check it afresh.
-                        if let Some(findings) = &reading.findings {
+                        if let Some(findings) = &reading.known.findings {
                             findings.forget();
                         }
                         let warnings = self.resume_warnings(&view, &entry);

@@ -81,10 +81,11 @@ fn entries<'a>(map: &'a Value, what: &str) -> Result<Vec<(&'a str, &'a Value)>> 
 }
 
 fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
-    let is_plain =
-        |part: &str| !matches!(part, "" | "." | "..") && !part.contains(['\\', ':', '\0']);
+    // A model's folder travels to other systems, and on Windows a colon names a drive. Each file
+    // must also have one spelling, since `expect_no_other_model` compares names.
+    let is_plain = |part: &str| !matches!(part, "" | ".") && !part.contains(':');
     ensure!(
-        name.split('/').all(is_plain),
+        backend::confined(name).is_ok() && name.split('/').all(is_plain),
         InvalidInput,
         "the file name \"{name}\" would leave the folder"
     );

@@ -1,6 +1,5 @@
 """An open checkpoint."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,24 +10,7 @@ from . import _native
 from ._decode import Decoder, Framework
 from ._errors import InvalidError, MissingError, UnsupportedError
 from ._objects.restore import LoadReport, Rename, Restore, load_like
-
-
-def _is_companion(value: Any) -> bool:
-    return isinstance(value, _native.Tagged) and value.tag == "parablob.companion"
-
-
-def _with_companions_as_attributes(state: Any) -> Any:
-    """Turns the *companions* of a state from keys into attributes.
-
-    A companion is a file that lay beside the weights in a Trainer's folder, such as the optimizer.
-    As a key, it would make the model's `load_state_dict` fail.
-    """
-    if type(state) not in (dict, OrderedDict) or not any(map(_is_companion, state.values())):
-        return state
-    weights = state if isinstance(state, OrderedDict) else OrderedDict(state)
-    for key in [key for key, value in state.items() if _is_companion(value)]:
-        setattr(weights, key, weights.pop(key).value)
-    return weights
+from ._values.companions import Weights
 
 
 def load_whole(file: _native.File, decoder: Decoder, like: Any, key: str | None) -> Any:
@@ -36,7 +18,10 @@ def load_whole(file: _native.File, decoder: Decoder, like: Any, key: str | None)
         return load_like(file, like, key)
     if key is not None:
         return file.load_part(decoder, key)
-    return _with_companions_as_attributes(file.load(decoder))
+    state = file.load(decoder)
+    if names := file.companion_names():
+        return Weights.beside(state, names, lambda name: file.load_part(decoder.anew(), name))
+    return state
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -47,9 +32,9 @@ class Checkpoint(Mapping[str, Any]):
     """
 
     def __init__(self, file: _native.File, framework: Framework | None, device: Any) -> None:
-        Decoder(framework, device).warn_of(file)
         self._opened: _native.File | None = file
-        self._choices = (framework, device)
+        self._decoder = Decoder(framework, device)
+        self._decoder.warn_of(file)
 
     @property
     def _file(self) -> _native.File:
@@ -76,7 +61,7 @@ class Checkpoint(Mapping[str, Any]):
         return self._read(name, None)
 
     def _read(self, name: str, bounds: list[tuple[int, int]] | None) -> Any:
-        return self._file.read(Decoder(*self._choices), name, bounds)
+        return self._file.read(self._decoder.anew(), name, bounds)
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._file

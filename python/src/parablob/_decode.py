@@ -50,6 +50,10 @@ class Decoder:
         self._framework, self._device = framework, device
         self._array = arrays.ArrayMaker()
 
+    def anew(self) -> "Decoder":
+        """A decoder with the same choices, for another read."""
+        return Decoder(self._framework, self._device)
+
     @functools.cached_property
     def classes(self) -> Classes:
         return Classes()

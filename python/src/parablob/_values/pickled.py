@@ -2,8 +2,10 @@
 
 The tag is `pickle:` and the name that would have been called. A call has up to four parts:
 `arguments`, `state`, `items` and `entries`. If it has several, the value is a map of them. If it
-has one, the value is that part alone, so that an object's attributes get short flat names, and the
-class tells which part it is. A lone part that could be taken for a map of parts is put in one.
+has one, the value is that part alone, so that an object's attributes get short flat names. A lone
+state is tagged `parablob.state`. For any other lone part the class tells which it is, as it must
+for a state too in a file that release 1 converted, or that Python saved from a `Tagged`. A lone
+part that could be taken for a map of parts is put in one.
 """
 
 import array
@@ -35,8 +37,18 @@ class Call:
     entries: dict[Any, Any] = field(default_factory=dict)
 
 
+def _is_lone_state(value: Any) -> bool:
+    return isinstance(value, Tagged) and value.tag == "parablob.state"
+
+
+def _untagged(value: Any) -> Any:
+    return value.value if _is_lone_state(value) else value
+
+
 def call_of(value: Any, lone: str) -> Call:
-    """The parts of a call. `lone` says which part the value is, if it is not a map of several."""
+    """The parts of a call. `lone` says which part the value is, if the value does not show that."""
+    if _is_lone_state(value):
+        return Call(state=value.value)
     if isinstance(value, dict) and len(value) > 1 and value.keys() <= vars(Call()).keys():
         return Call(**value)
     return Call() if value is None else Call(**{lone: value})
@@ -206,7 +218,7 @@ def _instance(cls: Any, value: Any) -> Any:
     if classes.is_enum(cls):
         return cls(*value)
     if cls.__module__.startswith("omegaconf."):
-        return cls(value["_content"])
+        return cls(_untagged(value)["_content"])
     lone = _lone_part(cls, value)
     call = call_of(value, lone)
     is_called = issubclass(cls, set | frozenset)
@@ -274,7 +286,7 @@ def decode(name: str, value: Any, cls: Any, uses_torch: Callable[[], bool]) -> A
             lone, rebuild = _KNOWN[_usual(name)]
             return rebuild(call_of(value, lone))
         if name.startswith("omegaconf.nodes."):
-            return value["_val"]
+            return _untagged(value)["_val"]
         if name.startswith("torch.") and is_known(name) and uses_torch():
             return _of_torch(name, value)
     except (
@@ -287,4 +299,4 @@ def decode(name: str, value: Any, cls: Any, uses_torch: Callable[[], bool]) -> A
         re.error,
     ):
         pass
-    return Tagged(f"pickle:{name}", value)
+    return Tagged(f"pickle:{name}", _untagged(value))

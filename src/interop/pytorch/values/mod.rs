@@ -397,6 +397,8 @@ impl<'p, 'i, 'a> Converter<'p, 'i, 'a> {
         };
         let inner = match given[..] {
             [] => Value::Null,
+            // Without its tag, the attributes of an empty dict would be taken for its entries.
+            ["state"] => Value::tagged(tags::PICKLED_STATE, convert(self, "state")?),
             [part] => match convert(self, part)? {
                 // A reader would take this map for the call's parts, so it is named as one of two.
                 Value::Map(map) if looks_like_parts(&map) => {
