@@ -5,7 +5,7 @@
 
 mod calls;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -272,6 +272,19 @@ impl SimulatedDisk {
         }
         drop(platter);
         disk
+    }
+
+    /// What power cuts with these seeds leave. Most seeds leave the same files as another, since
+    /// little is unsynced at any moment, and only one disk of those is given.
+    pub fn after_power_cuts(&self, seeds: impl Iterator<Item = u64>) -> Vec<Self> {
+        let contents = |disk: &Self| {
+            let platter = lock(&disk.0.platter);
+            let bytes = platter.names.values().map(|&inode| platter.inodes[inode].bytes.clone());
+            (platter.names.clone(), Vec::from_iter(bytes))
+        };
+        let mut seen = BTreeSet::new();
+        let disks = seeds.map(|seed| self.after_power_cut(seed));
+        disks.filter(|disk| seen.insert(contents(disk))).collect()
     }
 
     fn operation(&self, name: &str) -> io::Result<MutexGuard<'_, Platter>> {

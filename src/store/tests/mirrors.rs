@@ -38,7 +38,7 @@ fn a_crash_anywhere_in_a_copy_leaves_the_old_steps_or_the_new() {
             let disk = mirror.after_kill();
             disk.set_faults(Faults { failing: (stop, usize::MAX), ..Default::default() });
             let succeeded = copy(&source, &disk).is_ok();
-            for disk in (0..4).map(|seed| disk.after_power_cut(seed)).chain([disk.after_kill()]) {
+            for disk in disk.after_power_cuts(0..4).into_iter().chain([disk.after_kill()]) {
                 let found = observe(&disk);
                 assert!(found == new || !succeeded && found == old, "operation {stop}: {found:?}");
                 disk.pass(std::time::Duration::from_secs(25 * 60 * 60));

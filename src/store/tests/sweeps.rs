@@ -176,9 +176,8 @@ impl Scenario {
             let (disk, succeeded) =
                 self.run(&before, Faults { failing, ignored_sync, ..Default::default() });
             assert!(succeeded || stop < operations);
-            let cuts = (0..POWER_CUTS).map(|seed| {
-                disk.after_power_cut(if seed < 2 { seed } else { seed + 100 * stop as u64 })
-            });
+            let random_seeds = (2..POWER_CUTS).map(|seed| seed + 100 * stop as u64);
+            let cuts = disk.after_power_cuts((0..2).chain(random_seeds)).into_iter();
             for (outcome, disk) in cuts.chain([disk.after_kill()]).enumerate() {
                 let found = observe(&disk);
                 if !found
@@ -254,8 +253,8 @@ fn a_collector_makes_a_dead_writers_root_durable_before_it_deletes() {
             .0
             .after_kill();
         open(&disk, &StoreOptions::new()).unwrap().prune(&Retention::new()).unwrap();
-        for seed in 0..POWER_CUTS {
-            observe(&disk.after_power_cut(seed)).unwrap();
+        for disk in disk.after_power_cuts(0..POWER_CUTS) {
+            observe(&disk).unwrap();
         }
     }
 }
