@@ -1,6 +1,7 @@
 """The road to a GPU, under the stand-in driver. `test_card.py` runs these with that on the path."""
 
 import gc
+import json
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import parablob
 import pytest
 import stand_in
 import torch
+import xxhash
 from parablob._values import cards
 from stand_in import Array, driver
 
@@ -60,6 +62,21 @@ def test_any_librarys_array_is_saved_and_filled_after_its_queued_work(tmp_path, 
     target.set(0)
     parablob.load_into(tmp_path / name, {"w": target})
     assert np.array_equal(target.values(), values)
+
+
+def test_the_cards_hashes_are_those_of_the_reference_xxhash(tmp_path):
+    lengths = [*range(1, 4097), MIB - 1, MIB, 2 * MIB + 241]
+    noise = np.random.default_rng(0).integers(256, size=max(lengths), dtype=np.uint8)
+    path = tmp_path / "a.safetensors"
+    # A save fails if the host's hash of a chunk differs from the card's, so the file has both.
+    parablob.save({str(length): Array(noise[:length]) for length in lengths}, path)
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    found = header.pop("__metadata__")["parablob.hashes"]
+    tensors = [noise[: int(name)] for name in header]
+    chunks = [each[start : start + MIB] for each in tensors for start in range(0, len(each), MIB)]
+    assert len(chunks) == len(lengths) + 2
+    assert found == "".join(xxhash.xxh3_128_digest(chunk)[::-1].hex() for chunk in chunks)
 
 
 def test_an_object_that_holds_such_arrays_resumes_in_place(tmp_path):
