@@ -202,8 +202,15 @@ impl File {
         self.checkpoint.companion_names()
     }
 
-    /// All but the companions. After an interruption, this file can read nothing more.
+    /// After an interruption, this file can read nothing more.
     fn load<'py>(&self, hook: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        placing::load(&self.checkpoint, None, hook)
+    }
+
+    fn load_without_companions<'py>(
+        &self,
+        hook: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         placing::load(&self.checkpoint.without_companions(), None, hook)
     }
 

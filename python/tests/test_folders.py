@@ -170,6 +170,34 @@ def test_a_copy_or_a_save_of_a_trainers_weights_keeps_the_files_beside_them(weig
         assert hasattr(state, "_metadata") == weights_name.endswith(".bin")
 
 
+def test_a_trainers_weights_are_a_tree_and_can_be_parted_from_the_other_files():
+    import jax
+    from torch.utils import _pytree
+
+    count = len(trainer_folder().state_dict())
+    state = parablob.load("hf")
+    assert len(_pytree.tree_leaves(state)) == len(jax.tree.leaves(state)) == count
+    del state.optimizer
+    parablob.save(state, "a.pblob")
+    assert not hasattr(state, "optimizer") and not hasattr(parablob.load("a.pblob"), "optimizer")
+
+
+def test_a_step_or_a_file_object_is_read_with_the_files_beside_its_weights():
+    trainer_folder()
+    cli("convert", "hf", "hf.pblob")
+    with open("hf.pblob", "rb") as file:
+        state = parablob.load(file)
+    assert state.optimizer["moment"].tolist() == [7] * 64
+
+    for step in (1, 2):
+        cli("store", "add", "run", "hf", "--step", step)
+    newest = max(Path("run").glob("step*"))
+    newest.write_bytes(newest.read_bytes().replace(b"\7" * 64, b"\6" * 64))
+    with pytest.warns(UserWarning, match="optimizer"):
+        resumed = parablob.Store("run").resume()
+    assert resumed.step == 1 and "optimizer" in resumed.state
+
+
 def test_a_whole_module_names_the_tensors_that_its_state_dict_lacks():
     model = torch.nn.Linear(2, 2)
     model.statistics = {"means": [torch.ones(2)]}

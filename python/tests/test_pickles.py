@@ -5,6 +5,7 @@ import copyreg
 import json
 import os
 import pickle
+import random
 import warnings
 import zipfile
 from pathlib import Path
@@ -168,6 +169,16 @@ class Job:
 @parablob.register
 class Queue(list):
     pass
+
+
+def test_a_pickled_object_that_is_only_a_state_resumes():
+    torch.save({"job": Job(), "random": random.Random(1)}, "a.pt")
+    cli("store", "add", "run", "a.pt", "--step", 1)
+    objects = {"job": Job(), "random": random.Random(0)}
+    objects["job"].state = "new"
+    parablob.Store("run").resume_into(objects)
+    assert objects["job"].state == "done"
+    assert objects["random"].random() == random.Random(1).random()
 
 
 @parablob.register

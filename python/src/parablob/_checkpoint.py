@@ -10,18 +10,28 @@ from . import _native
 from ._decode import Decoder, Framework
 from ._errors import InvalidError, MissingError, UnsupportedError
 from ._objects.restore import LoadReport, Rename, Restore, load_like
-from ._values.companions import Weights
+from ._values import companions
 
 
-def load_whole(file: _native.File, decoder: Decoder, like: Any, key: str | None) -> Any:
+def load_whole(
+    file: _native.File,
+    decoder: Decoder,
+    like: Any,
+    key: str | None,
+    *,
+    defers_companions: bool = False,
+) -> Any:
     if like is not None:
         return load_like(file, like, key)
     if key is not None:
         return file.load_part(decoder, key)
-    state = file.load(decoder)
-    if names := file.companion_names():
-        return Weights.beside(state, names, lambda name: file.load_part(decoder.anew(), name))
-    return state
+    names = file.companion_names()
+    if not names:
+        return file.load(decoder)
+    if not defers_companions:
+        return companions.as_attributes(file.load(decoder), names)
+    weights = file.load_without_companions(decoder)
+    return companions.Weights.beside(weights, names, lambda it: file.load_part(decoder.anew(), it))
 
 
 class Checkpoint(Mapping[str, Any]):

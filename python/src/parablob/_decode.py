@@ -17,7 +17,7 @@ from ._values.dtypes import PLAIN
 
 Framework = Literal["torch", "numpy", "jax"]
 
-_OWN = standard.DECODERS | arrays.DECODERS
+_OWN = standard.DECODERS | arrays.DECODERS | pickled.DECODERS
 _SCALAR_TYPES = {full_name(cls): cls for cls in (*standard.FACTORIES, *np.sctypeDict.values())}
 CLASS_TAG = re.compile(
     r"parablob\.(object|enum|namedtuple|subclass|mapping|keywords):(.*)", re.DOTALL

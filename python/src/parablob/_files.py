@@ -1,5 +1,6 @@
 """Saving and loading files."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +87,9 @@ def load(
         place, format=format, verify=verify, mmap=bool(mmap), limits=limits, threads=threads
     )
     decoder.warn_of(file)
-    return load_whole(file, decoder, like, key)
+    # A file object may be closed as soon as this returns, so nothing of it is left for later.
+    is_path = isinstance(place, str | bytes | os.PathLike)
+    return load_whole(file, decoder, like, key, defers_companions=is_path)
 
 
 def open(

@@ -1,5 +1,11 @@
-"""What `load` returns for a Trainer's folder."""
+"""The files that lay beside the weights in a Trainer's folder, such as the optimizer.
 
+`load` gives these *companions* as attributes of the state dict. As keys, they would make the
+model's `load_state_dict` fail.
+"""
+
+import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +13,19 @@ from typing import Any
 from .standard import ENCODERS, fill_mapping
 
 
-class Weights(OrderedDict[Any, Any]):
-    """A state dict whose attributes are the files that lay beside it, such as the optimizer.
+def as_attributes(state: Any, companions: list[str]) -> Any:
+    """Turns companions that have been read with the weights from keys into attributes."""
+    if type(state) not in (dict, OrderedDict):
+        return state
+    weights = state if isinstance(state, OrderedDict) else OrderedDict(state)
+    for name in companions:
+        setattr(weights, name, weights.pop(name).value)
+    return weights
 
-    As keys, those *companions* would make the model's `load_state_dict` fail. Each is read when it
-    is first used, since Adam's moments alone are twice the size of the weights.
+
+class Weights(OrderedDict[Any, Any]):
+    """A state dict that reads each companion when it is first used, since Adam's moments alone are
+    twice the size of the weights.
     """
 
     __slots__ = ("_companions", "_read")
@@ -25,6 +39,10 @@ class Weights(OrderedDict[Any, Any]):
     def beside(
         cls, entries: dict[Any, Any], companions: list[str], read: Callable[[str], Any]
     ) -> "Weights":
+        if "torch" in sys.modules:
+            _register_with_torch()
+        if "jax" in sys.modules:
+            _register_with_jax()
         weights = cls()
         fill_mapping(weights, entries)
         weights._companions, weights._read = companions, read
@@ -34,6 +52,13 @@ class Weights(OrderedDict[Any, Any]):
         if name not in self._companions:
             raise AttributeError(f"the state dict has no attribute {name!r}")
         return vars(self).setdefault(name, self._read(name))
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._companions:
+            self._companions.remove(name)
+            vars(self).pop(name, None)
+        else:
+            super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
         return list({*super().__dir__(), *self._companions})
@@ -49,3 +74,25 @@ class Weights(OrderedDict[Any, Any]):
 
 
 ENCODERS[Weights] = lambda weights: ENCODERS[OrderedDict](weights._whole())
+
+
+# The tree functions of torch and JAX would take an unknown subclass of a dict for one leaf.
+@functools.cache
+def _register_with_torch() -> None:
+    from torch.utils import _pytree
+
+    node = _pytree.SUPPORTED_NODES[OrderedDict]
+    _pytree.register_pytree_node(
+        Weights, node.flatten_fn, node.unflatten_fn, flatten_with_keys_fn=node.flatten_with_keys_fn
+    )
+
+
+@functools.cache
+def _register_with_jax() -> None:
+    from jax import tree_util
+
+    tree_util.register_pytree_with_keys(
+        Weights,
+        lambda state: ([(tree_util.DictKey(key), it) for key, it in state.items()], tuple(state)),
+        lambda keys, values: OrderedDict(zip(keys, values, strict=True)),
+    )

@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 
 from .._native import Tagged
+from .._types import Decoders
 from . import arrays, classes, standard
 
 
@@ -37,18 +38,18 @@ class Call:
     entries: dict[Any, Any] = field(default_factory=dict)
 
 
-def _is_lone_state(value: Any) -> bool:
-    return isinstance(value, Tagged) and value.tag == "parablob.state"
+DECODERS: Decoders = {"parablob.state": lambda state: Call(state=state)}
 
 
-def _untagged(value: Any) -> Any:
-    return value.value if _is_lone_state(value) else value
+def _bare(value: Any) -> Any:
+    """The value without the mark of a lone state."""
+    return value.state if isinstance(value, Call) else value
 
 
 def call_of(value: Any, lone: str) -> Call:
     """The parts of a call. `lone` says which part the value is, if the value does not show that."""
-    if _is_lone_state(value):
-        return Call(state=value.value)
+    if isinstance(value, Call):
+        return value
     if isinstance(value, dict) and len(value) > 1 and value.keys() <= vars(Call()).keys():
         return Call(**value)
     return Call() if value is None else Call(**{lone: value})
@@ -218,7 +219,7 @@ def _instance(cls: Any, value: Any) -> Any:
     if classes.is_enum(cls):
         return cls(*value)
     if cls.__module__.startswith("omegaconf."):
-        return cls(_untagged(value)["_content"])
+        return cls(_bare(value)["_content"])
     lone = _lone_part(cls, value)
     call = call_of(value, lone)
     is_called = issubclass(cls, set | frozenset)
@@ -286,7 +287,7 @@ def decode(name: str, value: Any, cls: Any, uses_torch: Callable[[], bool]) -> A
             lone, rebuild = _KNOWN[_usual(name)]
             return rebuild(call_of(value, lone))
         if name.startswith("omegaconf.nodes."):
-            return _untagged(value)["_val"]
+            return _bare(value)["_val"]
         if name.startswith("torch.") and is_known(name) and uses_torch():
             return _of_torch(name, value)
     except (
@@ -299,4 +300,4 @@ def decode(name: str, value: Any, cls: Any, uses_torch: Callable[[], bool]) -> A
         re.error,
     ):
         pass
-    return Tagged(f"pickle:{name}", _untagged(value))
+    return Tagged(f"pickle:{name}", _bare(value))
