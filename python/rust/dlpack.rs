@@ -148,7 +148,9 @@ pub fn export<M: ManagedTensorBase>(values: AnyBlob, dtype: DType) -> parablob::
     let is_whole = dtype != F4 || shape.last().is_some_and(|last| last % 2 == 0);
     let fits = is_whole && dtype.bits() == values.dtype().bits();
     let described = described(dtype).filter(|_| fits).ok_or_else(|| refusal.clone())?;
-    shape.last_mut().into_iter().for_each(|last| *last /= usize::from(described.lanes));
+    if let Some(last) = shape.last_mut() {
+        *last /= usize::from(described.lanes);
+    }
     let data = values.cpu_data()?.as_ptr().cast_mut().cast();
     let data = if values.size() == 0 { null_mut() } else { data };
     let prepared = Dynamic::compact(shape).prepare_as::<M>().map_err(|_| refusal)?;

@@ -135,7 +135,7 @@ impl Storages {
     }
 }
 
-struct Encoder<'a, 'py> {
+struct Converter<'a, 'py> {
     hook: &'a Bound<'py, PyAny>,
     /// The objects that are being converted, by address.
     open: Vec<usize>,
@@ -151,14 +151,14 @@ pub fn to_state(
     hook: &Bound<'_, PyAny>,
     limits: Limits,
 ) -> PyResult<State> {
-    let root = Encoder::new(hook, limits).value(object);
+    let root = Converter::new(hook, limits).value(object);
     let root = root.map_err(|failure| failure.into_exception(object.py()))?;
     // A `state_dict` may itself have queued work on a GPU, so this comes after all of them.
     hook.call_method0("finish")?;
     Ok(State::from_root(root))
 }
 
-impl<'a, 'py> Encoder<'a, 'py> {
+impl<'a, 'py> Converter<'a, 'py> {
     fn new(hook: &'a Bound<'py, PyAny>, limits: Limits) -> Self {
         Self {
             hook,

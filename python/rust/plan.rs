@@ -79,8 +79,8 @@ impl Staging for Staged {
         })
     }
 
-    fn take(&mut self) -> parablob::Result<()> {
-        call_back(|py| self.0.call_method0(py, "take").map(drop))
+    fn transfer(&mut self) -> parablob::Result<()> {
+        call_back(|py| self.0.call_method0(py, "transfer").map(drop))
     }
 }
 

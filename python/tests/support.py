@@ -1,5 +1,6 @@
 import collections
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -139,3 +140,19 @@ def everything():
             torch.device("cpu"),
         ],
     }
+
+
+def pass_the_rust_suite(address, filters, *options):
+    """Runs those of the Rust tests that the filters name, with their stores in a bucket."""
+    command = ["cargo", "test", "--workspace", "--all-features", "--test", "suite", "--"]
+    done = subprocess.run(
+        [*command, *options, *filters],
+        cwd=PROJECT,
+        env=os.environ | {"PARABLOB_TEST_S3": address},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    # cargo succeeds when a filter matches nothing.
+    for start in filters:
+        assert re.search(rf"^test {start}.* ok$", done.stdout, re.MULTILINE), done.stdout

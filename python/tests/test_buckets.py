@@ -7,7 +7,6 @@ import hmac
 import http.client
 import json
 import os
-import re
 import socket
 import subprocess
 import time
@@ -17,7 +16,7 @@ import parablob
 import pytest
 import s3_server
 import torch
-from support import PROJECT, assert_same, cli, everything
+from support import assert_same, cli, everything, pass_the_rust_suite
 from web_server import Site, serving
 
 ACCOUNT, KEY = "parablob", base64.b64encode(b"a key for tests").decode()
@@ -251,12 +250,4 @@ def test_azures_connection_string_is_understood_and_never_printed(monkeypatch):
 
 @pytest.mark.slow
 def test_the_rust_suite_of_the_store_passes(bucket):
-    command = "cargo test --workspace --all-features --test suite -- store:: store_parts::"
-    settings = os.environ | {"PARABLOB_TEST_S3": f"{bucket}/rust"}
-    done = subprocess.run(
-        command.split(), cwd=PROJECT, env=settings, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    # cargo succeeds when a filter matches nothing.
-    for module in ("store", "store_parts"):
-        assert re.search(rf"^test {module}::.* ok$", done.stdout, re.MULTILINE), done.stdout
+    pass_the_rust_suite(f"{bucket}/rust", ["store::", "store_parts::"])

@@ -3,7 +3,6 @@ import json
 import multiprocessing
 import os
 import socket
-import subprocess
 import sys
 import time
 import uuid
@@ -14,7 +13,7 @@ import pytest
 import ranks
 import s3_server
 import torch
-from support import PROJECT, assert_same, cli, everything
+from support import assert_same, cli, everything, pass_the_rust_suite
 from test_dcp import load_columns, save_rows
 
 pytestmark = pytest.mark.skipif(
@@ -45,27 +44,8 @@ def url():
 
 def test_the_rust_suite_of_the_store_passes_on_a_faulty_server(proxy):
     proxy.now_and_then(0.004)
-    command = [
-        "cargo",
-        "test",
-        "--workspace",
-        "--all-features",
-        "--test",
-        "suite",
-        "--",
-        "--include-ignored",
-        "store::",
-        "store_parts::",
-        "s3::",
-        "mirrors::only",
-        "following::a_follower_is_right",
-    ]
-    subprocess.run(
-        command,
-        cwd=PROJECT,
-        env=os.environ | {"PARABLOB_TEST_S3": f"s3://{s3_server.BUCKET}/rust"},
-        check=True,
-    )
+    filters = "store:: store_parts:: s3:: mirrors::only following::a_follower_is_right"
+    pass_the_rust_suite(f"s3://{s3_server.BUCKET}/rust", filters.split(), "--include-ignored")
     assert len(set(proxy.faults)) == 5
 
 

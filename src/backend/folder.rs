@@ -166,18 +166,18 @@ impl Folder {
 }
 
 impl Directory for Folder {
-    fn locate(&self, name: &Path) -> PathBuf {
+    fn path_of(&self, name: &Path) -> PathBuf {
         self.path.join(name)
     }
 
     fn open(&self, name: &Path) -> Result<Input> {
-        let path = self.locate(name);
+        let path = self.path_of(name);
         let (file, stat) = self.open_file(&path)?;
         Ok(Input::new(file, stat.len, path))
     }
 
     fn open_one_of_many(&self, name: &Path) -> Result<Input> {
-        let path = self.locate(name);
+        let path = self.path_of(name);
         let (file, stat) = self.open_file(&path)?;
         Ok(Input::new(
             sibling::hold_or_reopen(&self.disk, path.clone(), file, stat),
@@ -192,7 +192,7 @@ impl Directory for Folder {
 
     fn replace(&self, name: &Path, durable: bool) -> Result<Box<dyn Upload>> {
         self.sweep_now_and_then();
-        Ok(Box::new(self.begin(self.temporary_path(), self.locate(name), durable)?))
+        Ok(Box::new(self.begin(self.temporary_path(), self.path_of(name), durable)?))
     }
 
     fn new_id(&self) -> u64 {

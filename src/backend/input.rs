@@ -142,7 +142,7 @@ impl Input {
         self.0.id
     }
 
-    pub fn locate(&self, error: Error) -> Error {
+    pub fn add_location(&self, error: Error) -> Error {
         error.in_file(self.path())
     }
 
@@ -158,12 +158,12 @@ impl Input {
             );
             Ok(())
         };
-        check().map_err(|error| self.locate(error))
+        check().map_err(|error| self.add_location(error))
     }
 
     pub fn read_at(&self, offset: usize, to: &mut [u8]) -> Result<()> {
         self.check_range(offset, to.len())?;
-        self.0.file.read_at(offset, to).cannot("read").map_err(|error| self.locate(error))
+        self.0.file.read_at(offset, to).cannot("read").map_err(|error| self.add_location(error))
     }
 
     /// Checks the range against the file before it allocates.
@@ -237,7 +237,7 @@ impl Input {
         };
         self.check_range(offset, to.len())?;
         let read = self.0.bulk.read(file, offset, to, scratch, inspect);
-        read.cannot("read").map_err(|error| self.locate(error))
+        read.cannot("read").map_err(|error| self.add_location(error))
     }
 
     /// When a local file was last written.

@@ -44,7 +44,7 @@ use crate::base::error::{IoContext, Result, err};
 /// A flat set of named files. Errors name the file.
 pub(crate) trait Directory: Send + Sync {
     /// What to call a file in messages.
-    fn locate(&self, name: &Path) -> PathBuf;
+    fn path_of(&self, name: &Path) -> PathBuf;
 
     fn open(&self, name: &Path) -> Result<Input>;
 
@@ -55,7 +55,7 @@ pub(crate) trait Directory: Send + Sync {
     }
 
     fn subfolder(&self, name: &str) -> Result<Arc<dyn Directory>> {
-        directory(&self.locate(name.as_ref()))
+        directory(&self.path_of(name.as_ref()))
     }
 
     /// The same directory, for a save: a child that is forked meanwhile keeps none of its files open.
@@ -206,7 +206,7 @@ pub(crate) fn is_on_the_web(path: &Path) -> bool {
 pub(crate) fn shown(path: &Path) -> PathBuf {
     let is_http = remote_address(path).is_some_and(|address| address.is_http());
     match is_http.then(|| resolve(path)) {
-        Some(Ok((directory, name))) => directory.locate(&name),
+        Some(Ok((directory, name))) => directory.path_of(&name),
         _ => address::shown(path),
     }
 }

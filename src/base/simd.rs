@@ -1,4 +1,7 @@
 //! Run-time choice of vector instructions.
+//!
+//! The crate `multiversion` makes copies of whole functions. Our loops are closures inside macros
+//! over the element's width, and this one function serves them all.
 
 /// Runs `work` compiled for the widest vectors that this processor has.
 ///

@@ -126,7 +126,7 @@ fn attach_op_resources(graph: &Indexed, manager: &ResourceManager) -> Result<Vec
     let attach = |(at, node): (usize, &super::graph::Node)| {
         let context = node.context;
         let mut resources = Vec::<Resource>::new();
-        let stream = stream_of(context).map_err(|error| graph.locate(at, error))?;
+        let stream = stream_of(context).map_err(|error| graph.add_location(at, error))?;
         for request in node.operator.resources(context) {
             let key =
                 (context, resources.iter().filter(|earlier| *earlier.request() == request).count());
@@ -205,7 +205,7 @@ impl Executor {
             self.graph.nodes[at]
                 .operator
                 .setup(call)
-                .map_err(|error| self.graph.locate(at, error))?;
+                .map_err(|error| self.graph.add_location(at, error))?;
         }
         self.is_attached = true;
         Ok(())
@@ -337,13 +337,13 @@ impl Executor {
         let operator = &mut self.graph.nodes[at].operator;
         let is_async = operator.exec_type() == ExecType::Async;
         let outcome = operator.run(&self.calls[at]);
-        outcome.map_err(|error| self.graph.locate(at, error))?;
+        outcome.map_err(|error| self.graph.add_location(at, error))?;
         self.running.extend(is_async.then_some(at));
         Ok(())
     }
 
     fn finish(&mut self, at: usize) -> Result<()> {
-        self.graph.nodes[at].operator.finish().map_err(|error| self.graph.locate(at, error))
+        self.graph.nodes[at].operator.finish().map_err(|error| self.graph.add_location(at, error))
     }
 
     /// An alias of one of the graph's outputs, which each run overwrites. After a run in which the

@@ -258,7 +258,7 @@ impl Indexed {
                 );
                 Ok(outputs)
             };
-            let outputs = infer().map_err(|error| self.locate(at, error))?;
+            let outputs = infer().map_err(|error| self.add_location(at, error))?;
             node.outputs.iter().zip(outputs).for_each(|(&entry, spec)| specs[entry] = Some(spec));
         }
         Ok(specs.into_iter().flatten().collect())
@@ -273,7 +273,7 @@ impl Indexed {
         format!("{}({}) -> {}", operator.name(), list(inputs), list(outputs))
     }
 
-    pub fn locate(&self, node: usize, error: Error) -> Error {
+    pub fn add_location(&self, node: usize, error: Error) -> Error {
         error.context(self.describe(node))
     }
 }

@@ -86,8 +86,8 @@ impl LazyBlob {
     }
 }
 
-fn locate(name: &str, blob: &LazyBlob, error: Error) -> Error {
-    let error = blob.locate(error);
+fn add_location(name: &str, blob: &LazyBlob, error: Error) -> Error {
+    let error = blob.add_location(error);
     if name.is_empty() { error } else { error.in_blob(name) }
 }
 
@@ -96,7 +96,7 @@ impl<'a> BlobReader<'a> {
         Ok(Self {
             name,
             blob,
-            access: Access::open(blob).map_err(|error| locate(name, blob, error))?,
+            access: Access::open(blob).map_err(|error| add_location(name, blob, error))?,
         })
     }
 
@@ -130,7 +130,9 @@ impl<'a> BlobReader<'a> {
         to: &'t mut [u8],
     ) -> Result<Reading<'t>> {
         let Access::Device(view, _) = &self.access else { return Ok(Reading::NotBegun(to)) };
-        view.start_download(offset, to).map(Reading::Arriving).map_err(|error| self.locate(error))
+        view.start_download(offset, to)
+            .map(Reading::Arriving)
+            .map_err(|error| self.add_location(error))
     }
 
     /// As [`read_at`](Self::read_at), for a read that has been started at this offset.
@@ -142,16 +144,18 @@ impl<'a> BlobReader<'a> {
     ) -> Result<&'t [u8]> {
         let values = match reading {
             Reading::NotBegun(to) => return self.read_at(offset, to, scratch).map(|()| &*to),
-            Reading::Arriving(arriving) => arriving.wait().map_err(|error| self.locate(error))?,
+            Reading::Arriving(arriving) => {
+                arriving.wait().map_err(|error| self.add_location(error))?
+            }
         };
         if let Access::Device(_, Some(sums)) = &self.access {
-            sums.check(offset, values).map_err(|error| self.locate(error))?;
+            sums.check(offset, values).map_err(|error| self.add_location(error))?;
         }
         self.accept(values).map(|()| &*values)
     }
 
-    pub fn locate(&self, error: Error) -> Error {
-        locate(self.name, self.blob, error)
+    pub fn add_location(&self, error: Error) -> Error {
+        add_location(self.name, self.blob, error)
     }
 
     /// All the values, if they are in host memory. Pass what is used to [`BlobReader::accept`].
@@ -164,7 +168,7 @@ impl<'a> BlobReader<'a> {
 
     /// The last checks on values that are about to be seen.
     pub fn accept(&self, values: &[u8]) -> Result<()> {
-        self.blob.dtype().check_values(values).map_err(|error| self.locate(error))?;
+        self.blob.dtype().check_values(values).map_err(|error| self.add_location(error))?;
         progress::advance(self.blob.settings().progress.as_ref(), values.len())
     }
 
@@ -172,7 +176,7 @@ impl<'a> BlobReader<'a> {
     pub fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         self.access
             .read_at(offset, to, scratch)
-            .map_err(|error| self.locate(error))
+            .map_err(|error| self.add_location(error))
             .and_then(|()| self.accept(to))
             .inspect_err(|_| to.fill(0))
     }
@@ -189,7 +193,7 @@ impl<'a> BlobReader<'a> {
         };
         reader
             .refresh_at(offset, to, scratch)
-            .map_err(|error| self.locate(error))
+            .map_err(|error| self.add_location(error))
             .and_then(|()| self.accept(to))
             .inspect_err(|_| to.fill(0))
     }
@@ -224,7 +228,7 @@ impl<'a> BlobReader<'a> {
 
     pub fn check_mapped(&self, offset: usize, span: &[u8]) -> Result<()> {
         if let Access::Stored(reader) = &self.access {
-            reader.check_mapped(offset, span).map_err(|error| self.locate(error))?;
+            reader.check_mapped(offset, span).map_err(|error| self.add_location(error))?;
         }
         self.accept(span)
     }

@@ -90,13 +90,13 @@ fn fill_span(
         Destination::Mapped(bytes) => reader.check_mapped(range.start, bytes),
         Destination::Device(view) if range.len() <= STAGING_BYTES && !reader.refreshes() => view
             .upload_with(uploads, range.start, range.len(), |pinned| read(pinned, scratch))
-            .map_err(|error| reader.locate(error)),
+            .map_err(|error| reader.add_location(error)),
         Destination::Device(view) => scratch.with_buffer(range.len(), |bytes, scratch| {
             if reader.refreshes() {
-                view.download(range.start, bytes).map_err(|error| reader.locate(error))?;
+                view.download(range.start, bytes).map_err(|error| reader.add_location(error))?;
             }
             reader.refresh_at(range.start, bytes, scratch)?;
-            view.upload(range.start, bytes).map_err(|error| reader.locate(error))
+            view.upload(range.start, bytes).map_err(|error| reader.add_location(error))
         }),
     }
 }
@@ -127,7 +127,7 @@ pub(crate) fn read_all(blobs: &[Named<'_>]) -> Result<Vec<SyncedMemory>> {
             None if reader.blob.origin().is_some() => unsafe { arena.unwritten(size) },
             None => arena.zeroed(size),
         };
-        buffers.push(buffer.map_err(|error| reader.locate(error))?);
+        buffers.push(buffer.map_err(|error| reader.add_location(error))?);
     }
     let touched = readers
         .iter()
@@ -164,7 +164,7 @@ pub(super) fn read_into<'a>(
 impl LazyBlob {
     /// Reads the values straight into a vector, in row-major order.
     pub(crate) fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        expect_dtype(T::DTYPE, self.dtype()).map_err(|error| self.locate(error))?;
+        expect_dtype(T::DTYPE, self.dtype()).map_err(|error| self.add_location(error))?;
         // Opening a blob checks its size against the file, so that comes before any allocation.
         drop(BlobReader::open("", self)?);
         let mut values = Vec::new();

@@ -249,9 +249,9 @@ impl LazyBlob {
     }
 
     /// Adds to an error the file that this blob is in, and its name there.
-    pub(crate) fn locate(&self, error: Error) -> Error {
+    pub(crate) fn add_location(&self, error: Error) -> Error {
         let Some((source, slot)) = self.source() else { return error };
-        let error = source.origin().locate(error);
+        let error = source.origin().add_location(error);
         match source.name(slot) {
             name if name.is_empty() => error,
             name => error.in_blob(&name),

@@ -109,7 +109,7 @@ impl StepMeasurer {
     ) -> Result<Vec<Measure>> {
         let open = |at| {
             let blob = earlier(at).filter(|blob| is_inexact(blob.dtype()));
-            blob.map(|blob| Ok((blob, blob.reader().map_err(|error| blob.locate(error))?)))
+            blob.map(|blob| Ok((blob, blob.reader().map_err(|error| blob.add_location(error))?)))
         };
         let earlier =
             (0..blobs.len()).map(|at| open(at).transpose()).collect::<Result<Vec<_>>>()?;
@@ -172,7 +172,7 @@ fn read(
         |earlier: &Earlier<'_>| !values.is_empty() && earlier.digest != Some(measure.digest);
     if let Some(Earlier { blob, reader: earlier, .. }) = earlier.filter(may_have_moved) {
         measure.moved_squares = scratch.with_buffer(values.len(), |old, scratch| {
-            earlier.read_at(offset, old, scratch).map_err(|error| blob.locate(error))?;
+            earlier.read_at(offset, old, scratch).map_err(|error| blob.add_location(error))?;
             Ok(moved_squares(dtype, values, old))
         })?;
     }

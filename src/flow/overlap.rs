@@ -85,5 +85,5 @@ pub(crate) fn expect_same_values(source: &Named<'_>, first: &Named<'_>) -> Resul
 fn conflict((name, blob): &Named<'_>, (first, _): &Named<'_>, relation: &str) -> Error {
     let error =
         err!(Mismatch, "its target {relation} that of \"{first}\", whose saved values differ");
-    blob.locate(error).in_blob(name)
+    blob.add_location(error).in_blob(name)
 }

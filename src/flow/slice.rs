@@ -12,7 +12,7 @@ impl LazyBlob {
     /// A box: a range on each of the first axes, and all of the rest. Nothing is read yet; when
     /// it is, only the chunks under the box are read, and each of those is verified.
     pub fn slice(&self, ranges: &[Range<usize>]) -> Result<LazyBlob> {
-        let region = Region::new(&self.form, ranges).map_err(|error| self.locate(error))?;
+        let region = Region::new(&self.form, ranges).map_err(|error| self.add_location(error))?;
         let whole = self.form.clone();
         let form = Form::new(self.dtype(), &region.extent)?;
         Ok(self.derive(form, move |inner| {

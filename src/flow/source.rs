@@ -79,7 +79,7 @@ impl Origin {
         Arc::new(Self { path: Some(path.into()), settings: settings.clone() })
     }
 
-    pub fn locate(&self, error: Error) -> Error {
+    pub fn add_location(&self, error: Error) -> Error {
         match &self.path {
             Some(path) => error.in_file(path),
             None => error,

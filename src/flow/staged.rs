@@ -25,7 +25,7 @@ pub trait Staging: Send + Sync {
     fn stage(&mut self, bytes: Range<usize>, with_values: bool) -> Result<AnyBlob>;
 
     /// Moves the memory that was staged last, which now holds verified values, into the target.
-    fn take(&mut self) -> Result<()>;
+    fn transfer(&mut self) -> Result<()>;
 }
 
 pub(crate) struct Staged<'t> {
@@ -107,7 +107,7 @@ fn hand_over(mut batch: Vec<Window>, pairs: &mut [StagedPair<'_, '_>]) -> Result
     drop(views);
     for window in batch {
         let ((name, _), target) = &mut pairs[window.pair];
-        target.staging.take().map_err(|error| error.in_blob(name))?;
+        target.staging.transfer().map_err(|error| error.in_blob(name))?;
     }
     Ok(())
 }

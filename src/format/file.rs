@@ -76,7 +76,7 @@ impl Identity {
             let label = index.slice_ref(fields.label);
             Ok(Self { label, needs: needs.collect(), bytes: input.len() })
         };
-        read().map_err(|error| input.locate(error))
+        read().map_err(|error| input.add_location(error))
     }
 }
 
@@ -139,7 +139,7 @@ impl PblobFile {
         settings: &ReadSettings,
     ) -> Result<(Arc<Self>, State)> {
         let index =
-            footer::read_index(&own, &settings.limits).map_err(|error| own.locate(error))?;
+            footer::read_index(&own, &settings.limits).map_err(|error| own.add_location(error))?;
         Self::from_index(own, index, directory, settings)
     }
 
@@ -182,7 +182,7 @@ impl PblobFile {
             let state = file.state(&fields, file.clone())?;
             Ok((file, state))
         };
-        open().map_err(|error| own.locate(error))
+        open().map_err(|error| own.add_location(error))
     }
 
     fn state(&self, fields: &Fields<'_>, source: Arc<dyn Source>) -> Result<State> {
@@ -215,7 +215,8 @@ impl PblobFile {
 
     /// How many of a storage's values the writer counted as not finite. Only the index is read.
     pub fn non_finite(self: &Arc<Self>, slot: usize) -> Result<NonFinite> {
-        let blob = StoredBlob::open(self.clone(), slot).map_err(|error| self.own.locate(error))?;
+        let blob =
+            StoredBlob::open(self.clone(), slot).map_err(|error| self.own.add_location(error))?;
         Ok(blob.pieces.iter().map(|piece| piece.non_finite).sum())
     }
 

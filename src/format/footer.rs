@@ -91,5 +91,5 @@ pub(super) fn unwrap_index(record: &Bytes, expected_hash: &[u8]) -> Result<Bytes
 
 /// Checks that a file is not cut short.
 pub(crate) fn check_footer(input: &Input) -> Result<()> {
-    read_footer(input).map(drop).map_err(|error| input.locate(error))
+    read_footer(input).map(drop).map_err(|error| input.add_location(error))
 }

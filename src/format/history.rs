@@ -218,11 +218,11 @@ impl History {
 
     /// Where a chunk with this hash is already.
     pub(super) fn find(&self, span: &Span<'_>, hash: u128, scratch: &mut Scratch) -> Option<Chain> {
-        let (_, chain) = self.locate(span, hash)?;
+        let (_, chain) = self.find_chunk(span, hash)?;
         (self.only_proposes() || self.is_intact(span, hash, scratch)).then_some(chain)
     }
 
-    fn locate(&self, span: &Span<'_>, hash: u128) -> Option<(Address, Chain)> {
+    fn find_chunk(&self, span: &Span<'_>, hash: u128) -> Option<(Address, Chain)> {
         let key = (hash, span.reader.blob.dtype());
         let address = *self.by_hash.get(&key).filter(|_| self.sharing.reuse)?;
         Some((address, self.chain(address, span.range.len())?))
@@ -230,7 +230,7 @@ impl History {
 
     /// Reads back the chunk with this hash, if the sharing asks for that.
     pub(super) fn is_intact(&self, span: &Span<'_>, hash: u128, scratch: &mut Scratch) -> bool {
-        let Some((address, chain)) = self.locate(span, hash) else { return false };
+        let Some((address, chain)) = self.find_chunk(span, hash) else { return false };
         let kept = (chain.len() > 1).then(|| self.recent.take(span.reader.name, span.range.start));
         let kept = kept.flatten().filter(|kept| kept.hash == hash);
         if !matches!(self.sharing.read_back, ReadBack::Nothing)

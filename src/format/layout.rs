@@ -42,7 +42,7 @@ pub(super) fn put_padding(out: &mut Vec<u8>, position: usize, alignment: usize) 
 
 /// Offsets count from the block's start.
 #[derive(Default)]
-pub(super) struct Layout {
+pub(super) struct BlockLayout {
     pub block: Block,
     /// All that is neither a raw chunk nor a chunk table.
     pub framing: Vec<Range<usize>>,
@@ -53,7 +53,7 @@ pub(super) struct Layout {
     group: Option<usize>,
 }
 
-impl Layout {
+impl BlockLayout {
     /// Starts a block for chunks of these lengths.
     pub fn reset(
         &mut self,

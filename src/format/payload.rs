@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::chunks::push_chain;
-use super::layout::Layout;
+use super::layout::BlockLayout;
 use super::plan::{Plan, Planner};
 use super::records::Records;
 use super::{History, WriteSettings, index};
@@ -71,7 +71,7 @@ impl<W: Write> Payload<W> {
     ) -> Result<()> {
         let planner = Planner { settings, history };
         let start = self.records.position();
-        let fill = |spans: Vec<Span<'a>>, layout: &mut Layout, scratch: &mut Scratch| {
+        let fill = |spans: Vec<Span<'a>>, layout: &mut BlockLayout, scratch: &mut Scratch| {
             let is_first = spans[0].blob == 0 && spans[0].range.start == 0;
             planner.fill(spans, is_first.then_some(start), layout, scratch)
         };
@@ -165,7 +165,7 @@ impl<W: Write> Payload<W> {
         let chunk_of = |span: &Span<'_>| span.range.start / chunk_bytes(span.reader.blob.dtype());
 
         let were_intact = AtomicBool::new(true);
-        let fill = |mut spans: Vec<_>, layout: &mut Layout, scratch: &mut Scratch| {
+        let fill = |mut spans: Vec<_>, layout: &mut BlockLayout, scratch: &mut Scratch| {
             scratch.reads_once = history.reads_in_turns();
             spans.retain(|span: &Span<'_>| {
                 let plan = &open[span.blob].plans[chunk_of(span)];

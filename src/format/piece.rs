@@ -87,7 +87,7 @@ impl Piece {
         let input = file.input(self.first_file)?;
         let encoded = input.read_vec(outside.offset as usize, outside.length as usize)?;
         if outside.hash[..] != hash(&encoded).to_le_bytes() {
-            return Err(input.locate(err!(Damaged, "a chunk table fails its checksum")));
+            return Err(input.add_location(err!(Damaged, "a chunk table fails its checksum")));
         }
         let table =
             Table::new(wire::decode(bytes::Bytes::from(encoded))?, self.cuts, self.first_file)?;

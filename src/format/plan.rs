@@ -1,7 +1,7 @@
 //! Choosing how to store each chunk, and putting it in a block. Any thread does this.
 
 use super::chunks::{Chain, Place};
-use super::layout::{Layout, SMALL_PIECE};
+use super::layout::{BlockLayout, SMALL_PIECE};
 use super::{History, WriteSettings};
 use crate::base::error::Result;
 use crate::base::hash::hash;
@@ -67,7 +67,7 @@ impl Planner<'_> {
         &self,
         spans: Vec<Span<'s>>,
         place: Option<usize>,
-        layout: &mut Layout,
+        layout: &mut BlockLayout,
         scratch: &mut Scratch,
     ) -> Result<Vec<(Span<'s>, Plan)>> {
         self.put_all(spans, place, self.history, layout, scratch)
@@ -77,7 +77,7 @@ impl Planner<'_> {
     pub fn fill_afresh<'s>(
         &self,
         spans: Vec<Span<'s>>,
-        layout: &mut Layout,
+        layout: &mut BlockLayout,
         scratch: &mut Scratch,
     ) -> Result<Vec<(Span<'s>, Plan)>> {
         self.put_all(spans, None, None, layout, scratch)
@@ -88,7 +88,7 @@ impl Planner<'_> {
         spans: Vec<Span<'s>>,
         place: Option<usize>,
         history: Option<&History>,
-        layout: &mut Layout,
+        layout: &mut BlockLayout,
         scratch: &mut Scratch,
     ) -> Result<Vec<(Span<'s>, Plan)>> {
         if let Some(stream) = spans.iter().find_map(|span| span.reader.stream()) {
@@ -117,7 +117,7 @@ impl Planner<'_> {
     }
 
     /// Starts the record that a span's raw values go in, and makes room for them.
-    fn begin(&self, span: &Span<'_>, layout: &mut Layout) -> Place {
+    fn begin(&self, span: &Span<'_>, layout: &mut BlockLayout) -> Place {
         let piece_bytes = span.reader.blob.size();
         let length = span.range.len();
         match piece_bytes {
@@ -139,7 +139,7 @@ impl Planner<'_> {
         span: &Span<'_>,
         ChunkSum { hash, non_finite }: ChunkSum,
         history: Option<&History>,
-        layout: &mut Layout,
+        layout: &mut BlockLayout,
         scratch: &mut Scratch,
     ) -> Option<Plan> {
         let non_finite =
@@ -162,7 +162,7 @@ impl Planner<'_> {
         &self,
         span: &Span<'_>,
         history: Option<&History>,
-        layout: &mut Layout,
+        layout: &mut BlockLayout,
         coded: &mut Vec<u8>,
         scratch: &mut Scratch,
     ) -> Result<Plan> {

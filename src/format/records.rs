@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::footer::{MAGIC, footer};
-use super::layout::{Layout, put_padding};
+use super::layout::{BlockLayout, put_padding};
 use super::{index, record};
 use crate::backend::Block;
 use crate::base::error::{IoContext, Result};
@@ -45,7 +45,7 @@ impl<W: Write> Records<W> {
     }
 
     /// Returns the block's offset.
-    pub fn put_block(&mut self, layout: &mut Layout) -> Result<usize> {
+    pub fn put_block(&mut self, layout: &mut BlockLayout) -> Result<usize> {
         let mut padding = Vec::new();
         put_padding(&mut padding, self.position, layout.alignment());
         self.write_framing(&padding)?;

@@ -91,7 +91,7 @@ impl StoredBlob {
 
     fn failed_checksum(&self, piece: &Piece, chunk: usize) -> Result<Error> {
         let last = *piece.table(&self.file)?.chain(chunk).last().expect("a chain has a place");
-        Ok(self.file.input(last.file)?.locate(err!(
+        Ok(self.file.input(last.file)?.add_location(err!(
             Damaged,
             "chunk {chunk}, at byte {}, fails its checksum",
             last.offset
@@ -191,7 +191,7 @@ impl StoredBlob {
             let is_cold = scratch.is_cold(to);
             let output = Output { values: to, is_cold, inspect: &mut |tile| hasher.write(tile) };
             codec::decode_to(place.codec, self.form.dtype, encoded, output)
-                .map_err(|error| input.locate(error))?;
+                .map_err(|error| input.add_location(error))?;
             Ok(hasher.finish_128())
         })
     }
@@ -207,7 +207,7 @@ impl StoredBlob {
             scratch.with_buffer(place.length, |encoded, scratch| {
                 input.read_buffered(place.offset, encoded, scratch)?;
                 codec::decode(place.codec, self.form.dtype, encoded, to)
-                    .map_err(|error| input.locate(error))
+                    .map_err(|error| input.add_location(error))
             })?;
         }
         Ok(())

@@ -52,7 +52,7 @@ impl PblobFile {
                 for (slot, chunk) in batch {
                     if let Err(error) = chunk.and_then(|chunk| self.verify_chunk(chunk, scratch)) {
                         let error =
-                            self.own().locate(self.explain(error)).in_blob(&self.name(slot));
+                            self.own().add_location(self.explain(error)).in_blob(&self.name(slot));
                         if !error.is_loss() && !error.is_bad_sector() {
                             return Err(error);
                         }
@@ -122,7 +122,7 @@ impl PblobFile {
             );
             Ok(())
         };
-        verify().map_err(|error| self.own().locate(error))
+        verify().map_err(|error| self.own().add_location(error))
     }
 
     /// The offset and length of each raw chunk and outside table in this file, in order, and

@@ -67,17 +67,17 @@ impl<'a> Folder<'a> {
     }
 
     fn path(&self) -> PathBuf {
-        self.directory.locate("".as_ref()).components().as_path().into()
+        self.directory.path_of("".as_ref()).components().as_path().into()
     }
 
-    fn locate(&self, error: Error) -> Error {
+    fn add_location(&self, error: Error) -> Error {
         error.in_file(self.path())
     }
 
     fn subfolder(&self, name: &str) -> Result<Self> {
-        backend::confined(name).map_err(|error| self.locate(error))?;
+        backend::confined(name).map_err(|error| self.add_location(error))?;
         if self.depth == 3 {
-            return Err(self.locate(err!(Limit, "its folders refer to ever deeper ones")));
+            return Err(self.add_location(err!(Limit, "its folders refer to ever deeper ones")));
         }
         let directory = self.directory.subfolder(name)?;
         Ok(Self { depth: self.depth + 1, ..Self::new(self.options, directory.list()?, directory) })
@@ -94,17 +94,17 @@ impl<'a> Folder<'a> {
             .settings
             .limits
             .check_index_bytes(input.len())
-            .map_err(|error| input.locate(error))?;
+            .map_err(|error| input.add_location(error))?;
         input.read_vec(0, input.len())
     }
 
     fn json(&self, name: &str) -> Result<Value> {
         json::parse(&self.small_file(name)?)
-            .map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
+            .map_err(|error| error.in_file(self.directory.path_of(name.as_ref())))
     }
 
     pub fn open(&self) -> Result<Checkpoint> {
-        let mut weights = self.weights()?.ok_or_else(|| self.locate(self.why_none()))?;
+        let mut weights = self.weights()?.ok_or_else(|| self.add_location(self.why_none()))?;
         let mut others = Vec::from_iter(
             self.names.iter().filter(|name| weights::is_further_model(name)).cloned(),
         );
@@ -144,7 +144,7 @@ impl<'a> Folder<'a> {
         let format = checkpoint.format();
         let path = checkpoint.path().to_owned();
         let mut whole = checkpoint.into_imported();
-        change(&mut whole).map_err(|error| self.locate(error))?;
+        change(&mut whole).map_err(|error| self.add_location(error))?;
         Ok(Checkpoint::from_import(whole, format, &path, &self.options.settings))
     }
 
@@ -186,7 +186,7 @@ impl<'a> Folder<'a> {
         let found = if let Some(name) = usual {
             self.file(name, self.options)
         } else if Store::is_among(&self.names) {
-            Err(self.locate(err!(
+            Err(self.add_location(err!(
                 InvalidInput,
                 "this is a store; name a step, as in {}@latest",
                 self.path().display()
@@ -203,13 +203,15 @@ impl<'a> Folder<'a> {
             self.subfolder(String::from_utf8_lossy(&tag).trim())?.open()
         } else if self.has(SHARDED_MODEL) {
             self.unwrapped(SHARDED_MODEL, "model")
-        } else if let Some(only) = weights::only(&self.names).map_err(|error| self.locate(error))? {
+        } else if let Some(only) =
+            weights::only(&self.names).map_err(|error| self.add_location(error))?
+        {
             self.file(only, self.options)
         } else {
             match &self.adapters()[..] {
                 [] => return Ok(None),
                 [only] => self.subfolder(only)?.open(),
-                all => Err(self.locate(err!(
+                all => Err(self.add_location(err!(
                     InvalidInput,
                     "the folder has several adapters; name one of {}",
                     some_of(all)
@@ -252,7 +254,7 @@ impl<'a> Folder<'a> {
         let mut whole = Imported { has_checksums: true, ..Default::default() };
         let mut format = None;
         let Value::Map(components) = self.json(PIPELINE)? else {
-            return Err(self.locate(err!(Damaged, "{PIPELINE} is not an object")));
+            return Err(self.add_location(err!(Damaged, "{PIPELINE} is not an object")));
         };
         for (key, class) in components.iter() {
             let (Key::Str(name), Value::List(class)) = (key, class) else { continue };
@@ -278,19 +280,19 @@ impl<'a> Folder<'a> {
                         join(&mut whole, &name, part.into_imported(), None)?;
                     }
                     None if !is_no_model && (is_model || folder.names.is_empty()) => {
-                        return Err(folder.locate(folder.why_none()));
+                        return Err(folder.add_location(folder.why_none()));
                     }
                     None => {}
                 }
             }
         }
         let format = format.ok_or_else(|| {
-            self.locate(err!(Foreign, "no component of the pipeline has weights"))
+            self.add_location(err!(Foreign, "no component of the pipeline has weights"))
         })?;
         Ok(Checkpoint::from_import(
             whole,
             format,
-            &self.directory.locate(PIPELINE.as_ref()),
+            &self.directory.path_of(PIPELINE.as_ref()),
             &self.options.settings,
         ))
     }

@@ -184,12 +184,13 @@ impl OpenOptions {
         let format = self
             .format
             .map_or_else(|| interop::detect(&opening), Ok)
-            .map_err(|error| input.locate(error))?;
+            .map_err(|error| input.add_location(error))?;
         if format == Format::Pblob {
             let (file, state) = PblobFile::open(input, directory, &self.settings)?;
             return Ok(Checkpoint::from_pblob(file, state));
         }
-        let imported = interop::read(format, &opening).map_err(|error| input.locate(error))?;
+        let imported =
+            interop::read(format, &opening).map_err(|error| input.add_location(error))?;
         Ok(Checkpoint::from_import(imported, format, input.path(), &self.settings))
     }
 }

@@ -38,7 +38,7 @@ impl ModelFiles {
     }
 
     fn path_of(&self, name: &str) -> PathBuf {
-        self.directory.locate(name.as_ref())
+        self.directory.path_of(name.as_ref())
     }
 
     fn is_shard(&self, name: &str) -> bool {

@@ -223,7 +223,9 @@ impl ResourceManager {
 
     /// Frees the context's temp space, apart from what is held now. It grows again on demand.
     pub fn release_temp_space(&self, context: Context) {
-        lock(&self.0.temp).get(&context).into_iter().for_each(TempPool::release);
+        if let Some(pool) = lock(&self.0.temp).get(&context) {
+            pool.release();
+        }
     }
 }
 

@@ -148,7 +148,7 @@ impl FromValue for AnyBlob {
 impl<T: Element> FromValue for Blob<T> {
     fn from_value(value: &Value) -> Result<Self> {
         let blob = LazyBlob::from_value(value)?;
-        expect_dtype(T::DTYPE, blob.dtype()).map_err(|error| blob.locate(error))?;
+        expect_dtype(T::DTYPE, blob.dtype()).map_err(|error| blob.add_location(error))?;
         blob.read()?.into_typed()
     }
 }

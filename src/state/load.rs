@@ -69,7 +69,7 @@ impl State {
             .map(|(what, names)| format!("{what}: {}", some_of(&quoted(names))))
             .collect();
         if !complaints.is_empty() {
-            return Err(plan.locate(err!(Mismatch, "{}", complaints.join("; "))));
+            return Err(plan.add_location(err!(Mismatch, "{}", complaints.join("; "))));
         }
         plan.run()
     }

@@ -82,7 +82,9 @@ fn collect_matches<'a>(parent: &'a Value, name: &str, found: &mut Vec<&'a Value>
         let position = part.parse::<usize>().ok().filter(|position| position.to_string() == part);
         match parent.untagged() {
             Value::List(items) | Value::PerRank(items) => {
-                position.and_then(|at| items.get(at)).into_iter().for_each(follow)
+                if let Some(item) = position.and_then(|at| items.get(at)) {
+                    follow(item);
+                }
             }
             Value::Map(map) => {
                 map.get_str(part)

@@ -120,7 +120,7 @@ impl<'t> LoadPlan<'t> {
         if self.saved.keep_under(key)? {
             return Ok(());
         }
-        Err(self.locate(err!(Missing, "there is no \"{key}\"; it holds {}", some_of(&parts))))
+        Err(self.add_location(err!(Missing, "there is no \"{key}\"; it holds {}", some_of(&parts))))
     }
 
     /// Gives each saved value another name, or with `None` leaves it out.
@@ -143,7 +143,7 @@ impl<'t> LoadPlan<'t> {
         Ok(self
             .saved
             .find(name)
-            .map_err(|error| self.locate(error))?
+            .map_err(|error| self.add_location(error))?
             .map(|at| self.saved.value(at)))
     }
 
@@ -155,7 +155,7 @@ impl<'t> LoadPlan<'t> {
     /// As [`saved`](Self::saved), for a value that you restore yourself. It counts as loaded, or
     /// its name as missing.
     pub fn take(&mut self, name: Option<&str>) -> Result<Option<&Value>> {
-        let Some(at) = self.saved.find(name).map_err(|error| self.locate(error))? else {
+        let Some(at) = self.saved.find(name).map_err(|error| self.add_location(error))? else {
             self.absent.push((name.unwrap_or_default().to_owned(), None));
             return Ok(None);
         };
@@ -182,7 +182,7 @@ impl<'t> LoadPlan<'t> {
     /// is tied to another whose saved values differ.
     pub fn fill(&mut self, name: &str, target: impl Into<Target<'t>>) -> Result<()> {
         let planned = self.pair(name, None, target.into());
-        planned.map_err(|error| self.locate(error).in_blob(name))
+        planned.map_err(|error| self.add_location(error).in_blob(name))
     }
 
     /// As [`fill`](Self::fill), for the box at `origin` of a blob that must have the shape `whole`.
@@ -195,7 +195,7 @@ impl<'t> LoadPlan<'t> {
         target: impl Into<Target<'t>>,
     ) -> Result<()> {
         let planned = self.pair(name, Some((whole, origin)), target.into());
-        planned.map_err(|error| self.locate(error).in_blob(name))
+        planned.map_err(|error| self.add_location(error).in_blob(name))
     }
 
     /// Whether the saved blob has this target's type and shape, and no other is to go there.
@@ -241,7 +241,7 @@ impl<'t> LoadPlan<'t> {
             source = source.cast(name, dtype, &self.overflows)?;
             self.cast.push((name.to_owned(), saved.clone()));
         }
-        target.expect(&source.form).map_err(|error| saved.locate(error))?;
+        target.expect(&source.form).map_err(|error| saved.add_location(error))?;
 
         let place = (saved.identity(), ranges);
         let is_repeat = match self.claims.entry(identity) {
@@ -300,7 +300,7 @@ impl<'t> LoadPlan<'t> {
             self.cast.iter().find(|(name, blob)| scales.is_quantized(name, blob))
         {
             let error = err!(Mismatch, "it is quantized, and a cast would not apply its scale");
-            return Err(self.locate(error).in_blob(name));
+            return Err(self.add_location(error).in_blob(name));
         }
         for (name, identity) in &self.absent {
             if identity.is_none_or(|identity| !self.claims.contains_key(&identity)) {
@@ -331,9 +331,9 @@ impl<'t> LoadPlan<'t> {
     }
 
     /// Adds the state's file to an error.
-    pub(super) fn locate(&self, error: Error) -> Error {
+    pub(super) fn add_location(&self, error: Error) -> Error {
         match &self.origin {
-            Some(origin) => origin.locate(error),
+            Some(origin) => origin.add_location(error),
             None => error,
         }
     }

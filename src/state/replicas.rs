@@ -48,7 +48,7 @@ enum Duty {
     Hash,
 }
 
-type Boxes = Vec<(Vec<usize>, LazyBlob)>;
+type PlacedBlobs = Vec<(Vec<usize>, LazyBlob)>;
 
 fn encode(message: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(message).expect("it holds only numbers and text")
@@ -188,7 +188,7 @@ impl Part {
 fn rewrite(
     value: &mut Value,
     name: &str,
-    choose: &mut impl FnMut(&str, Boxes) -> Result<Boxes>,
+    choose: &mut impl FnMut(&str, PlacedBlobs) -> Result<PlacedBlobs>,
 ) -> Result<()> {
     let child = |part: &dyn std::fmt::Display| {
         if name.is_empty() { part.to_string() } else { format!("{name}.{part}") }
@@ -199,7 +199,7 @@ fn rewrite(
             let boxes = boxes.into_iter().map(|(part, blob)| (part.origin.to_vec(), blob.clone()));
             (form, boxes.collect())
         }
-        // Boxes are cut between bytes, so every writer writes a blob of narrower elements whole.
+        // PlacedBlobs are cut between bytes, so every writer writes a blob of narrower elements whole.
         (None, Value::Blob(blob)) if blob.size() > SMALL_BYTES && blob.dtype().bits() >= 8 => {
             (blob.form.clone(), vec![(vec![0; blob.shape().len()], blob.clone())])
         }

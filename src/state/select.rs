@@ -123,7 +123,9 @@ fn is_tagged_blob(value: &Value) -> bool {
 fn apply(value: &mut Value, changes: &mut impl Iterator<Item = Option<Value>>) {
     match value {
         _ if is_tagged_blob(value) => {
-            changes.next().flatten().into_iter().for_each(|new| *value = new)
+            if let Some(new) = changes.next().flatten() {
+                *value = new;
+            }
         }
         Value::Tagged(_, inner) => apply(inner, changes),
         Value::List(items) | Value::PerRank(items) => {

@@ -16,7 +16,8 @@
 //! once that root is durable. A commit refuses a step whose file the previous root condemns. So a
 //! wrong guess that a writer is dead costs that writer a second try, and never costs a step.
 //!
-//! The collector does not run at all while `doubt.rs` finds a reason to distrust the folder.
+//! The collector does not run at all while `doubt.rs` finds a reason to distrust the folder. A
+//! copy into a mirror is no commit: `mirror.rs` deletes what the mirror's new root no longer needs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

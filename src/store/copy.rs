@@ -275,7 +275,7 @@ impl Copying<'_> {
         let threads = parallel::threads_for(self.from.log.reading.threads, input.len());
         parallel::ordered(threads, (0..input.len()).step_by(BLOCK_BYTES), read, write)
             .and_then(|()| upload.commit())
-            .map_err(|error| error.in_file(self.to.log.directory.locate(name.as_ref())))?;
+            .map_err(|error| error.in_file(self.to.log.directory.path_of(name.as_ref())))?;
         self.brought.insert(name.into());
         self.bytes += input.len() as u64;
         Ok(())

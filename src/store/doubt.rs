@@ -22,7 +22,7 @@ impl Engine {
                     NotFound,
                     "the store lists this file, and it is missing; finish copying the store, or {REPAIR}"
                 );
-                return Ok(Some(error.in_file(self.log.directory.locate(name.as_ref()))));
+                return Ok(Some(error.in_file(self.log.directory.path_of(name.as_ref()))));
             }
         }
         Ok(None)

@@ -72,11 +72,11 @@ impl Engine {
         let damaged = DAMAGED.lock();
         entry.is_damaged
             || !damaged.is_empty()
-                && damaged.contains(&self.log.directory.locate(entry.file.as_ref()))
+                && damaged.contains(&self.log.directory.path_of(entry.file.as_ref()))
     }
 
     pub fn note_damage(&self, entry: &Entry, is_damaged: bool) {
-        let path = self.log.directory.locate(entry.file.as_ref());
+        let path = self.log.directory.path_of(entry.file.as_ref());
         if is_damaged {
             DAMAGED.lock().insert(path)
         } else {
@@ -114,7 +114,7 @@ impl Engine {
             if *name == entry.file {
                 Identity::read(&input, &self.log.reading)
                     .and_then(|file| entry.expect_own(&file, &self.log.reading.limits))
-                    .map_err(|error| input.locate(error))
+                    .map_err(|error| input.add_location(error))
             } else {
                 check_footer(&input)
             }

@@ -98,7 +98,7 @@ impl Log {
                 .map_err(Error::foreign_as_damage)?;
         entry
             .expect_own(&file.identity(), &reading.limits)
-            .map_err(|error| file.own().locate(error))?;
+            .map_err(|error| file.own().add_location(error))?;
         Ok(Checkpoint::from_pblob(file, state).into_step(entry.number(), entry.parts.clone()))
     }
 
@@ -249,7 +249,7 @@ impl Log {
             upload.write_all(&encoded).cannot("write")?;
             upload.commit()
         };
-        replace().map_err(|error| error.in_file(self.directory.locate(name.as_ref())))
+        replace().map_err(|error| error.in_file(self.directory.path_of(name.as_ref())))
     }
 
     /// A file's size, for a report. A file that cannot be opened counts as empty.

@@ -370,7 +370,7 @@ impl Mending<'_> {
     fn spare<'f>(&mut self, files: impl Iterator<Item = &'f String>, reason: String) {
         let mut files = files.filter(|name| self.view.names.contains(*name)).peekable();
         if let Some(own) = files.peek() {
-            self.report.set_aside.push((self.engine.log.directory.locate(own.as_ref()), reason));
+            self.report.set_aside.push((self.engine.log.directory.path_of(own.as_ref()), reason));
         }
         for name in files {
             self.next.dropped.remove(name);

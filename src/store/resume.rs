@@ -138,7 +138,8 @@ impl Engine {
         let Some(file) = error.file() else { return error.is_damage() };
         let name =
             file.file_name().and_then(|name| name.to_str()).filter(|name| names::is_data(name));
-        error.is_loss() && name.is_some_and(|name| self.log.directory.locate(name.as_ref()) == file)
+        error.is_loss()
+            && name.is_some_and(|name| self.log.directory.path_of(name.as_ref()) == file)
     }
 
     /// Whether a step that failed to read has been pruned or replaced, and so was not damaged.

@@ -78,7 +78,7 @@ pub(super) fn read(input: &Input, number: u64, limits: &Limits) -> Result<Root> 
         let message = wire::decode(body)?;
         check(&message, number).map(|()| from_message(message))
     };
-    read().map_err(|error| input.locate(error))
+    read().map_err(|error| input.add_location(error))
 }
 
 fn from_message(message: pb::Root) -> Root {

@@ -87,6 +87,6 @@ impl Engine {
             let mut written = encoder.labelled(label).write_state(state, history.as_ref())?;
             written.sink.commit().map(|()| written)
         };
-        write().map_err(|error| error.in_file(self.log.directory.locate(name.as_ref())))
+        write().map_err(|error| error.in_file(self.log.directory.path_of(name.as_ref())))
     }
 }

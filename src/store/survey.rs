@@ -59,8 +59,8 @@ impl Engine {
             return Err(err!(InvalidInput, "\"{name}\" is not the file of a step"));
         };
         let (file, state) = self.log.open_file(name)?;
-        let locate = |error| file.own().locate(error);
-        let label = Label::decode(&file.label, &self.log.reading.limits).map_err(locate)?;
+        let add_location = |error| file.own().add_location(error);
+        let label = Label::decode(&file.label, &self.log.reading.limits).map_err(add_location)?;
         // A label with another name in it says nothing of this file, which someone has renamed.
         let (store_id, mut entry, set_aside_ids) = match label.filter(|it| it.entry.file == name) {
             Some(label) => (Some(label.store_id), label.entry, label.set_aside_ids),
@@ -76,7 +76,7 @@ impl Engine {
         let needs = file.needs().filter(|name| !parts.contains(name)).cloned().collect();
         let found = Arc::new(StepFile { entry, needs, store_id, set_aside_ids });
         if let Some(other) = found.files().find(|name| !names::is_data(name)) {
-            return Err(locate(err!(
+            return Err(add_location(err!(
                 Damaged,
                 "it refers to \"{other}\", which is no file of a store"
             )));
@@ -141,7 +141,7 @@ impl Engine {
             }
             false => warning!(Unlisted, "no root lists this step {step}; to adopt it, {REPAIR}"),
         };
-        warning.context(self.log.directory.locate(stray.entry.file.as_ref()).display())
+        warning.context(self.log.directory.path_of(stray.entry.file.as_ref()).display())
     }
 
     /// The steps that a repair could adopt, or a resume fall back on: each step's file that opens

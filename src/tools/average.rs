@@ -282,7 +282,7 @@ impl Source for Inputs {
     }
 
     fn reader(self: Arc<Self>, _: usize) -> Result<Arc<dyn Reader>> {
-        let open = |blob: &LazyBlob| blob.reader().map_err(|error| blob.locate(error));
+        let open = |blob: &LazyBlob| blob.reader().map_err(|error| blob.add_location(error));
         let readers = self.inputs.iter().map(open).collect::<Result<_>>()?;
         Ok(Arc::new(Average { of: self, readers }))
     }
@@ -297,7 +297,7 @@ impl Average {
     fn read(&self, at: usize, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
         self.readers[at]
             .read_at(offset, to, scratch)
-            .map_err(|error| self.of.inputs[at].locate(error))
+            .map_err(|error| self.of.inputs[at].add_location(error))
     }
 
     fn read_same(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
@@ -310,7 +310,7 @@ impl Average {
                         Unsupported,
                         "it is quantized and has changed, so it cannot be averaged; dequantize the checkpoints first"
                     );
-                    return Err(self.of.inputs[at].locate(error));
+                    return Err(self.of.inputs[at].add_location(error));
                 }
             }
             Ok(())
@@ -374,8 +374,9 @@ impl Reader for Average {
 
     fn check_whole(&self) -> Result<()> {
         let mut inputs = self.readers.iter().zip(&self.of.inputs);
-        inputs
-            .try_for_each(|(reader, blob)| reader.check_whole().map_err(|error| blob.locate(error)))
+        inputs.try_for_each(|(reader, blob)| {
+            reader.check_whole().map_err(|error| blob.add_location(error))
+        })
     }
 }
 

@@ -1,4 +1,7 @@
 //! The modules form layers, in the order of the table in docs/architecture.md.
+//!
+//! A crate for each layer would have the compiler check this, but all that the layers share would
+//! then be public, and each crate would have to be published.
 
 use std::collections::HashMap;
 use std::fs;

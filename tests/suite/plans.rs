@@ -84,7 +84,7 @@ impl Staging for Recorder {
         Ok(window)
     }
 
-    fn take(&mut self) -> Result<()> {
+    fn transfer(&mut self) -> Result<()> {
         let (window, (bytes, largest)) =
             (self.window.take().unwrap(), &mut *self.seen.lock().unwrap());
         bytes.extend_from_slice(&window.cpu_data()?);

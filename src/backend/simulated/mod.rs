@@ -25,10 +25,10 @@ struct Inode {
 }
 
 /// Names that are set or cleared together, as by one rename.
-type Change = Vec<(PathBuf, Option<usize>)>;
+type NameChange = Vec<(PathBuf, Option<usize>)>;
 type Names = BTreeMap<PathBuf, usize>;
 
-fn apply(names: &mut Names, change: &Change) {
+fn apply(names: &mut Names, change: &NameChange) {
     for (path, inode) in change {
         match inode {
             Some(inode) => drop(names.insert(path.clone(), *inode)),
@@ -55,7 +55,7 @@ struct Platter {
     inodes: Vec<Inode>,
     names: Names,
     durable_names: Names,
-    unsynced: Vec<Change>,
+    unsynced: Vec<NameChange>,
     locks: Vec<HeldLock>,
     quirks: Quirks,
     /// The time since the disk was made.
@@ -135,7 +135,7 @@ impl Platter {
         if path.as_os_str().is_empty() { Ok(()) } else { self.find(path).map(drop) }
     }
 
-    fn change(&mut self, change: Change) -> io::Result<()> {
+    fn change(&mut self, change: NameChange) -> io::Result<()> {
         if self.faults.read_only {
             return Err(ErrorKind::ReadOnlyFilesystem.into());
         }
@@ -289,7 +289,9 @@ impl SimulatedDisk {
 
     fn operation(&self, name: &str) -> io::Result<MutexGuard<'_, Platter>> {
         let hook = lock(&self.0.hook).take_if(|(operation, _)| *operation == name);
-        hook.into_iter().for_each(|(_, action)| action());
+        if let Some((_, action)) = hook {
+            action();
+        }
         let mut platter = wait_while(&self.0.changed, lock(&self.0.platter), |platter| {
             name == "write" && platter.faults.stalled
         });

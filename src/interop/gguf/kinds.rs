@@ -130,8 +130,9 @@ impl State {
     pub(crate) fn dequantized(&self) -> Result<State> {
         self.replace_tagged(&mut |name, value| {
             let Some((kind, stored)) = Quantization::of(value) else { return Ok(None) };
-            let values =
-                kind.dequantize(stored).map_err(|error| stored.locate(error).in_blob(name))?;
+            let values = kind
+                .dequantize(stored)
+                .map_err(|error| stored.add_location(error).in_blob(name))?;
             Ok(Some(values.into()))
         })
     }

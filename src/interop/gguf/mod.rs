@@ -71,7 +71,7 @@ fn add_tensors(
     let mut total = 0usize;
     for each in &header.tensors {
         let value = tensor(importer, input, header, each)
-            .map_err(|error| input.locate(error).in_blob(&each.name))?;
+            .map_err(|error| input.add_location(error).in_blob(&each.name))?;
         if let Value::Blob(blob) = value.untagged() {
             total = total.saturating_add(blob.size());
         }
@@ -97,11 +97,11 @@ fn read(opening: &Opening<'_>) -> Result<Imported> {
         for at in 0..count {
             let input =
                 opening.open_sibling(&format!("{stem}-{:05}-of-{count:05}.gguf", at + 1))?;
-            let part =
-                header::read(&input, &importer.limits).map_err(|error| input.locate(error))?;
+            let part = header::read(&input, &importer.limits)
+                .map_err(|error| input.add_location(error))?;
             let total = |header: &Header| header.count("split.tensors.count");
             if part.count("split.no") != Some(at) || total(&part) != total(&header) {
-                return Err(input.locate(err!(
+                return Err(input.add_location(err!(
                     Damaged,
                     "this is not part {} of the same model",
                     at + 1

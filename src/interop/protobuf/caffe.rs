@@ -254,7 +254,7 @@ fn write_model(
     settings: &WriteSettings,
 ) -> Result<Vec<String>> {
     let theirs = model_blobs(template, &mut Importer::new(template))
-        .map_err(|error| template.input.locate(error))?;
+        .map_err(|error| template.input.add_location(error))?;
     let mut ours: HashMap<_, _> = flat.blobs.iter().map(|(name, blob)| (name, *blob)).collect();
     let mut replacements = Vec::new();
     let mut kept = Vec::new();

@@ -126,5 +126,5 @@ fn read_saved(opening: &Opening<'_>) -> Result<Imported> {
 
 /// Reads what `torch.save` wrote inside or beside the file that is being opened.
 fn read_other(opening: &Opening<'_>, input: &Input) -> Result<Imported> {
-    read_saved(&opening.of(input)).map_err(|error| input.locate(error))
+    read_saved(&opening.of(input)).map_err(|error| input.add_location(error))
 }

@@ -54,11 +54,11 @@ struct Located {
 
 impl Reader for Located {
     fn read_at(&self, offset: usize, to: &mut [u8], scratch: &mut Scratch) -> Result<()> {
-        self.reader.read_at(offset, to, scratch).map_err(|error| self.blob.locate(error))
+        self.reader.read_at(offset, to, scratch).map_err(|error| self.blob.add_location(error))
     }
 
     fn check_whole(&self) -> Result<()> {
-        self.reader.check_whole().map_err(|error| self.blob.locate(error))
+        self.reader.check_whole().map_err(|error| self.blob.add_location(error))
     }
 }
 

@@ -39,7 +39,7 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
         if !shards.contains_key(file.as_str()) {
             let input = opening.open_sibling(file).map_err(|error| error.in_blob(name))?;
             let Imported { state: mut shard, warnings: of_shard, has_checksums: is_checked } =
-                read_shard(&opening.of(&input)).map_err(|error| input.locate(error))?;
+                read_shard(&opening.of(&input)).map_err(|error| input.add_location(error))?;
             warnings.extend(of_shard.iter().map(|warning| warning.context(file)));
             has_checksums &= is_checked;
             state.metadata_mut().append(shard.metadata_mut());

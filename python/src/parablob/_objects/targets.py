@@ -70,7 +70,7 @@ class _StagedArray:
             piece = self._window[start : start + count]
             yield from windows.parts(self._values, self._first + start, piece)
 
-    def take(self) -> None:
+    def transfer(self) -> None:
         for box, staged in self._parts():
             self._copy(box, staged)
         self._window = None
@@ -106,11 +106,11 @@ class _StagedTensor(_StagedArray):
         with torch.inference_mode() if self._values.is_inference() else torch.no_grad():
             to.copy_(values, non_blocking=self._is_pinned and not to.is_cpu)
 
-    def take(self) -> None:
+    def transfer(self) -> None:
         import torch
 
         size, device = self._window.nbytes, self._values.device
-        super().take()
+        super().transfer()
         if self._is_pinned:
             module: Any = torch.get_device_module(device)
             self.in_flight.append((module.current_stream(device).record_event(), size))

@@ -62,7 +62,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
     def resume_path(self) -> str | None:
         """The highest step that verifies, for `fit(..., ckpt_path=)`. No steps give None."""
         step = self._run.newest_whole()
-        return None if step is None else f"{self.store.path}@{step}"
+        return None if step is None else self._run.name_of(step)
 
     @property
     def best_model_path(self) -> str:
@@ -70,7 +70,7 @@ class StoreCheckpoint(*_CALLBACKS):  # type: ignore[misc]
         self.store.wait()
         best = self.store.best(self._monitor, self._mode) if self._monitor else None
         chosen = best or self.store.latest()
-        return f"{self.store.path}@{chosen.step}" if chosen else ""
+        return self._run.name_of(chosen.step) if chosen else ""
 
     @best_model_path.setter
     def best_model_path(self, path: str) -> None:

@@ -21,12 +21,17 @@ from ._weights import WHOLE
 _ADVICE = "go on with resume_from_checkpoint=True, or remove it, or choose another output_dir"
 
 
+def _sides_of(name: str) -> tuple[str, str]:
+    """The store and the step of `STORE@STEP`. Any other name has no step."""
+    return _native.split_step(name) or (name, "")
+
+
 def _number_in(name: str | None) -> int | None:
     """The step's number in a name such as `STORE@500` or `OUTPUT/checkpoint-500`."""
     if name is None:
         return None
-    _, separator, number = name.rpartition("@")
-    return int(number) if separator and number.isdecimal() else step_of_folder(name)
+    _, step = _sides_of(name)
+    return int(step) if step.isdecimal() else step_of_folder(name)
 
 
 def check_model(model: Any) -> None:
@@ -122,7 +127,7 @@ class Training(abc.ABC):
         name, run, state = self.source.best_name, self.source.run, self._trainer.state
         if (number := _number_in(name)) in run.steps():
             state.best_model_checkpoint = run.name_of(number)
-        elif name and (os.path.isdir(name) or _native.is_store(name.rpartition("@")[0] or name)):
+        elif name and (os.path.isdir(name) or _native.is_store(_sides_of(name)[0])):
             state.best_model_checkpoint = name
 
     def best(self) -> Source:
@@ -130,7 +135,7 @@ class Training(abc.ABC):
         name = self._trainer.state.best_model_checkpoint
         if os.path.isdir(name):
             return FolderStep(self.run, name)
-        place, _, number = name.rpartition("@")
+        place, number = _sides_of(name)
         run = run_at(place, self.run)
         assert isinstance(run, StoreRun)
         return StoreStep(run, Checkpoint(run.store._store.peek(int(number)), None, None))

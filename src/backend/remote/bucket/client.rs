@@ -24,7 +24,7 @@ use crate::base::sync::{PerProcess, lock};
 const SILENCE: Duration = Duration::from_secs(5);
 /// For this long after giving up on an outage, requests give up quickly. Those that clean up after
 /// the failure would otherwise each wait out the same outage.
-const AFTERMATH: Duration = Duration::from_secs(20);
+const HASTE_AFTER_AN_OUTAGE: Duration = Duration::from_secs(20);
 
 /// A bucket, and its service's variables as they were when it was named.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -103,10 +103,10 @@ impl Client {
             return None;
         }
         let mut gave_up = lock(&self.gave_up);
-        let is_aftermath = gave_up.is_some_and(|at| at.elapsed() < AFTERMATH);
+        let follows_an_outage = gave_up.is_some_and(|at| at.elapsed() < HASTE_AFTER_AN_OUTAGE);
         let patience = match self.attempts {
             Some(_) => Duration::MAX,
-            None if self.has_answered.load(Relaxed) && !is_aftermath => PATIENCE,
+            None if self.has_answered.load(Relaxed) && !follows_an_outage => PATIENCE,
             None => IMPATIENCE,
         };
         let asked = failure.notes.refusal.as_ref().and_then(|refusal| refusal.asked_wait);

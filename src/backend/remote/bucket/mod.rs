@@ -58,7 +58,7 @@ impl Prefix {
     }
 
     fn object(&self, name: impl AsRef<Path>) -> Result<Object> {
-        let url = self.locate(name.as_ref());
+        let url = self.path_of(name.as_ref());
         let name = name.as_ref().to_string_lossy();
         let key = Key::parse(format!("{}/{}", self.prefix, name.trim_start_matches("./")));
         Ok(Object {
@@ -145,7 +145,7 @@ impl Object {
 }
 
 impl Directory for Prefix {
-    fn locate(&self, name: &Path) -> PathBuf {
+    fn path_of(&self, name: &Path) -> PathBuf {
         let parts = [self.root.place(), &self.prefix, &name.to_string_lossy()];
         let parts = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty()));
         self.root.at(parts.join("/")).to_string().into()
@@ -165,7 +165,7 @@ impl Directory for Prefix {
     }
 
     fn publish(&self, name: &str, contents: &[u8]) -> Result<bool> {
-        self.expect_conditional_puts().map_err(|error| error.in_file(self.locate("".as_ref())))?;
+        self.expect_conditional_puts().map_err(|error| error.in_file(self.path_of("".as_ref())))?;
         self.object(name)?.create(&Bytes::copy_from_slice(contents))
     }
 

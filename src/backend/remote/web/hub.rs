@@ -233,7 +233,7 @@ fn may_use_the_cache(error: &Error) -> bool {
 }
 
 impl Readable for Folder {
-    fn locate(&self, name: &Path) -> PathBuf {
+    fn path_of(&self, name: &Path) -> PathBuf {
         format!("{}/{}{}", self.repository.address, self.prefix, name.display())
             .trim_end_matches('/')
             .into()
@@ -241,7 +241,7 @@ impl Readable for Folder {
 
     fn open(&self, name: &Path) -> Result<Input> {
         let repository = &self.repository;
-        let shown = self.locate(name);
+        let shown = self.path_of(name);
         let path = format!("{}{}", self.prefix, name.display());
         let inside = backend::confined(&path).map_err(|error| error.in_file(&shown))?;
         if repository.settings.is_offline {
@@ -281,7 +281,7 @@ impl Readable for Folder {
             }
             None => {
                 repository.pin_from_cache();
-                repository.not_cached().in_file(self.locate("".as_ref()))
+                repository.not_cached().in_file(self.path_of("".as_ref()))
             }
         };
         let folder = repository.snapshot().map(|snapshot| snapshot.join(&self.prefix));

@@ -21,7 +21,7 @@ use request::Resource;
 
 /// The half of a `Directory` that reads.
 trait Readable: Send + Sync + 'static {
-    fn locate(&self, name: &Path) -> PathBuf;
+    fn path_of(&self, name: &Path) -> PathBuf;
     fn open(&self, name: &Path) -> Result<Input>;
     fn list(&self) -> Result<Vec<String>>;
     fn subfolder(&self, name: &str) -> Arc<dyn Directory>;
@@ -58,17 +58,17 @@ impl Site {
 }
 
 impl Readable for Site {
-    fn locate(&self, name: &Path) -> PathBuf {
+    fn path_of(&self, name: &Path) -> PathBuf {
         self.url(name).shown()
     }
 
     fn open(&self, name: &Path) -> Result<Input> {
-        file::open(Route::new(Resource::new(self.url(name), self.locate(name))))
+        file::open(Route::new(Resource::new(self.url(name), self.path_of(name))))
     }
 
     fn list(&self) -> Result<Vec<String>> {
         Err(err!(Unsupported, "a web server cannot list a folder; name a file")
-            .in_file(self.locate("".as_ref())))
+            .in_file(self.path_of("".as_ref())))
     }
 
     fn subfolder(&self, name: &str) -> Arc<dyn Directory> {
@@ -82,13 +82,13 @@ struct ReadOnly<T>(T);
 impl<T: Readable> ReadOnly<T> {
     fn refusal(&self) -> Error {
         err!(Unsupported, "parablob only reads from such an address")
-            .in_file(self.0.locate("".as_ref()))
+            .in_file(self.0.path_of("".as_ref()))
     }
 }
 
 impl<T: Readable> Directory for ReadOnly<T> {
-    fn locate(&self, name: &Path) -> PathBuf {
-        self.0.locate(name)
+    fn path_of(&self, name: &Path) -> PathBuf {
+        self.0.path_of(name)
     }
 
     fn open(&self, name: &Path) -> Result<Input> {

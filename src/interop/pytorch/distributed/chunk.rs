@@ -41,7 +41,7 @@ impl DataFile {
                 .and_then(|decoder| decoder.take(most as u64).read_to_end(&mut bytes))
                 .map_err(|cause| {
                     let damaged = |cause| err!(Damaged, "a chunk does not decompress: {cause}");
-                    input.locate(cause.downcast().unwrap_or_else(damaged))
+                    input.add_location(cause.downcast().unwrap_or_else(damaged))
                 })?;
             input = Input::from_bytes(bytes.into(), input.path());
         }
@@ -93,7 +93,7 @@ impl Chunk {
             );
             Data::of(&blob)
         };
-        open().map_err(|error| self.part.input.locate(error))
+        open().map_err(|error| self.part.input.add_location(error))
     }
 }
 

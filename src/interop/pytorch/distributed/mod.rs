@@ -58,7 +58,9 @@ fn tables(opening: &Opening<'_>, importer: &mut Importer<'_>) -> Result<Vec<Item
     let mut items = IndexMap::<String, Item>::new();
     for rank in 0..=writers.max().unwrap_or(0) {
         let input = opening.open_sibling(&format!("__{rank}.metadata"))?;
-        for item in metadata::read(&input, &importer.limits).map_err(|error| input.locate(error))? {
+        for item in
+            metadata::read(&input, &importer.limits).map_err(|error| input.add_location(error))?
+        {
             let Some(first) = items.get_mut(&item.name) else {
                 items.insert(item.name.clone(), item);
                 continue;

@@ -63,17 +63,18 @@ pub(super) fn read(opening: &Opening<'_>) -> Result<Imported> {
     let mut tensors = IndexMap::<String, Vec<_>>::new();
     for (_, file) in &files {
         let input = opening.open_sibling(file)?;
-        let state =
-            safetensors::read_file(&opening.of(&input)).map_err(|error| input.locate(error))?.state;
+        let state = safetensors::read_file(&opening.of(&input))
+            .map_err(|error| input.add_location(error))?
+            .state;
         let table = state.metadata().get("DCP_SHARDING_INFO").map_or("{}", |table| table);
         let mut table: HashMap<String, Sharding> =
             serde_json::from_str(table).map_err(|cause| {
-                input.locate(err!(Damaged, "its table of offsets is not valid: {cause}"))
+                input.add_location(err!(Damaged, "its table of offsets is not valid: {cause}"))
             })?;
         for (name, blob) in state.blobs() {
             let missing = || {
                 input
-                    .locate(err!(Damaged, "the file does not say where its chunk starts"))
+                    .add_location(err!(Damaged, "the file does not say where its chunk starts"))
                     .in_blob(&name)
             };
             let origin = table.remove(&name).ok_or_else(missing)?.saved_offsets;
