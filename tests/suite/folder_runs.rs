@@ -126,7 +126,11 @@ fn another_handle_leaves_a_save_in_flight_alone_or_fails_it() {
     FolderRun::new(&folder).unwrap().recover().unwrap();
     assert!(staged.join("more/table.dat").exists());
 
-    // With no locks it is removed, and the trainer goes on to make part of it again.
+    // With no locks it is removed, and the trainer goes on to make part of it again. Windows may
+    // refuse that, since the save has a file open in it.
+    if cfg!(windows) {
+        return;
+    }
     fs::remove_dir_all(staged.parent().unwrap()).unwrap();
     fs::create_dir_all(&staged).unwrap();
     run.save_async(&staged, &[], Retention::new()).and(run.wait()).unwrap_err();

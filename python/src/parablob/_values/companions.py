@@ -91,8 +91,10 @@ def _register_with_torch() -> None:
 def _register_with_jax() -> None:
     from jax import tree_util
 
+    # The tree is rebuilt as a plain `OrderedDict`, which JAX's annotations do not allow for.
+    cls: Any = Weights
     tree_util.register_pytree_with_keys(
-        Weights,
+        cls,
         lambda state: ([(tree_util.DictKey(key), it) for key, it in state.items()], tuple(state)),
         lambda keys, values: OrderedDict(zip(keys, values, strict=True)),
     )
