@@ -24,6 +24,7 @@ use std::sync::Arc;
 
 use super::change::{Check, RootChange};
 use super::entry::Entry;
+use super::log::View;
 use super::retention::Selection;
 use super::survey::{StepFile, Unlisted};
 use super::{Retention, names};
@@ -86,7 +87,10 @@ impl RootChange<'_> {
     /// nothing against the folder.
     pub fn condemn(&mut self, rules: &Retention, new_step: Option<&Entry>) -> Result<()> {
         let unlisted = self.engine.unlisted(self.view, new_step)?;
-        if self.has_candidates(rules, &unlisted) {
+        if self.has_leftovers() {
+            // The rules of the commit that condemned those files may have counted on any step.
+            self.check_counted_steps(&Retention::new().last(usize::MAX), Check::Structure)?;
+        } else if self.has_candidates(rules, &unlisted) {
             self.check_counted_steps(rules, Check::Structure)?;
         }
         self.next.trim_needs();
@@ -151,12 +155,18 @@ impl RootChange<'_> {
         self.view.root.dropped.intersection(&self.view.names)
     }
 
+    /// Whether a file that an earlier root condemned is still in the folder. Its deletion failed, or
+    /// the root was copied here from another folder.
+    fn has_leftovers(&self) -> bool {
+        let View { root, names, .. } = self.view;
+        self.dropped_earlier().next().is_some() || !root.abandoned.is_disjoint(names)
+    }
+
     /// Whether any file could go in favour of the listed steps. If none could, checking those steps
     /// would only slow the save down.
     fn has_candidates(&self, rules: &Retention, unlisted: &Unlisted) -> bool {
         !self.removed.is_empty()
             || !self.next.abandoned.is_empty()
-            || self.dropped_earlier().next().is_some()
             || (!unlisted.strays.is_empty() && !rules.keeps_all())
     }
 

@@ -54,12 +54,14 @@ impl World {
         for saved in self.whole(&before).into_iter().filter(|saved| !saved.is_given_up) {
             // A damaged byte that no step uses spoils a step only for this model.
             let better = self.acknowledged.iter().filter(|other| {
-                // A rewind may finish a deletion that failed while the steps above were still wanted.
+                // A step that was dropped while the steps above were still wanted may keep its file
+                // until after a rewind: its deletion failed, others leaned on it, or it is a copy.
                 let was_better = || {
                     other.is_given_up
                         && root.as_ref().is_some_and(|root| {
                             root.step(saved.step).is_none_or(|entry| entry.file != saved.file)
-                                && root.step(other.step).is_some()
+                                && (root.step(other.step).is_some()
+                                    || self.dropped.contains(&saved.file))
                         })
                 };
                 // A store lists one step of each number, and the rules count that one.

@@ -360,8 +360,8 @@ fn a_step_that_was_acknowledged_and_is_to_stay_is_never_deleted() {
     // A count, or a range of seeds such as 6129..6130.
     let seeds = std::env::var("PARABLOB_HISTORIES").unwrap_or("100".into());
     let (first, end) = seeds.split_once("..").unwrap_or(("0", &seeds));
-    // These two reach rules that few others do.
-    for seed in [359, 1871].into_iter().chain(first.parse().unwrap()..end.parse().unwrap()) {
+    // These reach rules that few others do.
+    for seed in [359, 1871, 8911].into_iter().chain(first.parse().unwrap()..end.parse().unwrap()) {
         let mut world = World::new(seed);
         (0..40).for_each(|_| world.event());
     }
