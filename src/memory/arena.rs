@@ -70,7 +70,10 @@ impl Arena {
 /// The share of the pages under these bytes that are in memory, or 0 if the system will not say.
 #[cfg(target_os = "linux")]
 pub(super) fn resident_share(start: *const u8, len: usize) -> f32 {
-    let page = rustix::param::page_size();
+    // rustix has this call, but it reads the kernel's own table of the process for it, and so
+    // crashes under Valgrind.
+    // SAFETY: the call takes no pointer.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let first = start.map_addr(|address| address / page * page);
     let len = start.addr() + len - first.addr();
     let mut pages = vec![0u8; len.div_ceil(page)];

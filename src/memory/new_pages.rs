@@ -76,6 +76,9 @@ impl NewPages {
 /// This thread's processor time. The wall clock would also count the turns of other threads.
 #[cfg(target_os = "linux")]
 fn thread_nanoseconds() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    // As with the size of a page, rustix's form of this call crashes under Valgrind.
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes one `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
