@@ -63,6 +63,9 @@ check_crates() {
     cargo install --debug --locked --force --root target/from-crate --path "$unpacked"
     use_command target/from-crate/bin/parablob
     # The side crate is built against the library as packaged, which stands in for the registry's.
+    # cargo notes that patch in the side crate's lock file, so the file is put back afterwards.
+    cp integrations/candle/Cargo.lock target/sources/candle.lock
+    trap 'cp target/sources/candle.lock integrations/candle/Cargo.lock' EXIT
     cargo package --allow-dirty --manifest-path integrations/candle/Cargo.toml --target-dir target/candle \
         --config "patch.crates-io.parablob.path = '$unpacked'"
 }
