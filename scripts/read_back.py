@@ -126,10 +126,11 @@ def our_messages(folder: Path, schema: Any) -> None:
     fixtures = PROJECT / "tests/fixtures"
     files = [parse(schema.File, path.read_bytes()) for path in [*new, *fixtures.rglob("*.pblob")]]
     assert arrays["large"].tobytes() in files[0].payloads and any(file.tables for file in files)
-    roots = [parse(schema.RootFile, path.read_bytes()) for path in fixtures.rglob("*.pbroot")]
-    # A store's first root lists no step.
-    listed = [len(parse(schema.Root, each.root).steps) for each in roots]
-    assert max(listed) > 1
+    roots = list(fixtures.rglob("*.pbroot"))
+    for path in roots:
+        root = parse(schema.Root, parse(schema.RootFile, path.read_bytes()).root)
+        # Only a store's first root lists no step.
+        assert root.steps or path.name == "root-0000000000.pbroot", path
     print(f"protobuf: no unknown field in {len(files)} .pblob files and {len(roots)} roots")
 
 
